@@ -1,0 +1,1 @@
+"""Users' graph files to PyG ``Data``, and results back to files."""
