@@ -1,0 +1,219 @@
+"""The keywords of `fit`, which are also the command's flags. Imports no torch: `--help` reads it."""
+
+import math
+import numbers
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+MAX_WIDTH = 65_536
+MAX_LAYERS = 64
+
+
+def _setting(default: Any, kind: type, text: str, **metadata: Any) -> Any:
+    """A field whose metadata holds `type` and `help`, and may hold argparse's `choices`, `nargs`
+    and `metavar`, and the inclusive `limits` of a number."""
+    return field(default=default, metadata={"type": kind, "help": text, **metadata})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What to train and how. A setting left at None takes the recipe's value in `resolved`."""
+
+    variant: str = _setting(
+        "mean", str, "neighbour aggregator", choices=("mean", "gcn", "meanpool", "maxpool", "lstm")
+    )
+    recipe: str = _setting(
+        "pyg",
+        str,
+        "the model and the defaults of the other settings: PyG's model, the paper's algorithms, "
+        "or the authors' code",
+        choices=("pyg", "paper", "authors"),
+    )
+    hidden_channels: int = _setting(
+        None, int, "width of a layer's output (default: 128)", limits=(1, MAX_WIDTH)
+    )
+    num_layers: int = _setting(
+        None, int, "depth (default: one per fan-out, or 2)", limits=(1, MAX_LAYERS)
+    )
+    num_neighbors: Sequence[int] = _setting(
+        None,
+        int,
+        "fan-out of each hop from the seeds outwards, -1 for all (default: 10 25)",
+        nargs="+",
+        limits=(-1, math.inf),
+    )
+    layer_norm: bool = _setting(False, bool, "normalise each node's row between layers")
+    dropout: float = _setting(None, float, "dropout probability (default: 0.5)", limits=(0, 1))
+    epochs: int = _setting(None, int, "most epochs to run (default: 100)", limits=(1, math.inf))
+    patience: int = _setting(
+        None,
+        int,
+        "stop after this many epochs without a gain on validation, and keep the best epoch; "
+        "0 runs every epoch and keeps the last (default: 10)",
+        limits=(0, math.inf),
+    )
+    steps_per_epoch: int | None = _setting(
+        None, int, "end each epoch after this many steps", limits=(1, math.inf)
+    )
+    batch_size: int = _setting(
+        512, int, "seeds, or walk pairs, per step and process", limits=(1, math.inf)
+    )
+    lr: float = _setting(None, float, "Adam's learning rate (default: 0.01)", limits=(0, math.inf))
+    weight_decay: float = _setting(
+        None, float, "L2 penalty (default: 0.0005)", limits=(0, math.inf)
+    )
+    clip: float = _setting(
+        None, float, "bound on each gradient element (default: 0, none)", limits=(0, math.inf)
+    )
+    resample: bool = _setting(None, bool, "draw neighbours anew at every layer (Algorithm 2)")
+    neighbor_table: int = _setting(
+        None,
+        int,
+        "sample from a fixed table of this many neighbours per node (default: 0, none)",
+        limits=(0, MAX_WIDTH),
+    )
+    standardize: bool | None = _setting(
+        None, bool, "scale features to mean 0 and variance 1 (default: if far from unit size)"
+    )
+    node_table: int = _setting(
+        0,
+        int,
+        "without features, train a row of this width per node in place of degree features; "
+        "not inductive",
+        limits=(0, MAX_WIDTH),
+    )
+    inductive: bool = _setting(None, bool, "hide validation and test nodes from training")
+    unsupervised: bool = _setting(False, bool, "learn from random walks instead of labels")
+    walk_length: int = _setting(
+        None, int, "unsupervised: nodes in a walk (default: 5)", limits=(2, 10_000)
+    )
+    walks_per_node: int = _setting(
+        None, int, "unsupervised: walks per node and epoch (default: 1)", limits=(1, 1_000_000)
+    )
+    negatives: int = _setting(
+        None, int, "unsupervised: negatives shared by a batch (default: 20)", limits=(1, MAX_WIDTH)
+    )
+    seed: int = _setting(0, int, "seed of the split, weights and batches", limits=(0, 2**63 - 1))
+    device: str | None = _setting(
+        None, str, "cpu, cuda, cuda:1, ... (default: where the graph is)", metavar="DEVICE"
+    )
+    precision: str = _setting(
+        "fp32", str, "bf16 trains under autocast; scores stay in fp32", choices=("fp32", "bf16")
+    )
+    checkpoint: str | None = _setting(
+        None, str, "folder that gets the state of training after each epoch", metavar="DIR"
+    )
+    resume: bool = _setting(False, bool, "go on from the checkpoint, if there is one yet")
+    scratch: str | None = _setting(
+        None, str, "folder for the activations of inference (default: memory)", metavar="DIR"
+    )
+    baselines: bool = _setting(True, bool, "also score simple baselines")
+    progress: bool = _setting(True, bool, "show a progress bar on stderr")
+
+    def __post_init__(self) -> None:
+        for spec in fields(self):
+            value = getattr(self, spec.name)
+            if value is None and spec.default is None:
+                continue
+            if "nargs" not in spec.metadata:
+                value = _checked(spec.name, value, spec.metadata)
+            elif isinstance(value, list | tuple) and value:
+                value = [_checked(spec.name, item, spec.metadata) for item in value]
+            else:
+                raise TypeError(f"{spec.name} must be a list such as [10, 25], not {value!r}.")
+            object.__setattr__(self, spec.name, value)
+        self._check_conflicts()
+
+    def _check_conflicts(self) -> None:
+        if self.num_layers and self.num_neighbors and self.num_layers != len(self.num_neighbors):
+            raise ValueError(
+                f"num_layers is {self.num_layers}, but num_neighbors has "
+                f"{len(self.num_neighbors)} hops. Give one fan-out per layer."
+            )
+        if self.resume and self.checkpoint is None:
+            raise ValueError("resume needs checkpoint, the folder to go on from.")
+        if self.node_table and self.inductive:
+            raise ValueError(
+                "node_table learns a row per node, so it cannot be inductive. Drop one of the two."
+            )
+        if self.node_table and self.standardize:
+            raise ValueError("node_table has no features to standardize. Drop one of the two.")
+        for name in ("walk_length", "walks_per_node", "negatives"):
+            if getattr(self, name) is not None and not self.unsupervised:
+                raise ValueError(f"{name} has no effect on supervised training. Add unsupervised.")
+
+    def resolved(self) -> "Settings":
+        """These settings, with the recipe's value for each one that was not given."""
+        supervised, unsupervised = _RECIPES[self.recipe]
+        values = _COMMON | supervised | (_WALKS | unsupervised if self.unsupervised else {})
+        if self.node_table:
+            values |= {"inductive": False, "standardize": False}
+        if self.inductive and not self.unsupervised:
+            # Choosing the epoch is the last way in which validation nodes could shape the weights.
+            values |= {"patience": 0, "epochs": min(values["epochs"], 30)}
+        depth = self.num_layers or len(self.num_neighbors or (10, 25))
+        values["num_layers"] = depth
+        values["num_neighbors"] = [10, 25][-depth:] if depth < 3 else [15, 10] + [5] * (depth - 2)
+        return replace(self, **{k: v for k, v in values.items() if getattr(self, k) is None})
+
+
+_COMMON: dict[str, Any] = {
+    "hidden_channels": 128,
+    "dropout": 0.5,
+    "epochs": 100,
+    "patience": 10,
+    "lr": 0.01,
+    "weight_decay": 5e-4,
+    "clip": 0.0,
+    "resample": False,
+    "neighbor_table": 0,
+    "inductive": False,
+}
+_WALKS: dict[str, Any] = {"walk_length": 5, "walks_per_node": 1, "negatives": 20}
+_PAPER: dict[str, Any] = {
+    "hidden_channels": 256,
+    "dropout": 0.0,
+    "weight_decay": 0.0,
+    "resample": True,
+}
+_AUTHORS: dict[str, Any] = _PAPER | {
+    "epochs": 10,
+    "patience": 0,
+    "clip": 5.0,
+    "neighbor_table": 128,
+    "standardize": True,
+    "inductive": True,
+}
+_UNSUPERVISED: dict[str, Any] = {"epochs": 20, "patience": 3, "lr": 0.001, "weight_decay": 0.0}
+
+# Each recipe's changes to _COMMON, and its further changes when unsupervised.
+_RECIPES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    "pyg": ({}, _UNSUPERVISED),
+    "paper": (_PAPER, _UNSUPERVISED),
+    "authors": (_AUTHORS, {"epochs": 1, "lr": 1e-5, "walks_per_node": 50}),
+}
+
+# The settings that say where and how a run happens, and are no part of the model.
+SURROUNDINGS = ("device", "checkpoint", "resume", "scratch", "baselines", "progress")
+
+
+def _checked(name: str, value: Any, metadata: Any) -> Any:
+    """`value` as a plain bool, int, float or str, fit for JSON."""
+    kind = metadata["type"]
+    if metadata.get("metavar") == "DIR" and isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if name == "device":
+        value = str(value)
+    accepted = {int: numbers.Integral, float: numbers.Real}.get(kind, kind)
+    if not isinstance(value, accepted) or isinstance(value, bool) != (kind is bool):
+        raise TypeError(f"{name} must be of type {kind.__name__}, not {value!r}.")
+    if "choices" in metadata and value not in metadata["choices"]:
+        raise ValueError(f"{name} is {value!r}. Choose from: {', '.join(metadata['choices'])}.")
+    if "limits" in metadata:
+        low, high = metadata["limits"]
+        if not low <= value <= high or value == math.inf:
+            bounds = f"finite and at least {low}" if high == math.inf else f"from {low} to {high:,}"
+            raise ValueError(f"{name} is {value}, but must be {bounds}.")
+    return kind(value)
