@@ -1,0 +1,76 @@
+"""Fast, repeatable GraphSAGE for PyTorch Geometric.
+
+The names in ``__all__`` are the whole public interface. Every subpackage is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .io.graph import read_graph
+    from .loader.link_neighbor_loader import LinkNeighborLoader
+    from .loader.neighbor_loader import NeighborLoader
+    from .loader.neighbor_sampler import NeighborSampler
+    from .nn.accelerate import accelerate
+    from .nn.gcn_conv import GCNSAGEConv
+    from .nn.loss import unsupervised_loss
+    from .nn.lstm_conv import LSTMSAGEConv
+    from .nn.model import GraphSAGE
+    from .nn.pool_conv import MaxPoolSAGEConv, MeanPoolSAGEConv
+    from .nn.sage_conv import SAGEConv
+    from .ops.aggregate import aggregate
+    from .ops.backend import use_backend
+    from .train.fit import fit
+    from .train.trained import TrainedModel
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "GCNSAGEConv",
+    "GraphSAGE",
+    "LSTMSAGEConv",
+    "LinkNeighborLoader",
+    "MaxPoolSAGEConv",
+    "MeanPoolSAGEConv",
+    "NeighborLoader",
+    "NeighborSampler",
+    "SAGEConv",
+    "TrainedModel",
+    "accelerate",
+    "aggregate",
+    "fit",
+    "read_graph",
+    "unsupervised_loss",
+    "use_backend",
+]
+
+# Names load on first use, so `pyg-sage --help` needs no torch and a layer no file reader.
+_HOMES = {
+    "GCNSAGEConv": "nn.gcn_conv",
+    "GraphSAGE": "nn.model",
+    "LSTMSAGEConv": "nn.lstm_conv",
+    "LinkNeighborLoader": "loader.link_neighbor_loader",
+    "MaxPoolSAGEConv": "nn.pool_conv",
+    "MeanPoolSAGEConv": "nn.pool_conv",
+    "NeighborLoader": "loader.neighbor_loader",
+    "NeighborSampler": "loader.neighbor_sampler",
+    "SAGEConv": "nn.sage_conv",
+    "TrainedModel": "train.trained",
+    "accelerate": "nn.accelerate",
+    "aggregate": "ops.aggregate",
+    "fit": "train.fit",
+    "read_graph": "io.graph",
+    "unsupervised_loss": "nn.loss",
+    "use_backend": "ops.backend",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

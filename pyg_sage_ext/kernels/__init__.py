@@ -1,0 +1,1 @@
+"""Tensors in, tensors out: one module or package per backend, all following `interface`."""

@@ -1,0 +1,290 @@
+"""Explicit vectors for Numba kernels.
+
+Numba's own vectoriser keeps a row's running sum in memory. A `Vector` is an LLVM vector, which
+the compiler splits into the registers that the processor has, so sums stay in registers. Each
+lane is computed alone: results do not depend on the number of lanes. Operators work lane by lane,
+and a scalar on the right is broadcast.
+"""
+
+import functools
+import operator
+import platform
+from collections.abc import Callable
+from typing import Any
+
+import llvmlite.binding
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+_FEATURES = numba.config.CPU_FEATURES
+if _FEATURES is None:
+    _FEATURES = llvmlite.binding.get_host_cpu_features().flatten()
+HAS_AVX512 = "+avx512bw" in _FEATURES
+_HAS_FLOAT16 = "+f16c" in _FEATURES or platform.machine().lower() not in ("x86_64", "amd64")
+
+_BFLOAT16, _FLOAT16 = types.int16, types.uint16  # as `memory.array` presents them
+_I32 = ir.IntType(32)
+
+
+@functools.cache
+def lanes_for(width: int, element_size: int) -> np.ndarray:
+    """The argument that tells a kernel how many lanes to use on rows of this width."""
+    widest = 512 if HAS_AVX512 else 128  # bytes: eight or four registers
+    size = max(element_size, 4)
+    lanes = 64 // size if width * size <= widest // 4 else widest // size
+    # A record's size is part of its type, so each lane count compiles separately.
+    return np.zeros(1, [("lanes", np.uint8, lanes)])
+
+
+class Vector(types.Type):
+    def __init__(self, dtype: Any, lanes: int) -> None:
+        self.dtype, self.lanes = dtype, lanes
+        super().__init__(f"Vector({dtype} x {lanes})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        element = manager.lookup(vector.dtype).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
+
+
+def _vector_of(array: Any, lanes: Any) -> Vector:
+    half = array.dtype in (_BFLOAT16, _FLOAT16)
+    if array.dtype == _FLOAT16 and not _HAS_FLOAT16:
+        raise TypeError("This processor cannot convert float16; use bfloat16 or float32.")
+    count = lanes.lanes if isinstance(lanes, Vector) else lanes.dtype.size
+    return Vector(types.float32 if half else array.dtype, count)
+
+
+def _broadcast(builder: Any, scalar: Any, lanes: int) -> Any:
+    one = builder.insert_element(ir.VectorType(scalar.type, lanes)(ir.Undefined), scalar, _I32(0))
+    return builder.shuffle_vector(one, one, ir.VectorType(_I32, lanes)(None))
+
+
+def _as_vector(context: Any, builder: Any, value: Any, kind: Any, vector: Vector) -> Any:
+    if isinstance(kind, Vector):
+        return value
+    return _broadcast(builder, context.cast(builder, value, kind, vector.dtype), vector.lanes)
+
+
+def _llvm(builder: Any, name: str, vector: Any, result: Any, *values: Any) -> Any:
+    element = vector.element
+    suffix = f"i{element.width}" if isinstance(element, ir.IntType) else element.intrinsic_name
+    kind = ir.FunctionType(result, [value.type for value in values])
+    name = f"llvm.{name.format(f'v{vector.count}{suffix}')}"
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
+
+
+def _widen(builder: Any, raw: Any, dtype: Any) -> Any:
+    lanes = raw.type.count
+    floats = ir.VectorType(ir.FloatType(), lanes)
+    if dtype == _FLOAT16:
+        return builder.fpext(builder.bitcast(raw, ir.VectorType(ir.HalfType(), lanes)), floats)
+    if dtype == _BFLOAT16:
+        words = ir.VectorType(_I32, lanes)
+        return builder.bitcast(builder.shl(builder.zext(raw, words), words([16] * lanes)), floats)
+    return raw
+
+
+def _narrow(builder: Any, value: Any, dtype: Any) -> Any:
+    lanes = value.type.count
+    halves, words = ir.VectorType(ir.IntType(16), lanes), ir.VectorType(_I32, lanes)
+    if dtype == _FLOAT16:
+        return builder.bitcast(builder.fptrunc(value, ir.VectorType(ir.HalfType(), lanes)), halves)
+    if dtype == _BFLOAT16:  # round to nearest even, and keep NaN from carrying into infinity
+        bits, shift = builder.bitcast(value, words), words([16] * lanes)
+        odd = builder.and_(builder.lshr(bits, shift), words([1] * lanes))
+        bits = builder.lshr(builder.add(builder.add(bits, words([0x7FFF] * lanes)), odd), shift)
+        is_nan = builder.fcmp_unordered("uno", value, value)
+        return builder.trunc(builder.select(is_nan, words([0x7FC0] * lanes), bits), halves)
+    return value
+
+
+def _address(context: Any, builder: Any, kind: Any, value: Any, indices: Any, check: bool) -> Any:
+    array = context.make_array(kind)(context, builder, value)
+    pointer = cgutils.get_item_pointer(
+        context, builder, kind, array, indices, boundscheck=check and context.enable_boundscheck
+    )
+    return array, pointer
+
+
+def _span(context: Any, builder: Any, kind: Any, values: Any, lanes: int) -> tuple[Any, ...]:
+    """Pointer to ``matrix[row, start]``, whether the row fills all lanes, and those it does fill."""
+    array, pointer = _address(context, builder, kind, values[0], values[1:3], check=True)
+    left = builder.sub(builder.extract_value(array.shape, 1), values[2])
+    places = ir.VectorType(_I32, lanes)(list(range(lanes)))
+    mask = builder.icmp_signed("<", places, _broadcast(builder, builder.trunc(left, _I32), lanes))
+    raw = ir.VectorType(context.get_data_type(kind.dtype), lanes)
+    whole = builder.icmp_signed(">=", left, left.type(lanes))
+    return builder.bitcast(pointer, raw.as_pointer()), raw, whole, mask
+
+
+@intrinsic
+def load(typing: Any, matrix: Any, row: Any, start: Any, lanes: Any) -> Any:
+    """A row's elements from `start` on, as float32 if they are 16-bit; 0 past the row's end."""
+    vector = _vector_of(matrix, lanes)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pointer, raw, whole, mask = _span(context, builder, matrix, values, vector.lanes)
+        result = cgutils.alloca_once(builder, raw)
+        with builder.if_else(whole) as (full, partial):
+            with full:
+                builder.store(builder.load(pointer, align=1), result)
+            with partial:
+                masked = (pointer, _I32(1), mask, raw(None))
+                builder.store(_llvm(builder, "masked.load.{}.p0", raw, raw, *masked), result)
+        return _widen(builder, builder.load(result), matrix.dtype)
+
+    return vector(matrix, types.intp, types.intp, lanes), generate
+
+
+@intrinsic
+def store(typing: Any, matrix: Any, row: Any, start: Any, vector: Any) -> Any:
+    """Write a row's elements from `start` on, stopping at its end."""
+    if _vector_of(matrix, vector) != vector:
+        return None
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pointer, raw, whole, mask = _span(context, builder, matrix, values, vector.lanes)
+        value = _narrow(builder, values[3], matrix.dtype)
+        with builder.if_else(whole) as (full, partial):
+            with full:
+                builder.store(value, pointer, align=1)
+            with partial:
+                masked = (value, pointer, _I32(1), mask)
+                _llvm(builder, "masked.store.{}.p0", raw, ir.VoidType(), *masked)
+        return context.get_dummy_value()
+
+    return types.none(matrix, types.intp, types.intp, vector), generate
+
+
+@intrinsic
+def prefetch(typing: Any, array: Any, index: Any) -> Any:
+    """Start fetching ``array[index]`` into the cache. Any index is safe: nothing is read."""
+    kinds = index.types if isinstance(index, types.BaseTuple) else (index,)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        is_tuple = isinstance(index, types.BaseTuple)
+        given = cgutils.unpack_tuple(builder, values[1]) if is_tuple else [values[1]]
+        indices = [
+            context.cast(builder, *pair, types.intp) for pair in zip(given, kinds, strict=True)
+        ]
+        _, pointer = _address(context, builder, array, values[0], indices, check=False)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.bitcast(pointer, kind.args[0]), _I32(0), _I32(3), _I32(1)])
+        return context.get_dummy_value()
+
+    return types.none(array, index), generate
+
+
+@intrinsic
+def filled(typing: Any, matrix: Any, lanes: Any, scalar: Any) -> Any:
+    """The kind of vector that `load` gives for `matrix`, with `scalar` in every lane."""
+    vector = _vector_of(matrix, lanes)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _as_vector(context, builder, values[2], scalar, vector)
+
+    return vector(matrix, lanes, scalar), generate
+
+
+@intrinsic
+def lane_count(typing: Any, lanes: Any) -> Any:
+    return types.intp(lanes), lambda context, *_: context.get_constant(types.intp, lanes.dtype.size)
+
+
+@intrinsic
+def lane_numbers(typing: Any, lanes: Any) -> Any:
+    """0, 1, 2, ... as uint32."""
+    count = lanes.dtype.size
+    numbers = ir.VectorType(_I32, count)(list(range(count)))
+    return Vector(types.uint32, count)(lanes), lambda *_: numbers
+
+
+@intrinsic
+def select(typing: Any, mask: Any, chosen: Any, other: Any) -> Any:
+    vector = chosen if isinstance(chosen, Vector) else other
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        yes = _as_vector(context, builder, values[1], chosen, vector)
+        return builder.select(
+            values[0], yes, _as_vector(context, builder, values[2], other, vector)
+        )
+
+    return vector(mask, chosen, other), generate
+
+
+@intrinsic
+def multiply_add(typing: Any, vector: Any, factor: Any, total: Any) -> Any:
+    """``vector * factor + total``, in one instruction where the processor has it."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        first, second, third = values
+        second = _as_vector(context, builder, second, factor, vector)
+        return _llvm(builder, "fmuladd.{}", first.type, first.type, first, second, third)
+
+    return vector(vector, factor, total), generate
+
+
+@intrinsic
+def lane_sum(typing: Any, vector: Any) -> Any:
+    """The sum of the lanes, folded in halves."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        value = values[0]
+        while (half := value.type.count // 2) > 0:
+            low, high = (
+                builder.shuffle_vector(value, value, ir.VectorType(_I32, half)(list(places)))
+                for places in (range(half), range(half, 2 * half))
+            )
+            value = builder.fadd(low, high)
+        return builder.extract_element(value, _I32(0))
+
+    return vector.dtype(vector), generate
+
+
+def _define(
+    function: Callable[..., Any], on_floats: str, on_integers: str, *predicate: str
+) -> None:
+    @intrinsic
+    def apply(typing: Any, left: Any, right: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            emit = getattr(builder, on_floats if left.dtype in types.real_domain else on_integers)
+            return emit(*predicate, values[0], _as_vector(context, builder, values[1], right, left))
+
+        return (Vector(types.boolean, left.lanes) if predicate else left)(left, right), generate
+
+    @overload(function, jit_options={"forceinline": True})
+    def on_vectors(left, right):  # type: ignore[no-untyped-def]
+        if isinstance(left, Vector):
+            return lambda left, right: apply(left, right)
+
+
+_define(operator.add, "fadd", "add")
+_define(operator.sub, "fsub", "sub")
+_define(operator.mul, "fmul", "mul")
+_define(operator.truediv, "fdiv", "")
+_define(operator.and_, "", "and_")
+_define(operator.xor, "", "xor")
+_define(operator.rshift, "", "lshr")
+# As in Python, every comparison with NaN is false. `beats` is the one that lets NaN through.
+_define(operator.eq, "fcmp_ordered", "icmp_signed", "==")
+_define(operator.le, "fcmp_ordered", "icmp_signed", "<=")
+_define(operator.ge, "fcmp_ordered", "icmp_signed", ">=")
+
+
+@intrinsic
+def beats(typing: Any, value: Any, best: Any) -> Any:
+    """Where `value` is greater than `best` or is NaN, unless `best` is NaN already."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        is_number = builder.fcmp_ordered("ord", values[1], values[1])
+        return builder.and_(builder.fcmp_unordered(">", *values), is_number)
+
+    return Vector(types.boolean, value.lanes)(value, best), generate

@@ -1,0 +1,83 @@
+"""The launchers over the torch-scatter library, which does the segment reductions."""
+
+import torch
+import torch_scatter
+from torch import Tensor
+
+from .interface import Transposed
+from .scatter import (
+    compress,
+    edge_dots,
+    edge_gradients,
+    finish,
+    finish_backward,
+    matmul,
+    messages_of,
+    pick,
+    prepend,
+    survey,
+    transpose,
+)
+
+__all__ = [
+    "compress",
+    "edge_dots",
+    "finish",
+    "finish_backward",
+    "matmul",
+    "prepend",
+    "reduce_rows",
+    "spread_rows",
+    "survey",
+    "transpose",
+]
+
+
+def _segment(values: Tensor, pointers: Tensor, reduce: str) -> Tensor:
+    if values.numel() == 0:  # the library cannot size an empty reduction
+        return values.new_zeros(len(pointers) - 1, values.size(1))
+    return torch_scatter.segment_csr(values, pointers, reduce=reduce)
+
+
+def _winners(score: Tensor, rowptr: Tensor) -> Tensor:
+    """The first NaN or greatest score of each row; ``len(score)`` if it has none."""
+    none = len(score)
+    if score.numel() == 0:
+        return rowptr.new_full((len(rowptr) - 1, score.size(1)), none)
+    # The library skips NaN, and names no winner among values at or below the least finite one.
+    _, winner = torch_scatter.segment_max_csr(score, rowptr)
+    rank = score.isnan() * 2.0 + (score > float("-inf"))
+    top_rank, first = torch_scatter.segment_max_csr(rank, rowptr)
+    return torch.where((top_rank == 2) | (winner == none), first, winner)
+
+
+def reduce_rows(
+    x: Tensor,
+    rowptr: Tensor,
+    col: Tensor,
+    weight: Tensor | None,
+    reduce: str,
+    dtype: torch.dtype,
+    keep_winner: bool,
+) -> tuple[Tensor, Tensor | None]:
+    messages = messages_of(x, col, weight)
+    if reduce in ("sum", "mean"):
+        return _segment(messages, rowptr, reduce).to(dtype), None
+    winner = _winners(messages if reduce == "max" else -messages, rowptr)
+    out = pick(messages, winner).to(dtype)
+    return out, winner.masked_fill(winner == len(col), -1).to(col.dtype) if keep_winner else None
+
+
+def spread_rows(
+    grad: Tensor,
+    rowptr: Tensor,
+    transposed: Transposed,
+    weight: Tensor | None,
+    mean: bool,
+    winner: Tensor | None,
+) -> Tensor:
+    colptr, row, position = transposed
+    share = edge_gradients(grad, rowptr, row, position, mean, winner)
+    if weight is not None:
+        share = share * weight[position].unsqueeze(1)
+    return _segment(share, colptr, "sum").to(grad.dtype)

@@ -1,0 +1,1 @@
+"""The layers, the model and the unsupervised loss."""

@@ -1,0 +1,1 @@
+"""Checked, differentiable functions over the kernels."""

@@ -1,0 +1,132 @@
+"""The checked, compressed adjacency that every kernel reads."""
+
+import torch
+from torch import Tensor
+
+from ..kernels import scatter
+from ..kernels.interface import Transposed, index_dtype
+from .backend import backend_name, kernels
+from .checks import check_edge_index, check_edge_weight, check_ends
+
+
+class Adjacency:
+    """Edges grouped by target, each group in its original order. Kernels trust it.
+
+    Row ``t``'s sources are ``col[rowptr[t]:rowptr[t + 1]]``. `weight`, if there is one, is in the
+    order of `col` and may carry a gradient. As a block of a batch, its targets are the first
+    rows of its sources.
+    """
+
+    def __init__(
+        self, rowptr: Tensor, col: Tensor, num_sources: int, weight: Tensor | None = None
+    ) -> None:
+        self.rowptr, self.col, self.num_sources, self.weight = rowptr, col, num_sources, weight
+        self._transposed: Transposed | None = None
+
+    @staticmethod
+    def from_edge_index(
+        edge_index: Tensor,
+        num_sources: int,
+        num_targets: int,
+        weight: Tensor | None = None,
+        flipped: bool = False,
+    ) -> "Adjacency":
+        """Check and compress a user's edges. With `flipped`, the targets are in the first row."""
+        edge_index = check_edge_index(edge_index)
+        check_edge_weight(weight, edge_index)
+        compress = _compress_op if torch.compiler.is_compiling() else _compress
+        backend = backend_name(edge_index.device)
+        rowptr, col, order = compress(
+            edge_index, num_sources, num_targets, flipped, weight is not None, backend
+        )
+        if weight is not None:
+            weight = weight.reshape(-1).index_select(0, order)
+        return Adjacency(rowptr, col, num_sources, weight)
+
+    @property
+    def num_targets(self) -> int:
+        return self.rowptr.size(0) - 1
+
+    @property
+    def num_edges(self) -> int:
+        return self.col.size(0)
+
+    def transposed(self, backend: str) -> Transposed:
+        if self._transposed is None:
+            self._transposed = kernels(backend).transpose(self.rowptr, self.col, self.num_sources)
+        return self._transposed
+
+    def edge_index(self) -> Tensor:
+        return torch.stack([self.col.long(), scatter.owners(self.rowptr, self.num_edges)])
+
+    def to(self, device: torch.device) -> "Adjacency":
+        rowptr, col = self.rowptr.to(device), self.col.to(device)
+        weight = None if self.weight is None else self.weight.to(device)
+        return Adjacency(rowptr, col, self.num_sources, weight)
+
+    def part(self, targets: slice, edges: slice, num_sources: int) -> "Adjacency":
+        """A range of targets. The caller knows their `edges`, so the device is not asked."""
+        rowptr = self.rowptr[targets.start or 0 : targets.stop + 1]
+        weight = None if self.weight is None else self.weight[edges]
+        return Adjacency(
+            rowptr - edges.start if edges.start else rowptr, self.col[edges], num_sources, weight
+        )
+
+    def reading(self, rows: Tensor, num_rows: int) -> "Adjacency":
+        """The same edges over a larger matrix, in which source ``s`` is row ``rows[s]``."""
+        rows = rows.to(index_dtype(num_rows, self.num_edges, self.num_targets))
+        return Adjacency(self.rowptr, rows.index_select(0, self.col), num_rows, self.weight)
+
+    def with_self(self, own_rows: Tensor, apart: bool) -> "Adjacency":
+        """Add an edge of weight 1 from source ``own_rows[t]`` to each target ``t``.
+
+        With `apart`, that edge gets a row of its own before the target's. Aggregating then gives
+        ``[self | neighbours]`` side by side in one pass, and one pass again for its gradient.
+        """
+        count, device = self.num_targets, self.col.device
+        dtype = index_dtype(self.num_sources, self.num_edges + count, 2 * count)
+        launchers = scatter if torch.compiler.is_compiling() else kernels(backend_name(device))
+        col = launchers.prepend(self.rowptr, self.col.to(dtype), own_rows.to(dtype).contiguous())
+        weight = self.weight
+        if weight is not None:
+            weight = scatter.prepend(self.rowptr, weight, weight.new_ones(count))
+        rowptr = self.rowptr + torch.arange(count + 1, device=device)
+        if apart:
+            rowptr = torch.stack([rowptr, rowptr + 1], dim=1).view(-1)[:-1]
+        return Adjacency(rowptr, col, self.num_sources, weight)
+
+
+def _compress(
+    edge_index: Tensor,
+    num_sources: int,
+    num_targets: int,
+    flipped: bool,
+    keep_order: bool,
+    backend: str,
+) -> tuple[Tensor, Tensor, Tensor]:
+    edge_index = edge_index.contiguous()
+    source, target = edge_index[int(flipped)], edge_index[int(not flipped)]
+    is_sorted = check_ends(source, target, num_sources, num_targets, flipped, backend)
+    dtype = index_dtype(num_sources, num_targets, source.size(0))
+    rowptr, col, order = kernels(backend).compress(
+        source, target, num_targets, dtype, keep_order, is_sorted
+    )
+    return rowptr, col, col.new_empty(0) if order is None else order
+
+
+_compress_op = torch.library.custom_op("pyg_sage_ext::compress", _compress, mutates_args=())
+
+
+@_compress_op.register_fake
+def _(
+    edge_index: Tensor,
+    num_sources: int,
+    num_targets: int,
+    flipped: bool,
+    keep_order: bool,
+    backend: str,
+) -> tuple[Tensor, Tensor, Tensor]:
+    num_edges = edge_index.size(1)
+    col = edge_index.new_empty(num_edges, dtype=index_dtype(num_sources, num_targets, num_edges))
+    rowptr = edge_index.new_empty(num_targets + 1, dtype=torch.int64)
+    return rowptr, col, col.new_empty(num_edges if keep_order else 0)

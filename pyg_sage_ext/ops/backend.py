@@ -1,0 +1,87 @@
+"""Which backend serves a tensor."""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import os
+import threading
+from collections.abc import Iterator
+from typing import cast
+
+import torch
+from torch.autograd import forward_ad
+
+from ..kernels.interface import Backend
+
+NAMES = ("auto", "scatter", "torch_scatter", "numba", "triton")
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+
+class _Choice(threading.local):
+    def __init__(self) -> None:
+        self.name = "auto"
+
+
+_choice = _Choice()
+
+
+def use_backend(name: str) -> contextlib.AbstractContextManager[None]:
+    """Choose the kernels that this thread uses inside a ``with`` block.
+
+    A backward pass uses the backend of its forward pass, wherever it is called.
+
+    Args:
+        name: ``"numba"`` (CPU), ``"triton"`` (CUDA), ``"scatter"`` (plain PyTorch, any device),
+            ``"torch_scatter"`` (that library), or ``"auto"``: Numba on CPU, Triton on CUDA where
+            it is installed, and scatter elsewhere.
+    """
+    if name not in NAMES:
+        raise ValueError(f"Unknown backend {name!r}. Choose one of: {', '.join(NAMES)}.")
+    if name in ("torch_scatter", "triton") and importlib.util.find_spec(name) is None:
+        package = name.replace("_", "-")
+        raise ImportError(f"The {name!r} backend needs {package}, which is not installed.")
+    return _using(name)
+
+
+@contextlib.contextmanager
+def _using(name: str) -> Iterator[None]:
+    before, _choice.name = _choice.name, name
+    try:
+        yield
+    finally:
+        _choice.name = before
+
+
+def backend_name(device: torch.device) -> str:
+    """The backend that serves `device` now. Never ``"auto"``."""
+    name, kind = _choice.name, device.type
+    if name == "auto":
+        return (
+            "numba" if kind == "cpu" else "triton" if kind == "cuda" and _HAS_TRITON else "scatter"
+        )
+    if name == "numba" and kind != "cpu":
+        raise ValueError(f"The 'numba' backend runs on the CPU, but the tensors are on {device}.")
+    if name == "triton" and kind != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise ValueError(
+            f"The 'triton' backend runs on CUDA, but the tensors are on {device}. To run its "
+            "kernels slowly on the CPU, set TRITON_INTERPRET=1 before starting Python."
+        )
+    return name
+
+
+@functools.cache
+def kernels(name: str) -> Backend:
+    """A backend's launchers, loaded on first use."""
+    module = "numba.launchers" if name == "numba" else name
+    return cast(Backend, importlib.import_module(f"..kernels.{module}", __package__))
+
+
+def needs_plain_torch() -> bool:
+    """Whether the call is being exported or transformed, and so must be made of torch's own ops."""
+    return (
+        torch.jit.is_tracing()
+        or torch.compiler.is_exporting()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )

@@ -1,0 +1,104 @@
+"""Node features, dense or sparse: checking them and taking some of their rows."""
+
+import warnings
+
+import torch
+from torch import Tensor
+
+from ..kernels import scatter
+from ..kernels.interface import index_dtype
+from ..kernels.numba.memory import empty
+from .adjacency import Adjacency
+from .checks import out_of_range
+
+
+def is_sparse(x: Tensor) -> bool:
+    return x.layout != torch.strided
+
+
+def to_csr(x: Tensor) -> Tensor:
+    """A user's sparse matrix in compressed rows, with its indices checked."""
+    if x.dim() != 2 or x.dense_dim() != 0:
+        raise ValueError(
+            f"A sparse matrix must have two sparse dimensions, but is {list(x.shape)}."
+        )
+    if x.layout == torch.sparse_csr:
+        check_compressed(x.crow_indices(), x.col_indices(), x.size(0), x.size(1))
+        return x
+    # Torch builds sparse tensors unchecked, and its conversions trust them.
+    if x.layout == torch.sparse_csc:
+        check_compressed(x.ccol_indices(), x.row_indices(), x.size(1), x.size(0))
+    elif x.layout == torch.sparse_coo:
+        for axis, index in enumerate(x._indices()):
+            check_range(
+                f"The sparse matrix's index [{axis}, {{}}]", index, x.size(axis), "that axis"
+            )
+    else:
+        raise ValueError(f"The sparse layout {x.layout} is not supported. Use CSR, CSC or COO.")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+        return x.to_sparse_csr()
+
+
+def check_range(name: str, index: Tensor, size: int, holder: str) -> None:
+    if index.numel():
+        least, greatest = torch.stack(index.aminmax()).tolist()
+        if least < 0 or greatest >= size:
+            raise out_of_range(name, index, size, holder)
+
+
+def check_compressed(pointers: Tensor, index: Tensor, num_groups: int, size: int) -> None:
+    """Raise unless `pointers` cut `index` into `num_groups` groups of values below `size`."""
+    if pointers.shape != (num_groups + 1,):
+        raise ValueError(
+            f"The sparse matrix has {pointers.numel()} pointers, but needs {num_groups + 1}."
+        )
+    rising = (pointers[0] == 0) & (pointers[-1] == len(index)) & (pointers.diff() >= 0).all()
+    inside = ((index >= 0) & (index < size)).all()
+    is_rising, is_inside = torch.stack([rising, inside]).tolist()
+    if not is_rising:
+        raise ValueError(
+            f"The sparse matrix's pointers must rise from 0 to its {len(index)} entries, but do not."
+        )
+    if not is_inside:
+        raise out_of_range("The sparse matrix's index {}", index, size, "that axis")
+
+
+def as_adjacency(matrix: Tensor) -> Adjacency:
+    """A sparse matrix as weighted edges from its columns to its rows."""
+    matrix = to_csr(matrix)
+    col = matrix.col_indices()
+    col = col.to(index_dtype(*matrix.shape, len(col))).contiguous()
+    return Adjacency(
+        matrix.crow_indices().long().contiguous(), col, matrix.size(1), matrix.values()
+    )
+
+
+def row_entries(rowptr: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The pointers of `rows` taken from a compressed matrix, and where their entries were."""
+    first = rowptr.index_select(0, rows).long()
+    counts = rowptr.index_select(0, rows + 1) - first
+    pointers = torch.cat([counts.new_zeros(1), counts.cumsum(0)])
+    total = int(pointers[-1])
+    shift = (first - pointers[:-1]).index_select(0, scatter.owners(pointers, total))
+    return pointers, shift + torch.arange(total, device=rows.device)
+
+
+def take_rows(x: Tensor, rows: Tensor | slice) -> Tensor:
+    """``x[rows]`` for rows known to be in range. Sparse stays sparse, and comes back as CSR.
+
+    The cost follows `rows`, not `x`, if `x` is dense or has been through `to_csr`.
+    """
+    if isinstance(rows, slice):
+        if not is_sparse(x):
+            return x if rows == slice(None) else x[rows]
+        rows = torch.arange(*rows.indices(x.size(0)), device=x.device)
+    if not is_sparse(x):
+        if x.device.type != "cpu" or (x.requires_grad and torch.is_grad_enabled()):
+            return x.index_select(0, rows)
+        return torch.index_select(x, 0, rows, out=empty((len(rows), *x.shape[1:]), x.dtype))
+    x = x if x.layout == torch.sparse_csr else to_csr(x)
+    pointers, places = row_entries(x.crow_indices(), rows)
+    columns, values = x.col_indices().index_select(0, places), x.values().index_select(0, places)
+    shape = (len(rows), x.size(1))
+    return torch.sparse_csr_tensor(pointers, columns.long(), values, shape, check_invariants=False)
