@@ -1,0 +1,1 @@
+"""Benchmarks beside PyG and its add-ons. Run ``python -m benchmarks --help``."""
