@@ -1,0 +1,1 @@
+"""Neighbour sampling, the loaders, random walks and negatives."""

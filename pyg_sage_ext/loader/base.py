@@ -1,0 +1,156 @@
+"""What the node loader and the link loader add to PyG's."""
+
+import copy
+import inspect
+import multiprocessing
+from collections.abc import Iterator
+from types import MethodType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+from torch_geometric.data import Data
+from torch_geometric.loader.base import DataLoaderIterator
+from torch_geometric.sampler import SamplerOutput
+from torch_geometric.sampler.base import NumNeighbors, SubgraphType
+
+from pyg_sage_ext.kernels.interface import index_dtype
+from pyg_sage_ext.loader.epochs import Positions, Ticket, Tickets
+from pyg_sage_ext.loader.features import Features, may_be_mapped
+from pyg_sage_ext.loader.keys import keyed, new_key
+from pyg_sage_ext.loader.neighbor_sampler import NeighborSampler
+from pyg_sage_ext.loader.outputs import Output, by_type
+from pyg_sage_ext.ops.adjacency import Adjacency
+from pyg_sage_ext.ops.blocks import Sample
+
+
+def sampler_for(data: Any, given: Any, num_neighbors: Any, **options: Any) -> Any:
+    """A new sampler with these options, or the `given` one if it does not contradict them."""
+    if given is None:
+        return NeighborSampler(data, num_neighbors, **options)
+    if not options.pop("directed"):
+        options["subgraph_type"] = "induced"
+    defaults = inspect.signature(NeighborSampler).parameters
+    options["subgraph_type"] = SubgraphType(options["subgraph_type"]).value
+    asked = {name: value for name, value in options.items() if value != defaults[name].default}
+    agrees = {
+        "subgraph_type": lambda value: SubgraphType(value) == given.subgraph_type,
+        "time_attr": lambda _: given.is_temporal,
+        "weight_attr": lambda _: given.edge_weight is not None,
+        "is_sorted": lambda _: True,
+        "num_neighbors": lambda value: _fanouts(value) == _fanouts(given.num_neighbors),
+    }
+    if num_neighbors is not None and hasattr(given, "num_neighbors"):
+        asked["num_neighbors"] = num_neighbors
+    for name, value in asked.items():
+        if not (agrees[name](value) if name in agrees else getattr(given, name) == value):
+            raise ValueError(
+                f"{name} is {value!r}, but the neighbor_sampler was built otherwise, and would "
+                "ignore it. Give both the same value."
+            )
+    return given
+
+
+def _fanouts(value: Any) -> Any:
+    values = (value if isinstance(value, NumNeighbors) else NumNeighbors(value)).values
+    return {k: list(v) for k, v in values.items()} if isinstance(values, dict) else list(values)
+
+
+class Loader(DataLoader):
+    """Goes before one of PyG's loaders among a class's bases."""
+
+    _SAMPLER: str  # the attribute in which that loader keeps its sampler
+    data: Any
+    filter_per_worker: bool
+    transform: Any
+    transform_sampler_output: Any
+
+    def _set_up(self, fetch_features: bool, filter_per_worker: bool | None) -> None:
+        """Call after PyG's constructor, with the user's own `filter_per_worker`."""
+        self._features = Features(self.data, fetch_features)
+        self.__dict__["dataset"] = Positions(len(self.dataset))  # type: ignore[arg-type]
+        self._tickets: Tickets | None = None
+        if filter_per_worker is None and self._would_copy_features():
+            self.filter_per_worker = False
+
+    def _would_copy_features(self) -> bool:
+        """Starting a worker by any means but a fork copies all that it is given."""
+        if self.num_workers == 0 or not may_be_mapped(self.data):
+            return False
+        context = self.multiprocessing_context or multiprocessing
+        method = context.get_start_method(allow_none=True)
+        return (method or multiprocessing.get_all_start_methods()[0]) != "fork"
+
+    @property
+    def _index_sampler(self) -> Tickets:
+        if self._tickets is None:
+            self._tickets = Tickets(super()._index_sampler, self.generator)
+        return self._tickets
+
+    def __iter__(self) -> Any:
+        if self._iterator is not None:
+            new_key(self.generator)  # torch draws a seed for each epoch, unless workers persist
+        iterator = super().__iter__()
+        self._index_sampler.begin()
+        return iterator
+
+    def _get_iterator(self) -> Iterator[Any]:  # type: ignore[override]
+        if self.filter_per_worker or not self._would_copy_features():
+            return super()._get_iterator()
+        light = copy.copy(self)
+        vars(light).update(data=None, _features=None, transform=None)
+        vars(light).update(collate_fn=MethodType(type(self).collate_fn, light))
+        return DataLoaderIterator(DataLoader._get_iterator(light), self.filter_fn)  # type: ignore[attr-defined]
+
+    def collate_fn(self, index: Any) -> Any:  # type: ignore[override]
+        """Sample around the inputs at the positions `index`."""
+        indices, key = index if isinstance(index, Ticket) else (index, new_key(self.generator))
+        with keyed(key):
+            return super().collate_fn(indices)
+
+    def filter_fn(self, out: Output) -> Any:
+        """Join a sampler's output with the graph's attributes."""
+        sampler = getattr(self, self._SAMPLER)
+        if self.transform_sampler_output:
+            out = self.transform_sampler_output(out)
+        permutation = None
+        if isinstance(sampler, NeighborSampler):
+            out = sampler._with_edge_ids(out)
+        else:
+            permutation = sampler.edge_permutation
+        sizes = by_type(getattr(sampler, "num_nodes", None) or _count_nodes(self.data))
+
+        # PyG's own filter fills in the fields, on a stand-in that leaves the rest to us.
+        plain = object.__new__(type(self))
+        vars(plain).update(vars(self), transform=None, transform_sampler_output=None)
+        vars(plain)[self._SAMPLER] = SimpleNamespace(edge_permutation=permutation)
+        plain.data = self._features.hidden(self.data, sizes)
+        batch = super(Loader, plain).filter_fn(out)  # type: ignore[misc]
+        self._features.restore(batch, self.data, by_type(out.node), sizes)
+
+        if isinstance(out, SamplerOutput) and hasattr(sampler, "num_neighbors"):
+            blocks = _blocks(out, batch) if getattr(sampler, "_resample", False) else None
+            batch._sample = Sample(out.node.long(), len(sampler.num_neighbors), blocks)
+        return batch if self.transform is None else self.transform(batch)
+
+
+def _count_nodes(data: Any) -> Any:
+    if isinstance(data, tuple | list):
+        return {}
+    return data.num_nodes if isinstance(data, Data) else data.num_nodes_dict
+
+
+def _blocks(out: SamplerOutput, batch: Data) -> list[Adjacency]:
+    """One block per hop, the last hop first. A hop's edges are in order of their targets."""
+    weight: Tensor | None = batch.edge_weight
+    source = out.row.to(index_dtype(len(out.node), len(out.row)))
+    blocks, targets, first = [], out.num_sampled_nodes[0], 0
+    for new, size in zip(out.num_sampled_nodes[1:], out.num_sampled_edges, strict=True):
+        edges = slice(first, first + size)
+        rows = torch.arange(targets + 1, dtype=out.col.dtype, device=out.col.device)
+        rowptr = torch.searchsorted(out.col[edges], rows)
+        part = None if weight is None else weight[edges].reshape(size).to(source.device)
+        blocks.append(Adjacency(rowptr, source[edges], targets + new, part))
+        targets, first = targets + new, edges.stop
+    return blocks[::-1]

@@ -1,0 +1,114 @@
+"""PyG's `LinkNeighborLoader`, on our sampler."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch_geometric.loader as pyg
+from torch import Tensor
+from torch_geometric.loader.utils import get_edge_label_index
+from torch_geometric.sampler import NegativeSampling
+from torch_geometric.sampler.base import SubgraphType
+
+from pyg_sage_ext.loader.base import Loader, sampler_for
+from pyg_sage_ext.loader.graph import ends
+from pyg_sage_ext.loader.negatives import KeyedNegatives
+from pyg_sage_ext.loader.neighbor_sampler import NeighborSampler
+from pyg_sage_ext.ops.checks import check_edge_index
+
+
+class LinkNeighborLoader(Loader, pyg.LinkNeighborLoader):
+    """Batches of links, with negatives, and the sampled neighbourhoods of all their ends.
+
+    It takes PyG's arguments and gives PyG's batches, and needs neither pyg-lib nor torch-sparse.
+    `torch.manual_seed` fixes the batches and their negatives, whatever the number of threads or
+    workers. `NeighborSampler` explains the sampling options.
+
+    Args:
+        data: A `Data`, a `HeteroData` or a `(FeatureStore, GraphStore)` pair.
+        num_neighbors: The fan-out of each hop, or such a list per edge type. -1 takes all edges.
+        edge_label_index: The links, [2, L], or None for all. With edge types, `(type, links)`.
+        edge_label: A label per link.
+        edge_label_time: A time per link, for temporal sampling.
+        neg_sampling: "binary", "triplet", or a `NegativeSampling`.
+        fetch_features: With False, batches have no `x`. `GraphSAGE.forward_batch(batch, x)` then
+            reads the whole graph's matrix in place.
+        **kwargs: For `torch.utils.data.DataLoader`, such as `batch_size` and `shuffle`.
+    """
+
+    _SAMPLER = "link_sampler"
+    neg_sampling: Any
+
+    def __init__(
+        self,
+        data: Any,
+        num_neighbors: Any,
+        edge_label_index: Any = None,
+        edge_label: Tensor | None = None,
+        edge_label_time: Tensor | None = None,
+        replace: bool = False,
+        subgraph_type: SubgraphType | str = "directional",
+        disjoint: bool = False,
+        temporal_strategy: str = "uniform",
+        neg_sampling: Any = None,
+        neg_sampling_ratio: float | None = None,
+        time_attr: str | None = None,
+        weight_attr: str | None = None,
+        transform: Callable | None = None,
+        transform_sampler_output: Callable | None = None,
+        is_sorted: bool = False,
+        filter_per_worker: bool | None = None,
+        neighbor_sampler: Any = None,
+        directed: bool = True,
+        *,
+        fetch_features: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        if (edge_label_time is None) != (time_attr is None):
+            raise ValueError(
+                "Received conflicting 'edge_label_time' and 'time_attr' arguments: temporal "
+                "sampling needs both."
+            )
+        if neg_sampling is not None and neg_sampling_ratio:
+            raise ValueError("neg_sampling_ratio would replace neg_sampling. Give one of the two.")
+        sampler = sampler_for(
+            data,
+            neighbor_sampler,
+            num_neighbors,
+            replace=replace,
+            subgraph_type=subgraph_type,
+            disjoint=disjoint,
+            temporal_strategy=temporal_strategy,
+            time_attr=time_attr,
+            weight_attr=weight_attr,
+            is_sorted=is_sorted,
+            directed=directed,
+        )
+        edge_type, links = get_edge_label_index(data, edge_label_index)
+        links = check_edge_index(links)
+        for name, values in ("edge_label", edge_label), ("edge_label_time", edge_label_time):
+            if values is not None and len(values) != links.size(1):
+                raise ValueError(
+                    f"{name} has {len(values)} entries, but there are {links.size(1)} links."
+                )
+        if isinstance(sampler, NeighborSampler):  # refuse a bad link now, not in some late batch
+            for kind, nodes in zip(ends(edge_type), links, strict=True):
+                seeds = sampler._checked_seeds({kind: nodes}, "link end")
+                sampler._seed_times(seeds, {kind: edge_label_time})
+        super().__init__(
+            data,
+            num_neighbors,
+            edge_label_index=edge_label_index,
+            edge_label=edge_label,
+            edge_label_time=edge_label_time,
+            neg_sampling=neg_sampling,
+            neg_sampling_ratio=neg_sampling_ratio,
+            time_attr=time_attr,
+            transform=transform,
+            transform_sampler_output=transform_sampler_output,
+            filter_per_worker=filter_per_worker,
+            neighbor_sampler=sampler,
+            **kwargs,
+        )
+        self._set_up(fetch_features, filter_per_worker)
+        if type(self.neg_sampling) is NegativeSampling:  # a subclass draws in its own way
+            self.neg_sampling = KeyedNegatives(self.neg_sampling)

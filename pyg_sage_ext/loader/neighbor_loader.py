@@ -1,0 +1,124 @@
+"""PyG's `NeighborLoader`, on our sampler."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch_geometric.loader as pyg
+from torch import Tensor
+from torch_geometric.data import Data
+from torch_geometric.sampler import NodeSamplerInput
+from torch_geometric.sampler.base import SubgraphType
+
+from pyg_sage_ext.loader.base import Loader, sampler_for
+from pyg_sage_ext.loader.keys import keyed
+from pyg_sage_ext.loader.neighbor_sampler import NeighborSampler
+
+
+class NeighborLoader(Loader, pyg.NeighborLoader):
+    """Batches of seed nodes with their sampled neighbourhoods.
+
+    It takes PyG's arguments and gives PyG's batches, and needs neither pyg-lib nor torch-sparse.
+    `torch.manual_seed` fixes the batches, whatever the number of threads or workers.
+    `NeighborSampler` explains the sampling options.
+
+    Args:
+        data: A `Data`, a `HeteroData` or a `(FeatureStore, GraphStore)` pair.
+        num_neighbors: The fan-out of each hop, or such a list per edge type. -1 takes all edges.
+        input_nodes: The seeds: ids, a mask, or None for all. With node types, `(type, seeds)`.
+        input_time: The seeds' times, in place of those in `time_attr`.
+        fetch_features: With False, batches have no `x`. `GraphSAGE.forward_batch(batch, x)` then
+            reads the whole graph's matrix in place.
+        resample: Draw anew for every layer, as the paper's Algorithm 2 does. Only
+            `GraphSAGE.forward_batch` tells the layers' edges apart.
+        **kwargs: For `torch.utils.data.DataLoader`, such as `batch_size` and `shuffle`.
+    """
+
+    _SAMPLER = "node_sampler"
+
+    def __init__(
+        self,
+        data: Any,
+        num_neighbors: Any,
+        input_nodes: Any = None,
+        input_time: Tensor | None = None,
+        replace: bool = False,
+        subgraph_type: SubgraphType | str = "directional",
+        disjoint: bool = False,
+        temporal_strategy: str = "uniform",
+        time_attr: str | None = None,
+        weight_attr: str | None = None,
+        transform: Callable | None = None,
+        transform_sampler_output: Callable | None = None,
+        is_sorted: bool = False,
+        filter_per_worker: bool | None = None,
+        neighbor_sampler: Any = None,
+        directed: bool = True,
+        *,
+        fetch_features: bool = True,
+        resample: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        if input_time is not None and time_attr is None:
+            raise ValueError(
+                "Received conflicting 'input_time' and 'time_attr' arguments: times for the seeds "
+                "need times in the graph."
+            )
+        sampler = sampler_for(
+            data,
+            neighbor_sampler,
+            num_neighbors,
+            replace=replace,
+            subgraph_type=subgraph_type,
+            disjoint=disjoint,
+            temporal_strategy=temporal_strategy,
+            time_attr=time_attr,
+            weight_attr=weight_attr,
+            is_sorted=is_sorted,
+            directed=directed,
+        )
+        if resample:
+            if transform_sampler_output or not isinstance(sampler, NeighborSampler):
+                raise ValueError(
+                    "resample=True needs the output of this package's NeighborSampler unchanged: "
+                    "drop transform_sampler_output, or the other neighbor_sampler."
+                )
+            sampler = copy.copy(sampler)
+            sampler._resample = True
+            sampler._plan()
+        super().__init__(
+            data,
+            num_neighbors,
+            input_nodes=_as_tensor(input_nodes, data),
+            input_time=input_time,
+            time_attr=time_attr,
+            transform=transform,
+            transform_sampler_output=transform_sampler_output,
+            filter_per_worker=filter_per_worker,
+            neighbor_sampler=sampler,
+            **kwargs,
+        )
+        self._set_up(fetch_features, filter_per_worker)
+        if isinstance(sampler, NeighborSampler):  # refuse a bad seed now, not in some late batch
+            inputs = self.input_data
+            seeds = sampler._checked_seeds({inputs.input_type: inputs.node})
+            sampler._seed_times(seeds, {inputs.input_type: inputs.time})
+
+    def _batch(self, seeds: Tensor, key: int) -> Data:
+        """The batch around any `seeds` of a homogeneous graph: a function of them and `key`."""
+        with keyed(key):
+            inputs = NodeSamplerInput(torch.arange(len(seeds)), seeds)
+            return self.filter_fn(self.node_sampler.sample_from_nodes(inputs))
+
+
+def _as_tensor(nodes: Any, data: Any) -> Any:
+    """PyG would cast a list or an array to integers, and so take a mask for the ids 0 and 1."""
+    if isinstance(nodes, tuple | list) and len(nodes) == 2 and isinstance(nodes[0], str):
+        return nodes[0], _as_tensor(nodes[1], Data())
+    if not isinstance(data, Data):
+        if nodes is None:
+            raise ValueError("This graph needs input_nodes: a node type, or (node type, seeds).")
+        return nodes
+    return torch.tensor(nodes) if isinstance(nodes, tuple | list | np.ndarray) else nodes
