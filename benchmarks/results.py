@@ -9,6 +9,7 @@ from pathlib import Path
 from pyg_sage_ext.io.atomic import replacing
 
 OURS = "ours"
+PRODUCTS_ALONE = "matrix products alone"
 FLOOR = "floor"  # what the machine's limits imply; computed, not timed
 
 

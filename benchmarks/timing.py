@@ -1,7 +1,7 @@
 """Timing contenders side by side, once they are known to give the same result."""
 
-import time
 from collections.abc import Callable, Mapping
+from time import perf_counter
 
 import torch
 from torch import Tensor
@@ -37,10 +37,10 @@ def measure(
 
     while progress(name := min(contenders, key=progress)) < 1:
         wait()
-        start = time.perf_counter()
+        start = perf_counter()
         contenders[name]()
         wait()
-        elapsed = time.perf_counter() - start
+        elapsed = perf_counter() - start
         times[name].append(elapsed * 1e3)
         spent[name] += elapsed
     return times

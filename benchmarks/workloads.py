@@ -1,6 +1,7 @@
 """The graphs that the benchmarks run on: two generated workloads, and real graphs from a folder."""
 
 import csv
+import itertools
 import json
 import tempfile
 from dataclasses import dataclass, replace
@@ -37,6 +38,10 @@ class Workload:
             num_edges=max(int(self.num_edges * share), 64),
             batch_size=max(int(self.batch_size * share), 8),
         )
+
+    def layer_widths(self) -> list[tuple[int, int]]:
+        hidden = [self.width] * (len(self.fan_out) - 1)
+        return list(itertools.pairwise([self.num_features, *hidden, self.num_classes]))
 
     def edges(self) -> Tensor:
         """Unsorted edges in both directions, with a few very large hubs."""
@@ -95,7 +100,7 @@ def real_graph(name: str, folder: Path) -> Data:
 
 
 def stand_in(workload: Workload) -> Data:
-    """A generated graph of a real one's size and kind of features."""
+    """The workload's generated graph, with bag-of-words features where the real one has them."""
     if workload.name != "facebook":
         return workload.graph()
     data = replace(workload, num_features=1).graph()
@@ -122,4 +127,5 @@ def _facebook(folder: Path) -> Data:
 def _bags(words: list[list[int]], width: int) -> Tensor:
     ones = torch.tensor([(row, word) for row, bag in enumerate(words) for word in set(bag)]).T
     shape = (len(words), width)
-    return torch.sparse_coo_tensor(ones, torch.ones(ones.size(1)), shape).to_sparse_csr()
+    values = torch.ones(ones.size(1))
+    return torch.sparse_coo_tensor(ones, values, shape, check_invariants=True).to_sparse_csr()

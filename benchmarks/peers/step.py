@@ -1,6 +1,5 @@
 """A training step in PyG, from as it comes to expertly tuned, and ours from the same weights."""
 
-import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -39,10 +38,8 @@ class Stock(torch.nn.Module):
 
     def __init__(self, workload: Workload, variant: str) -> None:
         super().__init__()
-        hidden = [workload.width] * (len(workload.fan_out) - 1)
-        widths = itertools.pairwise([workload.num_features, *hidden, workload.num_classes])
         self.convs = torch.nn.ModuleList(
-            SAGEConv(*pair, **_LAYER_ARGUMENTS[variant]) for pair in widths
+            SAGEConv(*pair, **_LAYER_ARGUMENTS[variant]) for pair in workload.layer_widths()
         )
         self.variant = variant
 
@@ -108,7 +105,7 @@ class Step:
     def __init__(
         self, model: torch.nn.Module, predict: Callable[[Data], Tensor], batches: Iterable[Data]
     ) -> None:
-        self.model, self.predict, self.batches = model, predict, _endless(batches)
+        self.model, self.predict, self.batches = model, predict, endless(batches)
         self.optimizer = torch.optim.Adam(model.parameters(), fused=True)
 
     def __call__(self) -> None:
@@ -127,26 +124,41 @@ class Step:
         return scores
 
 
-def peer_loader(workload: Workload, data: Data) -> Iterable[Data]:
+def peer_loader_class(data: Data) -> Any:
     """PyG's loader where it can serve, else ours. See `LOADER_NOTE`."""
     home = torch_geometric.loader if WITH_PYG_LIB and data.edge_index.is_cpu else pyg_sage_ext
-    return _shuffled(home.NeighborLoader, workload, data)
+    return home.NeighborLoader
+
+
+def peer_loader(workload: Workload, data: Data) -> Iterable[Data]:
+    return _shuffled(peer_loader_class(data), workload, data)
 
 
 def our_loader(workload: Workload, data: Data) -> Iterable[Data]:
     return _shuffled(pyg_sage_ext.NeighborLoader, workload, data, fetch_features=False)
 
 
-def our_step(workload: Workload, variant: str, x: Tensor, batches: Iterable[Data]) -> Step:
-    """Our model on `x`'s device. It reads `x` in place for batches that carry no features."""
-    model = pyg_sage_ext.GraphSAGE(
+def our_model(workload: Workload, variant: str) -> Any:
+    return pyg_sage_ext.GraphSAGE(
         workload.num_features,
         workload.width,
         len(workload.fan_out),
         workload.num_classes,
         dropout=_DROPOUT,
         variant=variant,
-    ).to(x.device)
+    )
+
+
+def copy_weights(ours: torch.nn.Module, theirs: torch.nn.Module) -> None:
+    weights = ours.state_dict()  # PyG keeps its LSTM one level down
+    theirs.load_state_dict(
+        {key: weights[key.replace("aggr_module.", "")] for key in theirs.state_dict()}
+    )
+
+
+def our_step(workload: Workload, variant: str, x: Tensor, batches: Iterable[Data]) -> Step:
+    """Our model on `x`'s device. It reads `x` in place for batches that carry no features."""
+    model = our_model(workload, variant).to(x.device)
     return Step(
         model, lambda batch: model.forward_batch(batch, None if "x" in batch else x), batches
     )
@@ -157,10 +169,7 @@ def peer_step(
 ) -> Step:
     """One of `PEERS`, or `SWAPPED`, with a copy of our weights and on their device."""
     model = {TRIMMED: Trimmed, EXPERT: Expert}.get(name, Stock)(workload, variant)
-    weights = ours.model.state_dict()
-    model.load_state_dict(
-        {key: weights[key.replace("aggr_module.", "")] for key in model.state_dict()}
-    )
+    copy_weights(ours.model, model)
     model.to(next(ours.model.parameters()).device)
     if name == SWAPPED:
         pyg_sage_ext.accelerate(model)
@@ -186,6 +195,6 @@ def _shuffled(loader: Any, workload: Workload, data: Data, **options: bool) -> I
     return loader(data, fan_out, batch_size=size, shuffle=True, drop_last=True, **options)
 
 
-def _endless(batches: Iterable[Data]) -> Iterator[Data]:
+def endless(batches: Iterable[Data]) -> Iterator[Data]:
     while True:
         yield from batches
