@@ -1,0 +1,243 @@
+"""Aggregation and its gradient: both gather rows of a matrix and fold them, edge by edge.
+
+A program folds a few rows side by side. It takes only the first `CHUNK` edges of each: the rest
+of a hub is cut into pieces of that length, which an earlier launch folds in parallel and the row
+then merges in order. That launch needs no list of hubs, so the host never waits for one. Cut the
+edge list into windows of `CHUNK`. At most one piece starts in each window, and it belongs to the
+row that holds the window's first edge. So window ``w`` finds its piece by a search, and writes
+row ``w`` of a scratch matrix.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..interface import Transposed, accumulator
+from .launch import (
+    blocks,
+    column_offsets,
+    column_step,
+    count_up_to,
+    entries,
+    kernel,
+    launch,
+    sum_type,
+    vector_length,
+)
+from .tiles import tile_for
+
+# What a load beyond a row's end gives: it changes no result and wins no tie.
+_NEUTRAL = {"sum": 0.0, "mean": 0.0, "max": float("-inf"), "min": float("inf")}
+
+
+def reduce_rows(
+    x: Tensor,
+    rowptr: Tensor,
+    col: Tensor,
+    weight: Tensor | None,
+    reduce: str,
+    dtype: torch.dtype,
+    keep_winner: bool,
+) -> tuple[Tensor, Tensor | None]:
+    out = x.new_empty((rowptr.size(0) - 1, x.size(1)), dtype=dtype)
+    winner = col.new_empty(out.shape) if keep_winner else None
+    _gather(out, winner, x, rowptr, col, weight, reduce)
+    return out, winner
+
+
+def spread_rows(
+    grad: Tensor,
+    rowptr: Tensor,
+    transposed: Transposed,
+    weight: Tensor | None,
+    mean: bool,
+    winner: Tensor | None,
+) -> Tensor:
+    colptr, row, position = transposed
+    out = grad.new_empty((colptr.size(0) - 1, grad.size(1)))
+    _gather(
+        out,
+        None,
+        grad,
+        colptr,
+        row,
+        weight,
+        "sum",
+        position=None if weight is None and winner is None else position,
+        shared_by=rowptr if mean else None,
+        won_by=None if winner is None else winner.contiguous(),
+    )
+    return out
+
+
+def _gather(
+    out: Tensor,
+    winner: Tensor | None,
+    x: Tensor,
+    pointers: Tensor,
+    index: Tensor,
+    weight: Tensor | None,
+    reduce: str,
+    position: Tensor | None = None,
+    shared_by: Tensor | None = None,
+    won_by: Tensor | None = None,
+) -> None:
+    """Fold the rows ``x[index]`` that `pointers` give to each row of `out`.
+
+    The last three serve the gradient. `position` is each edge's place in `weight`. A row of `x`
+    is divided by its length under the pointers `shared_by`, and an element of it counts only for
+    the edge whose position `won_by` names.
+    """
+    (num_rows, width), num_edges = out.shape, index.size(0)
+    if column_step(x) is not None and num_edges >= x.size(0):
+        x = x.contiguous()  # cheaper than a memory transaction per element per edge
+    columns, tile = tile_for(width, x.element_size())
+    across, vector = blocks(width, columns), vector_length(x)
+
+    # The scratch is never empty, so that the same kernel serves with and without windows.
+    windows = blocks(num_edges, tile.chunk)
+    pieces = x.new_empty((windows + 1, width), dtype=accumulator(x.dtype))
+    piece_winners = None if winner is None else winner.new_empty(pieces.shape)
+
+    edges = (x, pointers, index, weight, position, shared_by, won_by, pieces, piece_winners)
+    sizes = (num_rows, num_edges, across, width // vector, x.stride(0) // vector, column_step(x))
+    constants = {
+        "NEUTRAL": _NEUTRAL[reduce],
+        "SUM": sum_type(x.dtype),
+        "VECTOR": vector,
+        "ROWS": tile.rows,
+        "COLUMNS": columns,
+        "UNROLL": tile.unroll,
+        "CHUNK": tile.chunk,
+        "num_warps": tile.warps,
+    }
+    if windows > 1:
+        programs, fold = blocks(windows, tile.rows) * across, "sum" if reduce == "mean" else reduce
+        launch(fold_rows, programs, *edges, None, None, *sizes, REDUCE=fold, **constants)
+    programs = blocks(num_rows, tile.rows) * across
+    launch(fold_rows, programs, *edges, out, winner, *sizes, REDUCE=reduce, **constants)
+
+
+@kernel("x", "won_by", "pieces", "piece_winners", "out", "winner")
+def fold_rows(
+    x: tl.tensor,
+    pointers: tl.tensor,
+    index: tl.tensor,
+    weight: tl.tensor,
+    position: tl.tensor,
+    shared_by: tl.tensor,
+    won_by: tl.tensor,
+    pieces: tl.tensor,
+    piece_winners: tl.tensor,
+    out: tl.tensor,
+    winner: tl.tensor,
+    num_rows: tl.int64,
+    num_edges: tl.int64,
+    across: tl.int32,
+    width: tl.int32,
+    stride: tl.int64,
+    step: tl.tensor,
+    REDUCE: tl.constexpr,
+    NEUTRAL: tl.constexpr,
+    SUM: tl.constexpr,
+    VECTOR: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    UNROLL: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    """Write `ROWS` rows of `out`, or, if that is None, of `pieces`."""
+    width, stride = width * VECTOR, stride * VECTOR
+    row = entries(tl.program_id(0) // across, ROWS)[:, None]
+    column = (tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    inside = column < width
+    if out is None:
+        begin, length = _piece(pointers, num_rows, num_edges, row * CHUNK, CHUNK)
+    else:
+        begin = tl.load(pointers + row, row < num_rows, 0)
+        length = tl.load(pointers + row + 1, row < num_rows, 0) - begin
+    count = tl.minimum(length, CHUNK).to(tl.int32)
+
+    total = tl.full((ROWS, COLUMNS), NEUTRAL, SUM)
+    best = tl.broadcast_to(begin.to(index.dtype.element_ty), (ROWS, COLUMNS))
+    x += column_offsets(column, step)
+    longest = tl.max(length)
+    for done in range(0, tl.minimum(longest, CHUNK).to(tl.int32), UNROLL):
+        for ahead in tl.static_range(UNROLL):
+            edge, live = begin + done + ahead, done + ahead < count
+            source = tl.load(index + edge, live, 0).to(tl.int64)
+            message = tl.load(x + source * stride, live & inside, NEUTRAL).to(SUM)
+            place = edge
+            if position is not None:
+                place = tl.load(position + edge, live, 0)
+            if shared_by is not None:
+                degree = tl.load(shared_by + source + 1, live, 1)
+                degree -= tl.load(shared_by + source, live, 0)
+                message *= 1 / degree.to(SUM)
+            if won_by is not None:
+                won = tl.load(won_by + source * width + column, live & inside, 0) == place
+                message = tl.where(won, message, 0)
+            if weight is not None:
+                message *= tl.load(weight + place, live, 1)
+            total, best = _fold(total, best, message, edge.to(best.dtype), REDUCE)
+
+    if out is None:
+        _store(pieces, piece_winners, row * width + column, (length > 0) & inside, total, best)
+    else:
+        for done in range(0, (tl.maximum(longest - 1, 0) // CHUNK).to(tl.int32), UNROLL):
+            for ahead in tl.static_range(1, UNROLL + 1):
+                skipped = tl.cast(done + ahead, tl.int64) * CHUNK
+                cell, there = (begin + skipped) // CHUNK * width + column, skipped < length
+                piece, piece_best = tl.load(pieces + cell, there & inside, NEUTRAL), best
+                if winner is not None:
+                    piece_best = tl.load(piece_winners + cell, there & inside, 0)
+                total, best = _fold(total, best, piece, piece_best, REDUCE)
+        if REDUCE == "mean":
+            total /= tl.maximum(length, 1).to(SUM)
+        total, best = tl.where(length > 0, total, 0), tl.where(length > 0, best, -1)
+        _store(out, winner, row * width + column, (row < num_rows) & inside, total, best)
+
+
+@triton.jit
+def _piece(
+    pointers: tl.tensor,
+    num_rows: tl.tensor,
+    num_edges: tl.tensor,
+    window: tl.tensor,
+    CHUNK: tl.constexpr,
+) -> tuple:
+    """The first edge and the length of the piece that starts in the window from edge `window`."""
+    real = window < num_edges
+    row = count_up_to(pointers + 1, num_rows, window)
+    first, end = tl.load(pointers + row, real, 0), tl.load(pointers + row + 1, real, 0)
+    begin = window + first % CHUNK
+    return begin, tl.where(first < window, tl.minimum(tl.maximum(end - begin, 0), CHUNK), 0)
+
+
+@triton.jit
+def _fold(
+    total: tl.tensor, best: tl.tensor, message: tl.tensor, edge: tl.tensor, REDUCE: tl.constexpr
+) -> tuple:
+    """Take in a later message. It wins if it is better or NaN, unless a NaN has won already."""
+    if REDUCE == "max" or REDUCE == "min":
+        no_better = message <= total if REDUCE == "max" else message >= total
+        wins = ~no_better & (total == total)
+        total, best = tl.where(wins, message, total), tl.where(wins, edge, best)
+    else:
+        total += message
+    return total, best
+
+
+@triton.jit
+def _store(
+    values: tl.tensor,
+    winners: tl.tensor,
+    cell: tl.tensor,
+    mask: tl.tensor,
+    total: tl.tensor,
+    best: tl.tensor,
+) -> None:
+    tl.store(values + cell, total.to(values.dtype.element_ty), mask)
+    if winners is not None:
+        tl.store(winners + cell, best, mask)
