@@ -10,7 +10,9 @@ from collections.abc import Iterator
 from typing import cast
 
 import torch
+from torch import Tensor
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from ..kernels.interface import Backend
 
@@ -77,11 +79,15 @@ def kernels(name: str) -> Backend:
     return cast(Backend, importlib.import_module(f"..kernels.{module}", __package__))
 
 
-def needs_plain_torch() -> bool:
-    """Whether the call is being exported or transformed, and so must be made of torch's own ops."""
+def needs_plain_torch(x: Tensor) -> bool:
+    """Whether kernels cannot serve `x`: the call is being exported, traced or transformed, or `x`
+    has no memory of its own to read."""
     return (
-        torch.jit.is_tracing()
+        type(x) not in (Tensor, torch.nn.Parameter)
+        or x.is_meta
+        or torch.jit.is_tracing()
         or torch.compiler.is_exporting()
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
+        or (not torch.compiler.is_compiling() and get_proxy_mode() is not None)
     )

@@ -54,7 +54,8 @@ def check_compressed(pointers: Tensor, index: Tensor, num_groups: int, size: int
             f"The sparse matrix has {pointers.numel()} pointers, but needs {num_groups + 1}."
         )
     rising = (pointers[0] == 0) & (pointers[-1] == len(index)) & (pointers.diff() >= 0).all()
-    inside = ((index >= 0) & (index < size)).all()
+    least, greatest = index.aminmax() if len(index) else (0, -1)
+    inside = torch.as_tensor((least >= 0) & (greatest < size), device=index.device)
     is_rising, is_inside = torch.stack([rising, inside]).tolist()
     if not is_rising:
         raise ValueError(
@@ -64,14 +65,21 @@ def check_compressed(pointers: Tensor, index: Tensor, num_groups: int, size: int
         raise out_of_range("The sparse matrix's index {}", index, size, "that axis")
 
 
+def from_compressed(
+    pointers: Tensor, index: Tensor, shape: tuple[int, ...], weight: Tensor | None = None
+) -> Adjacency:
+    """A user's compressed rows, checked."""
+    check_compressed(pointers, index, *shape)
+    col = index.to(index_dtype(*shape, len(index))).contiguous()
+    return Adjacency(pointers.long().contiguous(), col, shape[1], weight)
+
+
 def as_adjacency(matrix: Tensor) -> Adjacency:
     """A sparse matrix as weighted edges from its columns to its rows."""
-    matrix = to_csr(matrix)
-    col = matrix.col_indices()
-    col = col.to(index_dtype(*matrix.shape, len(col))).contiguous()
-    return Adjacency(
-        matrix.crow_indices().long().contiguous(), col, matrix.size(1), matrix.values()
-    )
+    if matrix.layout != torch.sparse_csr or matrix.dim() != 2:
+        matrix = to_csr(matrix)
+    pointers, index = matrix.crow_indices(), matrix.col_indices()
+    return from_compressed(pointers, index, matrix.shape, matrix.values())
 
 
 def row_entries(rowptr: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:

@@ -33,9 +33,10 @@ _I32 = ir.IntType(32)
 @functools.cache
 def lanes_for(width: int, element_size: int) -> np.ndarray:
     """The argument that tells a kernel how many lanes to use on rows of this width."""
-    widest = 512 if HAS_AVX512 else 128  # bytes: eight or four registers
+    # Bytes: eight or four registers. Without AVX-512 masks are slow, so a row must fill them.
+    widest, least = (512, 129) if HAS_AVX512 else (128, 128)
     size = max(element_size, 4)
-    lanes = 64 // size if width * size <= widest // 4 else widest // size
+    lanes = (widest if width * size >= least else 64) // size
     # A record's size is part of its type, so each lane count compiles separately.
     return np.zeros(1, [("lanes", np.uint8, lanes)])
 

@@ -1,0 +1,233 @@
+"""Reducing neighbours' rows, and the gradients of that.
+
+A thread owns a range of output rows. It takes each row in stretches that fit the registers, and
+walks the row's edges once per stretch, so an output element is written once.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..interface import Transposed, accumulator
+from .jit import inline
+from .memory import array, empty, optional, rows
+from .simd import (
+    beats,
+    filled,
+    lane_count,
+    lane_sum,
+    lanes_for,
+    load,
+    multiply_add,
+    prefetch,
+    select,
+    store,
+)
+from .threads import share, share_rows, threaded
+
+_AHEAD = 12  # edges; enough fetches in flight to hide the memory's latency
+
+
+@inline
+def _stretch(step: int, width: int, lanes: Any) -> int:
+    """Where a stretch starts. The last overlaps the one before, which is cheaper than a mask."""
+    return max(min(step, width - lane_count(lanes)), 0)
+
+
+@inline
+def _fetch_ahead(x: Any, col: Any, edge: int, start: int, lanes: Any) -> None:
+    row = col[np.uint64(min(edge + _AHEAD, len(col) - 1))]
+    for offset in range(0, lane_count(lanes), 64 // x.itemsize):
+        prefetch(x, (row, start + offset))
+    prefetch(x, (row, start + lane_count(lanes) - 1))
+
+
+@threaded
+def _sum(
+    part: int,
+    parts: int,
+    x: Any,
+    rowptr: Any,
+    col: Any,
+    weight: Any,
+    mean: bool,
+    out: Any,
+    lanes: Any,
+) -> None:
+    first, last = share_rows(rowptr, part, parts)
+    width = x.shape[1]
+    for row in range(first, last):
+        begin, end = rowptr[row], rowptr[row + 1]
+        for step in range(0, width, lane_count(lanes)):
+            start = _stretch(step, width, lanes)
+            total = filled(x, lanes, 0)
+            for edge in range(begin, end):
+                _fetch_ahead(x, col, edge, start, lanes)
+                message = load(x, col[np.uint64(edge)], start, lanes)
+                if weight is None:
+                    total = total + message
+                else:
+                    total = multiply_add(message, weight[np.uint64(edge)], total)
+            if mean and end - begin > 1:
+                total = total / (end - begin)
+            store(out, row, start, total)
+
+
+@inline
+def _scaled(message: Any, sign: int, weight: Any, edge: int) -> Any:
+    if weight is None:
+        return message * sign
+    return message * (sign * weight[np.uint64(edge)])
+
+
+@threaded
+def _best(
+    part: int,
+    parts: int,
+    x: Any,
+    rowptr: Any,
+    col: Any,
+    weight: Any,
+    sign: int,
+    out: Any,
+    winner: Any,
+    lanes: Any,
+) -> None:
+    """The greatest message, or with `sign` -1 the least."""
+    first, last = share_rows(rowptr, part, parts)
+    width = x.shape[1]
+    for row in range(first, last):
+        begin, end = rowptr[row], rowptr[row + 1]
+        for step in range(0, width, lane_count(lanes)):
+            start = _stretch(step, width, lanes)
+            best, place = filled(x, lanes, -np.inf), filled(col, lanes, begin)
+            for edge in range(begin, end):
+                _fetch_ahead(x, col, edge, start, lanes)
+                message = _scaled(load(x, col[np.uint64(edge)], start, lanes), sign, weight, edge)
+                better = beats(message, best)
+                best, place = select(better, message, best), select(better, edge, place)
+            store(out, row, start, best * sign if end > begin else filled(x, lanes, 0))
+            if winner is not None:
+                store(winner, row, start, place if end > begin else filled(winner, lanes, -1))
+
+
+def reduce_rows(
+    x: Tensor,
+    rowptr: Tensor,
+    col: Tensor,
+    weight: Tensor | None,
+    reduce: str,
+    dtype: torch.dtype,
+    keep_winner: bool,
+) -> tuple[Tensor, Tensor | None]:
+    shape = (rowptr.size(0) - 1, x.size(1))
+    out, winner = empty(shape, dtype), empty(shape, col.dtype) if keep_winner else None
+    work, lanes = (col.size(0) + shape[0]) * shape[1], lanes_for(shape[1], x.element_size())
+    edges = (rows(x), array(rowptr), array(col), optional(weight))
+    if reduce in ("sum", "mean"):
+        _sum(work, *edges, reduce == "mean", array(out), lanes)
+    else:
+        _best(work, *edges, 1 if reduce == "max" else -1, array(out), optional(winner), lanes)
+    return out, winner
+
+
+@threaded
+def _edge_factors(
+    part: int, parts: int, rowptr: Any, row: Any, position: Any, weight: Any, mean: bool, out: Any
+) -> None:
+    first, last = share(len(row), part, parts)
+    for edge in range(first, last):
+        target = row[edge]
+        count = rowptr[np.uint64(target + 1)] - rowptr[np.uint64(target)] if mean else 1
+        out[edge] = (1 if weight is None else weight[np.uint64(position[edge])]) / count
+
+
+@threaded
+def _sum_won(
+    part: int,
+    parts: int,
+    grad: Any,
+    colptr: Any,
+    row: Any,
+    position: Any,
+    factor: Any,
+    winner: Any,
+    out: Any,
+    lanes: Any,
+) -> None:
+    first, last = share_rows(colptr, part, parts)
+    width = grad.shape[1]
+    for source in range(first, last):
+        for step in range(0, width, lane_count(lanes)):
+            start = _stretch(step, width, lanes)
+            total = filled(grad, lanes, 0)
+            for edge in range(colptr[source], colptr[source + 1]):
+                _fetch_ahead(grad, row, edge, start, lanes)
+                _fetch_ahead(winner, row, edge, start, lanes)
+                target = row[np.uint64(edge)]
+                won = load(winner, target, start, lanes) == position[np.uint64(edge)]
+                part_won = select(won, load(grad, target, start, lanes), 0)
+                total = total + _scaled(part_won, 1, factor, edge)
+            store(out, source, start, total)
+
+
+def spread_rows(
+    grad: Tensor,
+    rowptr: Tensor,
+    transposed: Transposed,
+    weight: Tensor | None,
+    mean: bool,
+    winner: Tensor | None,
+) -> Tensor:
+    colptr, row, position = map(array, transposed)
+    factor = None
+    if mean or weight is not None:
+        factor = np.empty(len(row), np.float64 if grad.dtype == torch.float64 else np.float32)
+        _edge_factors(len(row), array(rowptr), row, position, optional(weight), mean, factor)
+    shape = (len(colptr) - 1, grad.size(1))
+    out = empty(shape, grad.dtype)
+    work, lanes = (len(row) + shape[0]) * shape[1], lanes_for(shape[1], grad.element_size())
+    if winner is None:
+        _sum(work, rows(grad), colptr, row, factor, False, array(out), lanes)
+    else:
+        _sum_won(work, rows(grad), colptr, row, position, factor, rows(winner), array(out), lanes)
+    return out
+
+
+@threaded
+def _dots(
+    part: int,
+    parts: int,
+    x: Any,
+    grad: Any,
+    rowptr: Any,
+    col: Any,
+    mean: bool,
+    winner: Any,
+    out: Any,
+    lanes: Any,
+) -> None:
+    first, last = share_rows(rowptr, part, parts)
+    for row in range(first, last):
+        begin, end = rowptr[row], rowptr[row + 1]
+        for edge in range(begin, end):
+            total = filled(x, lanes, 0)
+            for start in range(0, x.shape[1], lane_count(lanes)):
+                _fetch_ahead(x, col, edge, start, lanes)
+                product = load(grad, row, start, lanes)
+                if winner is not None:
+                    product = select(load(winner, row, start, lanes) == edge, product, 0)
+                total = multiply_add(product, load(x, col[edge], start, lanes), total)
+            out[edge] = lane_sum(total) / (end - begin if mean else 1)
+
+
+def edge_dots(
+    x: Tensor, grad: Tensor, rowptr: Tensor, col: Tensor, mean: bool, winner: Tensor | None
+) -> Tensor:
+    out = empty((col.size(0),), accumulator(x.dtype))
+    edges = (array(rowptr), array(col), mean, None if winner is None else rows(winner))
+    lanes = lanes_for(1, x.element_size())
+    _dots(col.size(0) * x.size(1), rows(x), rows(grad), *edges, array(out), lanes)
+    return out

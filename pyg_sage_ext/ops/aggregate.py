@@ -1,0 +1,71 @@
+"""The public aggregation."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ..kernels import scatter
+from ..kernels.interface import accumulator
+from .backend import needs_plain_torch
+from .checks import FLOATS, check_edge_index, check_edge_weight
+from .edges import (
+    agreed_size,
+    is_matrix,
+    refuse_second_weight,
+    stated_sizes,
+    to_adjacency,
+    to_edge_list,
+)
+from .features import is_sparse
+from .reduce import REDUCTIONS, reduce_rows
+
+
+def aggregate(
+    x: Tensor,
+    edge_index: Any,
+    reduce: str = "mean",
+    *,
+    dim_size: int | None = None,
+    edge_weight: Tensor | None = None,
+) -> Tensor:
+    """For each target, reduce ``edge_weight[e] * x[source[e]]`` over its edges ``e``.
+
+    A target without edges gets 0. A mean divides by the number of edges. On a tie in max or min
+    the first edge takes the whole gradient. NaN propagates. 16-bit floats are summed in float32.
+
+    Args:
+        x: Source features, ``[sources, width]`` or ``[..., sources, width]``.
+        edge_index: ``[2, edges]`` with the sources in the first row, or a sparse matrix of
+            targets by sources.
+        reduce: ``"sum"``, ``"mean"``, ``"max"`` or ``"min"``.
+        dim_size: The number of targets. By default the adjacency's own, else that of the sources.
+        edge_weight: One factor per edge. It has a gradient.
+
+    Returns:
+        ``[..., targets, width]``, in the dtype of `x`.
+    """
+    if reduce not in REDUCTIONS:
+        raise ValueError(f"Unknown reduce {reduce!r}. Choose one of: {', '.join(REDUCTIONS)}.")
+    if not isinstance(x, Tensor) or is_sparse(x) or x.dtype not in FLOATS or x.dim() < 2:
+        found = f"{x.layout} {x.dtype} {list(x.shape)}" if isinstance(x, Tensor) else type(x)
+        raise ValueError(f"x must be a dense float tensor [sources, width], but is {found}.")
+    num_sources, num_targets = stated_sizes(edge_index)
+    num_sources = agreed_size(num_sources, x.size(-2), "x")
+    if dim_size is not None:
+        num_targets = agreed_size(num_targets, dim_size, "The output of dim_size")
+    elif num_targets is None:
+        num_targets = num_sources
+    if not needs_plain_torch(x):
+        return reduce_rows(x, to_adjacency(edge_index, x, num_targets, edge_weight), reduce)
+
+    refuse_second_weight(edge_index, edge_weight)
+    if is_matrix(edge_index):
+        edge_index, edge_weight = to_edge_list(edge_index)
+    edge_index = check_edge_index(edge_index)
+    check_edge_weight(edge_weight, edge_index)
+    if edge_weight is not None:
+        edge_weight = edge_weight.reshape(-1).to(accumulator(x.dtype))
+    x = x.movedim(-2, 0)
+    messages = scatter.messages_of(x.flatten(1), edge_index[0], edge_weight)
+    out = scatter.reduce_messages(messages, edge_index[1], num_targets, reduce)
+    return out.unflatten(1, x.shape[1:]).movedim(0, -2).to(x.dtype)

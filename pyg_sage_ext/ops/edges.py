@@ -1,0 +1,78 @@
+"""Every kind of adjacency that PyG's layers take, turned into an `Adjacency`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric import EdgeIndex
+from torch_geometric.typing import SparseTensor
+
+from .adjacency import Adjacency
+from .checks import check_same_device
+from .features import as_adjacency, from_compressed, is_sparse
+
+Sizes = tuple[int | None, int | None]
+
+
+def is_matrix(edges: Any) -> bool:
+    """Whether `edges` is a sparse matrix of targets by sources."""
+    return is_sparse(edges) if isinstance(edges, Tensor) else isinstance(edges, SparseTensor)
+
+
+def stated_sizes(edges: Any, size: Sizes | None = None) -> Sizes:
+    """The numbers of sources and targets, as far as `edges`, or else `size`, gives them."""
+    if isinstance(edges, EdgeIndex):
+        return edges.num_rows, edges.num_cols
+    if is_matrix(edges):
+        return edges.size(1), edges.size(0)
+    return (None, None) if size is None else (size[0], size[1])
+
+
+def agreed_size(stated: int | None, rows: int, name: str) -> int:
+    if stated is not None and stated != rows:
+        raise ValueError(
+            f"{name} has {rows} rows, but the adjacency or the size argument expects {stated}."
+        )
+    return rows
+
+
+def refuse_second_weight(edges: Any, edge_weight: Tensor | None) -> None:
+    if edge_weight is not None and is_matrix(edges):
+        raise ValueError(
+            "edge_weight goes with an edge_index. Put the weights of a sparse adjacency in the "
+            "values of a torch sparse matrix."
+        )
+
+
+def to_adjacency(
+    edges: Any,
+    x: Tensor,
+    num_targets: int,
+    edge_weight: Tensor | None = None,
+    flipped: bool = False,
+    use_values: bool = True,
+) -> Adjacency:
+    """Check `edges`, whose sources are the rows of `x`. As in PyG, a torch sparse matrix's values
+    are weights (if `use_values`), and a SparseTensor's are not."""
+    if not is_matrix(edges):
+        if isinstance(edges, Tensor):
+            check_same_device("edge_index", edges, "x", x)
+        return Adjacency.from_edge_index(edges, x.size(-2), num_targets, edge_weight, flipped)
+    refuse_second_weight(edges, edge_weight)
+    if isinstance(edges, SparseTensor):
+        rowptr, col, _ = edges.csr()
+        adjacency = from_compressed(rowptr, col, (edges.size(0), edges.size(1)))
+    else:
+        adjacency = as_adjacency(edges)
+        adjacency.weight = adjacency.weight if use_values else None
+    check_same_device("The adjacency", adjacency.col, "x", x)
+    return adjacency
+
+
+def to_edge_list(matrix: Any) -> tuple[Tensor, Tensor | None]:
+    """A sparse adjacency as an edge_index and its weights, by torch's own operations."""
+    if isinstance(matrix, SparseTensor):
+        target, source, _ = matrix.coo()
+        return torch.stack([source, target]), None
+    entries = matrix.to_sparse_coo().coalesce()
+    return entries.indices().flip(0), entries.values()

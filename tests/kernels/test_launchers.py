@@ -1,0 +1,142 @@
+"""Every backend's launchers against the plain-PyTorch oracle, on seeded random inputs."""
+
+import pytest
+import torch
+
+from pyg_sage_ext.kernels import scatter
+from pyg_sage_ext.kernels.interface import Epilogue, Transposed, accumulator
+from pyg_sage_ext.ops.backend import kernels
+
+F64 = torch.float64
+# Targets, sources, edges and width: empty sides, and widths around the vector sizes.
+SHAPES = [(0, 0, 0, 3), (4, 3, 0, 5), (3, 4, 9, 0), (1, 1, 3, 1), (7, 5, 30, 16), (9, 20, 45, 47)]
+
+
+@pytest.fixture(autouse=True)
+def _dirty_memory(monkeypatch):
+    """New tensors start as NaN or the greatest integer, which exposes unwritten elements."""
+    plain = torch.empty
+
+    def dirty(*shape, **options):
+        out = plain(*shape, **options)
+        return out.fill_(torch.nan if out.is_floating_point() else torch.iinfo(out.dtype).max)
+
+    monkeypatch.setattr(torch, "empty", dirty)
+
+
+def graph(targets, sources, edges, dtype=torch.int32):
+    target = torch.randint(max(targets - 1, 1), (edges,))  # the last target has no edges
+    source = torch.randint(max(sources, 1), (edges,))
+    return scatter.compress(source, target, targets, dtype, False, False)[:2]
+
+
+def moved(value, device):
+    if isinstance(value, Transposed):
+        return Transposed(*(part.to(device) for part in value))
+    return value.to(device) if isinstance(value, torch.Tensor) else value
+
+
+@pytest.fixture
+def agree(backend, device):
+    def check(name, *arguments, **tolerance):
+        got = getattr(kernels(backend), name)(*(moved(value, device) for value in arguments))
+        expected = getattr(scatter, name)(*arguments)
+        torch.testing.assert_close(got, expected, equal_nan=True, check_device=False, **tolerance)
+        return expected
+
+    return check
+
+
+@pytest.mark.parametrize("given", [torch.int64, torch.int32])
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_edges_are_grouped_stably(agree, given, is_sorted):
+    for targets, sources, edges, _ in SHAPES:
+        source = torch.randint(max(sources, 1), (edges,), dtype=given)
+        target = torch.randint(max(targets, 1), (edges,), dtype=given)
+        target = target.sort().values if is_sorted else target
+        if edges:
+            agree("survey", source - 2, target)
+        dtype = torch.int32 if given == torch.int64 else torch.int64
+        rowptr, col, order = agree("compress", source, target, targets, dtype, True, is_sorted)
+        assert order.tolist() == sorted(range(edges), key=target.tolist().__getitem__)
+        agree("compress", source, target, targets, dtype, False, is_sorted)
+        agree("transpose", rowptr, col, sources)
+        agree("prepend", rowptr, col, torch.arange(targets, dtype=dtype).flip(0))
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max", "min"])
+def test_reduction_and_its_gradients_match_the_oracle(agree, reduce, weighted):
+    mean, picks = reduce == "mean", reduce in ("max", "min")
+    for targets, sources, edges, width in SHAPES:
+        rowptr, col = graph(targets, sources, edges)
+        x = torch.randn(sources, width, dtype=F64).round(decimals=1)  # with ties
+        weight = torch.randn(edges, dtype=F64) if weighted else None
+        grad = torch.randn(targets, width, dtype=F64)
+        _, winner = agree("reduce_rows", x, rowptr, col, weight, reduce, F64, picks)
+        transposed = scatter.transpose(rowptr, col, sources)
+        agree("spread_rows", grad, rowptr, transposed, weight, mean, winner)
+        if weighted:
+            agree("edge_dots", x, grad, rowptr, col, mean, winner)
+
+
+@pytest.mark.parametrize("reduce", ["sum", "max", "min"])
+def test_nan_and_infinity_come_through(agree, reduce):
+    rowptr, col = graph(12, 9, 30)
+    values = torch.tensor([torch.nan, torch.inf, -torch.inf, -torch.inf, 0.0, 1.0], dtype=F64)
+    x = values[torch.randint(6, (9, 19))]
+    agree("reduce_rows", x, rowptr, col, None, reduce, F64, reduce != "sum")
+
+
+@pytest.mark.parametrize("reduce", ["mean", "max"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_narrow_floats_are_summed_in_float32(agree, dtype, reduce):
+    rowptr, col = graph(3, 40, 700)
+    x = (torch.randn(40, 70) + 100).to(dtype)  # a float16 sum of these would stall or round badly
+    _, winner = agree("reduce_rows", x, rowptr, col, None, reduce, dtype, reduce == "max")
+    grad, transposed = torch.rand(3, 70).to(dtype), scatter.transpose(rowptr, col, 40)
+    agree("spread_rows", grad, rowptr, transposed, None, reduce == "mean", winner)
+    if reduce == "mean":
+        agree("reduce_rows", x, rowptr, col, None, reduce, torch.float32, False)
+
+
+def test_strided_matrices_and_wide_indices_are_read_correctly(agree):
+    rowptr, col = graph(6, 8, 25, torch.int64)
+    big = torch.randn(40, 40, dtype=F64)
+    for x in (big[:16:2, 3:22], big[:19, :8].t(), big[:1, :19].expand(8, 19)):
+        _, winner = agree("reduce_rows", x, rowptr, col, None, "max", F64, True)
+        transposed = scatter.transpose(rowptr, col, 8)
+        agree("spread_rows", x[:6], rowptr, transposed, None, False, winner)
+
+
+EPILOGUES = [
+    Epilogue(),
+    Epilogue(relu=True),
+    Epilogue(normalize=True),
+    Epilogue(relu=True, normalize=True),
+    Epilogue(dropout=0.3, key=2**63 - 5),
+    Epilogue(relu=True, dropout=0.5, key=2**32 - 2),
+]
+
+
+@pytest.mark.parametrize("dtype", [F64, torch.bfloat16])
+@pytest.mark.parametrize("epilogue", EPILOGUES)
+def test_epilogue_and_its_gradient_match_the_oracle(agree, backend, device, epilogue, dtype):
+    for shape in [(0, 4), (3, 0), (1, 1), (5, 47), (300, 16)]:
+        h, bias = torch.randn(shape).to(dtype), torch.randn(shape[1]).to(dtype)
+        h[1:2] = -bias  # a row of zeros, whose norm is below the floor
+        h[2:3, :1] = torch.nan
+        got = h.to(device, copy=True)
+        got_norm = kernels(backend).finish(got, bias.to(device), epilogue)
+        norm = scatter.finish(h, bias, epilogue)
+        torch.testing.assert_close((got, got_norm), (h, norm), equal_nan=True, check_device=False)
+        assert norm is None or norm.dtype == accumulator(dtype)
+        out = h if epilogue.relu or epilogue.normalize else None
+        agree("finish_backward", torch.randn(shape).to(dtype), out, norm, epilogue)
+
+
+def test_dropout_mask_is_fair_and_independent():
+    mask = scatter.kept(torch.Size([4000, 64]), Epilogue(dropout=0.3, key=77), "cpu").double()
+    assert abs(mask.mean() - 0.7) < 0.004
+    assert (torch.corrcoef(mask.t()) - torch.eye(64)).abs().max() < 0.07
+    assert torch.corrcoef(torch.stack([mask[1:].flatten(), mask[:-1].flatten()]))[0, 1].abs() < 0.01
