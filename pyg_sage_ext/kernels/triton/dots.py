@@ -6,7 +6,7 @@ from torch import Tensor
 from ..interface import accumulator
 from .adjacency import owners
 from .launch import blocks, column_offsets, column_step, entries, kernel, launch, vector_length
-from .tiles import tile_for
+from .tiles import TILES, entry_for
 
 
 def edge_dots(
@@ -14,8 +14,9 @@ def edge_dots(
 ) -> Tensor:
     num_edges, width = col.size(0), x.size(1)
     out = x.new_empty(num_edges, dtype=accumulator(x.dtype))
-    columns, tile = tile_for(width, x.element_size())
     vector = vector_length(x)
+    kind, columns = entry_for(width, x.element_size(), vector)
+    tile = TILES[kind, columns]
     launch(
         multiply_ends,
         blocks(num_edges, tile.rows),

@@ -15,6 +15,10 @@ from ..interface import accumulator
 
 BLOCK = 512  # entries per program in the kernels over index vectors
 
+# Without a stated limit, ptxas saves registers by using each load before it issues the next, or by
+# spilling. Triton's default for fused multiply-adds changes between versions.
+_OPTIONS = {"maxnreg": 255, "enable_fp_fusion": True}
+
 
 def kernel(*matrices: str) -> Callable[[Callable], Any]:
     """`triton.jit`, specialised only on constants, dtypes and the alignment of `matrices`.
@@ -42,7 +46,7 @@ def launch(function: Any, programs: int, first: Tensor, *args: Any, **constants:
     # Triton launches on the current device, wherever the tensors are. Only the first axis of a
     # grid may be longer than 65,535.
     with torch.cuda.device_of(first):
-        function[(programs,)](first, *args, **constants)
+        function[(programs,)](first, *args, **constants, **_OPTIONS)
 
 
 def blocks(size: int, block: int = BLOCK) -> int:

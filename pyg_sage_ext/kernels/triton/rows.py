@@ -25,7 +25,7 @@ from .launch import (
     sum_type,
     vector_length,
 )
-from .tiles import tile_for
+from .tiles import TILES, entry_for
 
 # What a load beyond a row's end gives: it changes no result and wins no tie.
 _NEUTRAL = {"sum": 0.0, "mean": 0.0, "max": float("-inf"), "min": float("inf")}
@@ -92,8 +92,9 @@ def _gather(
     (num_rows, width), num_edges = out.shape, index.size(0)
     if column_step(x) is not None and num_edges >= x.size(0):
         x = x.contiguous()  # cheaper than a memory transaction per element per edge
-    columns, tile = tile_for(width, x.element_size())
-    across, vector = blocks(width, columns), vector_length(x)
+    vector = vector_length(x)
+    kind, columns = entry_for(width, x.element_size(), vector)
+    tile, across = TILES[kind, columns], blocks(width, columns)
 
     # The scratch is never empty, so that the same kernel serves with and without windows.
     windows = blocks(num_edges, tile.chunk)
@@ -114,9 +115,10 @@ def _gather(
     }
     if windows > 1:
         programs, fold = blocks(windows, tile.rows) * across, "sum" if reduce == "mean" else reduce
-        launch(fold_rows, programs, *edges, None, None, *sizes, REDUCE=fold, **constants)
+        outputs = (pointers.new_empty(windows), None, None)
+        launch(fold_rows, programs, *edges, *outputs, *sizes, REDUCE=fold, **constants)
     programs = blocks(num_rows, tile.rows) * across
-    launch(fold_rows, programs, *edges, out, winner, *sizes, REDUCE=reduce, **constants)
+    launch(fold_rows, programs, *edges, None, out, winner, *sizes, REDUCE=reduce, **constants)
 
 
 @kernel("x", "won_by", "pieces", "piece_winners", "out", "winner")
@@ -130,6 +132,7 @@ def fold_rows(
     won_by: tl.tensor,
     pieces: tl.tensor,
     piece_winners: tl.tensor,
+    holders: tl.tensor,
     out: tl.tensor,
     winner: tl.tensor,
     num_rows: tl.int64,
@@ -153,14 +156,15 @@ def fold_rows(
     column = (tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     inside = column < width
     if out is None:
-        begin, length = _piece(pointers, num_rows, num_edges, row * CHUNK, CHUNK)
+        begin, length = _piece(pointers, holders, num_rows, num_edges, row, CHUNK)
     else:
         begin = tl.load(pointers + row, row < num_rows, 0)
         length = tl.load(pointers + row + 1, row < num_rows, 0) - begin
+    begin, length = begin.to(index.dtype.element_ty), length.to(index.dtype.element_ty)
     count = tl.minimum(length, CHUNK).to(tl.int32)
 
     total = tl.full((ROWS, COLUMNS), NEUTRAL, SUM)
-    best = tl.broadcast_to(begin.to(index.dtype.element_ty), (ROWS, COLUMNS))
+    best = tl.broadcast_to(begin, (ROWS, COLUMNS))
     x += column_offsets(column, step)
     longest = tl.max(length)
     for done in range(0, tl.minimum(longest, CHUNK).to(tl.int32), UNROLL):
@@ -174,13 +178,13 @@ def fold_rows(
             if shared_by is not None:
                 degree = tl.load(shared_by + source + 1, live, 1)
                 degree -= tl.load(shared_by + source, live, 0)
-                message *= 1 / degree.to(SUM)
+                message *= 1 / degree.to(edge.dtype).to(SUM)
             if won_by is not None:
                 won = tl.load(won_by + source * width + column, live & inside, 0) == place
                 message = tl.where(won, message, 0)
             if weight is not None:
                 message *= tl.load(weight + place, live, 1)
-            total, best = _fold(total, best, message, edge.to(best.dtype), REDUCE)
+            total, best = _fold(total, best, message, edge, REDUCE)
 
     if out is None:
         _store(pieces, piece_winners, row * width + column, (length > 0) & inside, total, best)
@@ -202,17 +206,23 @@ def fold_rows(
 @triton.jit
 def _piece(
     pointers: tl.tensor,
+    holders: tl.tensor,
     num_rows: tl.tensor,
     num_edges: tl.tensor,
     window: tl.tensor,
     CHUNK: tl.constexpr,
 ) -> tuple:
-    """The first edge and the length of the piece that starts in the window from edge `window`."""
-    real = window < num_edges
-    row = count_up_to(pointers + 1, num_rows, window)
+    """The first edge and the length of the piece that starts in each `window`."""
+    edge = window * CHUNK
+    real = edge < num_edges
+    # Triton 3.6 would hand a loop's result from thread to thread again for every edge, through
+    # barriers. What comes from memory, each thread loads for itself.
+    tl.store(holders + window, count_up_to(pointers + 1, num_rows, edge), real)
+    tl.debug_barrier()
+    row = tl.load(holders + window, real, 0)
     first, end = tl.load(pointers + row, real, 0), tl.load(pointers + row + 1, real, 0)
-    begin = window + first % CHUNK
-    return begin, tl.where(first < window, tl.minimum(tl.maximum(end - begin, 0), CHUNK), 0)
+    begin = edge + first % CHUNK
+    return begin, tl.where(first < edge, tl.minimum(tl.maximum(end - begin, 0), CHUNK), 0)
 
 
 @triton.jit

@@ -19,28 +19,33 @@ class Tile(NamedTuple):
 
 COLUMNS = (4, 16, 32, 64, 128)
 
-# By bytes per element and columns per program. Narrow rows get small programs, since a program
-# lasts as long as the longest of its rows.
+# By kind of row and columns per program. A thread holds at most 8 elements per edge. Narrow rows
+# get small programs, since a program lasts as long as the longest of its rows.
 TILES = {
-    (2, 4): Tile(32, 8, 2, 128),
-    (2, 16): Tile(32, 8, 2, 128),
-    (2, 32): Tile(16, 8, 2, 128),
-    (2, 64): Tile(16, 4, 4, 128),
-    (2, 128): Tile(8, 4, 4, 128),
-    (4, 4): Tile(32, 8, 2, 128),
-    (4, 16): Tile(16, 8, 2, 128),
-    (4, 32): Tile(16, 8, 4, 128),
-    (4, 64): Tile(16, 4, 4, 128),
-    (4, 128): Tile(8, 4, 4, 128),
-    (8, 4): Tile(32, 4, 2, 128),
-    (8, 16): Tile(16, 4, 4, 128),
-    (8, 32): Tile(16, 4, 4, 128),
-    (8, 64): Tile(8, 4, 4, 128),
-    (8, 128): Tile(4, 4, 4, 128),
+    ("16-bit", 16): Tile(32, 8, 2, 128),
+    ("16-bit", 32): Tile(16, 8, 2, 128),
+    ("16-bit", 64): Tile(16, 4, 4, 128),
+    ("16-bit", 128): Tile(8, 4, 4, 128),
+    ("32-bit", 16): Tile(16, 8, 2, 128),
+    ("32-bit", 32): Tile(16, 8, 4, 128),
+    ("32-bit", 64): Tile(16, 4, 4, 128),
+    ("32-bit", 128): Tile(8, 4, 4, 128),
+    ("64-bit", 16): Tile(16, 4, 4, 128),
+    ("64-bit", 32): Tile(16, 4, 4, 128),
+    ("64-bit", 64): Tile(8, 4, 4, 128),
+    ("64-bit", 128): Tile(4, 4, 4, 128),
+    # Rows that allow no 16-byte loads. With a single warp, a thread holds several columns of few
+    # rows, and one edge's index and address serve several loads.
+    ("unaligned", 4): Tile(16, 4, 1, 128),
+    ("unaligned", 16): Tile(8, 4, 1, 128),
+    ("unaligned", 32): Tile(4, 4, 1, 128),
+    ("unaligned", 64): Tile(4, 4, 1, 128),
+    ("unaligned", 128): Tile(2, 4, 1, 128),
 }
 
 
-def tile_for(width: int, itemsize: int) -> tuple[int, Tile]:
-    """The columns per program, and its tile. Several programs share a wider row."""
+def entry_for(width: int, itemsize: int, vector: int) -> tuple[str, int]:
+    """The key in `TILES` for rows read `vector` elements at a time. Programs share a wide row."""
     columns = next((columns for columns in COLUMNS if columns >= width), COLUMNS[-1])
-    return columns, TILES[itemsize, columns]
+    aligned = vector * itemsize >= 16 and columns > COLUMNS[0]
+    return f"{8 * itemsize}-bit" if aligned else "unaligned", columns

@@ -42,7 +42,7 @@ def test_pieces_merge_in_every_dtype(short_chunks, dtype):
 
 
 def test_hub_is_split_at_the_length_in_the_table():
-    chunk = tiles.tile_for(128, 4)[1].chunk
+    chunk = tiles.TILES["32-bit", 128].chunk
     rowptr, col = adjacency([3, 2 * chunk + 1], 100)
     assert_like_oracle(
         "reduce_rows", whole_numbers(100, 128), rowptr, col, None, "mean", torch.float32, False
