@@ -1,10 +1,10 @@
-"""The keywords of `fit`, which are also the command's flags. Imports no torch: `--help` reads it."""
+"""The keywords of `fit` and the flags of the command. Imports no torch: `--help` reads it."""
 
 import math
 import numbers
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 MAX_WIDTH = 65_536
@@ -158,6 +158,10 @@ class Settings:
         values["num_neighbors"] = [10, 25][-depth:] if depth < 3 else [15, 10] + [5] * (depth - 2)
         return replace(self, **{k: v for k, v in values.items() if getattr(self, k) is None})
 
+    def of_model(self) -> dict[str, Any]:
+        """The settings that shape the weights, as JSON values."""
+        return {name: value for name, value in asdict(self).items() if name not in _SURROUNDINGS}
+
 
 _COMMON: dict[str, Any] = {
     "hidden_channels": 128,
@@ -196,7 +200,7 @@ _RECIPES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
 }
 
 # The settings that say where and how a run happens, and are no part of the model.
-SURROUNDINGS = ("device", "checkpoint", "resume", "scratch", "baselines", "progress")
+_SURROUNDINGS = ("device", "checkpoint", "resume", "scratch", "baselines", "progress")
 
 
 def _checked(name: str, value: Any, metadata: Any) -> Any:

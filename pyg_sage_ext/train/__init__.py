@@ -1,0 +1,1 @@
+"""Fitting, exact inference, scores, the model file and data-parallel training."""

@@ -1,0 +1,75 @@
+"""The container of model files and checkpoints: safetensors, with a JSON header and a checksum."""
+
+import hashlib
+import json
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyg_sage_ext.io.atomic import replacing
+
+VERSION = 1
+
+
+def write_archive(
+    path: str | os.PathLike[str], kind: str, header: dict[str, Any], tensors: dict[str, Tensor]
+) -> None:
+    """Replaces `path` atomically. `kind` says what the file is, such as "model"."""
+    from safetensors.torch import save
+
+    tensors = {name: value.detach().cpu().contiguous() for name, value in tensors.items()}
+    text = json.dumps(header, allow_nan=False)
+    metadata = {
+        "format": f"pyg-sage {kind}",
+        "version": str(VERSION),
+        "header": text,
+        "sha256": _checksum(text, tensors),
+    }
+    with replacing(path) as temporary:
+        try:
+            temporary.write_bytes(save(tensors, metadata))
+        except OSError as error:  # Python's error for a full disk names no file.
+            raise OSError(error.errno, error.strerror, os.fspath(path)) from error
+
+
+def read_archive(
+    path: str | os.PathLike[str], kind: str
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The header and tensors that `write_archive` wrote, or a ValueError that says why not."""
+    from safetensors import SafetensorError, safe_open
+
+    open(path, "rb").close()  # Python's errors name the file and the cause; safetensors' do not.
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            _check_format(path, kind, metadata)
+            names = file.keys()
+            tensors = {name: file.get_tensor(name).clone() for name in names}
+    except SafetensorError as error:
+        raise ValueError(f"{path} is damaged, or is not a pyg-sage {kind} ({error}).") from error
+    text = metadata.get("header", "")
+    if metadata.get("sha256") != _checksum(text, tensors):
+        raise ValueError(f"{path} is damaged: its checksum does not match. Use another copy.")
+    return json.loads(text), tensors
+
+
+def _check_format(path: str | os.PathLike[str], kind: str, metadata: dict[str, str]) -> None:
+    found, version = metadata.get("format", ""), metadata.get("version", "")
+    if found != f"pyg-sage {kind}":
+        found = found if found.startswith("pyg-sage ") else "safetensors file from elsewhere"
+        raise ValueError(f"{path} is not a pyg-sage {kind}, but a {found}.")
+    if version != str(VERSION):
+        raise ValueError(
+            f"{path} has format version {version!r}, but this release reads version {VERSION}. "
+            "If a newer release wrote it, upgrade pyg_sage_ext."
+        )
+
+
+def _checksum(text: str, tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256(text.encode())
+    for name, value in sorted(tensors.items()):
+        digest.update(f"{name} {value.dtype} {list(value.shape)}".encode())
+        digest.update(value.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,160 @@
+"""The rows that the first layer reads. A dense matrix may be a memory map, so it is never copied:
+its columns are chosen and scaled batch by batch."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from pyg_sage_ext.ops.features import take_rows, to_csr
+from pyg_sage_ext.train.graph import Graph
+from pyg_sage_ext.train.randomness import at_most
+
+DEGREE_FEATURES = 32
+_SCALING_ROWS = 100_000
+_CHUNK_VALUES = 1 << 21
+_UNIT_SIZE = (0.01, 3.0)
+
+
+@dataclass(frozen=True)
+class Features:
+    """Stands for `(x[:, columns] - mean) / scale`, where `x` is dense or sparse CSR."""
+
+    x: Tensor
+    columns: Tensor | None = None
+    mean: Tensor | None = None
+    scale: Tensor | None = None
+
+    @staticmethod
+    def of(x: Tensor, num_nodes: int) -> "Features":
+        if not isinstance(x, Tensor) or x.is_complex():
+            raise TypeError(f"x must be a tensor of real numbers, not {type(x).__name__}.")
+        if x.dim() != 2 or x.size(0) != num_nodes or x.size(1) == 0:
+            raise ValueError(f"x has shape {list(x.shape)}, but must be [{num_nodes}, features].")
+        return Features(x.detach() if x.layout == torch.strided else to_csr(x.detach().float()))
+
+    @property
+    def sparse(self) -> bool:
+        return self.x.layout != torch.strided
+
+    @property
+    def learned(self) -> bool:
+        """Whether `x` is the network's own node table."""
+        return self.x.requires_grad
+
+    @property
+    def row_size(self) -> int:
+        """About how many numbers `rows` gives for one node."""
+        stays_sparse = self.sparse and self.mean is None
+        return self.x.values().numel() // len(self.x) + 1 if stays_sparse else self.x.size(1)
+
+    @property
+    def width(self) -> int:
+        return self.x.size(1) if self.columns is None else len(self.columns)
+
+    def in_place(self, device: torch.device) -> Tensor | None:
+        """The matrix itself, if a model on `device` can read it as it is."""
+        plain = self.columns is None and self.scale is None and self.x.device == device
+        return self.x if plain and self.x.dtype in (torch.float32, torch.float16) else None
+
+    def rows(self, nodes: Tensor) -> Tensor:
+        """The float32 rows of `nodes`; sparse if `x` is, unless they are to be centred."""
+        rows = take_rows(self.x, nodes.to(self.x.device)).float()
+        if self.columns is not None:
+            rows = rows.index_select(1, self.columns)
+        if self.mean is not None and self.scale is not None:
+            rows = rows.to_dense().sub_(self.mean).div_(self.scale)
+        return rows
+
+    def chunks(self, nodes: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """`nodes` in small runs, each with its rows on the CPU."""
+        for run in nodes.split(max(_CHUNK_VALUES // self.row_size, 1)):
+            yield run, self.rows(run).cpu()
+
+    def scaled(self, mean: Tensor, scale: Tensor) -> "Features":
+        mean, scale = mean.to(self.x.device), scale.to(self.x.device)
+        if not self.sparse or mean.any():
+            return replace(self, mean=mean, scale=scale)
+        x, column = self.x, self.x.col_indices()
+        values = x.values() / scale[column]
+        return Features(
+            torch.sparse_csr_tensor(
+                x.crow_indices(), column, values, x.shape, check_invariants=False
+            )
+        )
+
+    def aligned(self, names: Sequence[str], vocabulary: Sequence[str]) -> "Features":
+        """With its columns, called `names`, in the order of a model's `vocabulary`."""
+        if list(names) == list(vocabulary):
+            return self
+        known = {name: column for column, name in enumerate(vocabulary)}
+        place = torch.tensor([known.get(name, -1) for name in names], device=self.x.device)
+        # Sparse data lists only the features that occur, so there a missing one is a zero.
+        missing = sorted(known.keys() - set(names))
+        if missing and (not self.sparse or len(missing) == len(known)):
+            raise ValueError(
+                f"The graph lacks {len(missing)} of the model's {len(known)} features, such as "
+                f"{missing[0]!r}. Give the features that the model was trained on."
+            )
+        if unknown := [name for name in names if name not in known]:
+            warnings.warn(
+                f"Ignoring {len(unknown)} features that the model was not trained on, such as "
+                f"{unknown[0]!r}.",
+                stacklevel=2,
+            )
+        if not self.sparse:
+            return Features(self.x, place.argsort()[len(unknown) :])
+        cells = self.x.to_sparse_coo().coalesce()
+        row, column = cells.indices()
+        kept = place[column] >= 0
+        index, shape = torch.stack([row, place[column]])[:, kept], (len(self.x), len(vocabulary))
+        moved = torch.sparse_coo_tensor(index, cells.values()[kept], shape, check_invariants=False)
+        return Features(to_csr(moved))
+
+    def first_not_finite(self) -> str | None:
+        """Names a cell that is NaN or infinite, if there is one."""
+        for nodes, rows in Features(self.x).chunks(torch.arange(len(self.x))):
+            if not (rows.values() if self.sparse else rows).isfinite().all():
+                cells = rows.to_sparse_coo().coalesce()
+                first = int((~cells.values().isfinite()).nonzero()[0])
+                row, column = cells.indices()[:, first].tolist()
+                return f"x[{int(nodes[row])}, {column}] is {float(cells.values()[first])}"
+        return None
+
+
+def scaling(features: Features, nodes: Tensor, always: bool) -> tuple[Tensor, Tensor] | None:
+    """Each column's mean and standard deviation over `nodes`, if `always` or if the largest column
+    is far from unit size. Sparse columns are left uncentred, and so scaled by root mean square."""
+    nodes = at_most(nodes, _SCALING_ROWS, key=0)
+    total, squares = torch.zeros(2, features.width, dtype=torch.float64)
+    # Summing about the first row keeps the variance of a column like 1e9 +- 1 from cancelling.
+    origin = total.clone() if features.sparse else features.rows(nodes[:1])[0].cpu().double()
+    for _, rows in features.chunks(nodes):
+        if features.sparse:
+            squares.index_add_(0, rows.col_indices(), rows.values().double().square())
+        else:
+            rows = rows.double().sub_(origin)
+            total += rows.sum(0)
+            squares += rows.square_().sum(0)
+    mean = origin + total / len(nodes)
+    variance = (squares / len(nodes) - (total / len(nodes)).square()).clamp(min=0)
+    size = float((variance + mean.square()).max().sqrt())
+    # Bag-of-words rows are small on purpose, and scaling would blow up their rare words.
+    far = size > _UNIT_SIZE[1] or (size < _UNIT_SIZE[0] and not features.sparse)
+    if not (always or far):
+        return None
+    scale = variance.sqrt().float()
+    return mean.float(), torch.where(scale > 0, scale, 1)
+
+
+def degree_features(graph: Graph) -> Features:
+    """Stand-ins for a graph without features: the logarithms of each node's in- and out-degree,
+    and its in-degree one-hot in steps of half an octave."""
+    out_degree = torch.bincount(graph.edge_index[0], minlength=graph.num_nodes)
+    octaves = (torch.stack([graph.degree(), out_degree], dim=1) + 1).float().log2()
+    x = octaves.new_zeros(graph.num_nodes, DEGREE_FEATURES)
+    x[:, :2] = octaves / 4
+    step = (2 * octaves[:, :1]).round().long().clamp(max=DEGREE_FEATURES - 3)
+    return Features(x.scatter_(1, step + 2, 1.0))

@@ -1,0 +1,45 @@
+"""A user's graph, checked and split, and the part of it that training may see."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Data
+
+from pyg_sage_ext.train.graph import Graph
+from pyg_sage_ext.train.labels import Labels, read_labels
+from pyg_sage_ext.train.settings import Settings
+from pyg_sage_ext.train.split import Split, make_split
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`seen` is `graph` itself, unless training is inductive."""
+
+    data: Data
+    graph: Graph
+    seen: Graph
+    labels: Labels | None
+    split: Split
+
+    @staticmethod
+    def of(data: Data, settings: Settings) -> "Problem":
+        graph = Graph.of(data)
+        labels = read_labels(data, graph.num_nodes)
+        if labels is None and not settings.unsupervised:
+            raise ValueError("The graph has no labels (y). Give some, or train unsupervised.")
+        nobody = torch.zeros(graph.num_nodes, dtype=torch.bool)
+        labelled = nobody if labels is None else labels.known()
+        split = make_split(data, labelled, settings)
+        if labels is not None and len(split.train) == 0:
+            raise ValueError(
+                f"The training set is empty: none of the {int(labelled.sum()):,} labelled nodes "
+                "is in it. Check the labels and the split."
+            )
+        seen = graph.without_nodes(split.held_out) if settings.inductive else graph
+        return Problem(data, graph, seen, labels, split)
+
+    def seen_nodes(self) -> Tensor:
+        if self.seen is self.graph:
+            return torch.arange(self.graph.num_nodes)
+        return (~self.split.held_out).nonzero().view(-1)

@@ -1,0 +1,47 @@
+"""Every draw in training follows from the seed and its place in the run, never from earlier draws.
+
+So a resumed run needs no generator state, and all ranks agree without talking.
+"""
+
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from pyg_sage_ext.loader.keys import derive
+
+
+def subkey(key: int, *place: int | str) -> int:
+    """An independent key for one use of `key`, named by words and numbers."""
+    for part in place:
+        key = derive(key, zlib.crc32(part.encode()) if isinstance(part, str) else part)
+    return key >> 2  # Every generator takes a key that fits a signed integer.
+
+
+def generator(key: int) -> torch.Generator:
+    return torch.Generator().manual_seed(key)
+
+
+def shuffled(values: Tensor, key: int) -> Tensor:
+    return values[torch.randperm(len(values), generator=generator(key))]
+
+
+def at_most(nodes: Tensor, count: int, key: int) -> Tensor:
+    """`nodes`, or a sorted random `count` of them if there are more."""
+    return nodes if len(nodes) <= count else shuffled(nodes, key)[:count].sort().values
+
+
+@contextmanager
+def seeded(key: int, device: torch.device | str = "cpu") -> Iterator[None]:
+    """Seeds torch's global generators for the CPU and `device`, then puts them back as found."""
+    device = torch.device(device)
+    others = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(others, device_type=device.type):
+        # torch.manual_seed would reseed every other device too.
+        torch.default_generator.manual_seed(key)
+        for other in others:
+            state = torch.Generator(other).manual_seed(key).get_state()
+            torch.get_device_module(other).set_rng_state(state, other)
+        yield

@@ -1,0 +1,116 @@
+"""The processes of a data-parallel job. One process alone is a job of one rank."""
+
+import itertools
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+_groups_made = itertools.count()
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """This process's place in the job. Every rank must make the same calls in the same order."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    def share(self, batch: Tensor) -> tuple[Tensor, float]:
+        """This rank's rows of the job's batch, and the weight of its mean loss.
+
+        The weights make the mean gradient over ranks that of the whole batch. A rank with no rows
+        borrows one at weight 0, since it must still take the step.
+        """
+        mine = batch.tensor_split(self.size)[self.rank]
+        return mine if len(mine) else batch[:1], len(mine) * self.size / len(batch)
+
+    def synchronised(self, module: torch.nn.Module) -> torch.nn.Module:
+        """`module`, with its gradients averaged over the ranks."""
+        return module if self.size == 1 else DistributedDataParallel(module)
+
+    def mean(self, *values: float) -> list[float]:
+        if self.size == 1:
+            return list(values)
+        total = torch.tensor(values, dtype=torch.float64, device=self.device)
+        dist.all_reduce(total)
+        return (total / self.size).tolist()
+
+    def any(self, flag: bool) -> bool:
+        return self.mean(flag)[0] > 0
+
+    def sharded(self, compute: Callable[[Tensor], Tensor], nodes: Tensor) -> Tensor:
+        """`compute(nodes)`, one row for each node, of which every rank computes its share."""
+        if self.size == 1 or len(nodes) < self.size:
+            return compute(nodes)
+        shards = nodes.tensor_split(self.size)
+        mine = compute(shards[self.rank])
+        # Gloo gathers equal sizes only.
+        padded = mine.new_zeros(len(shards[0]), mine.size(1), device=self.device)
+        padded[: len(mine)] = mine
+        parts = [torch.empty_like(padded) for _ in shards]
+        dist.all_gather(parts, padded)
+        return torch.cat([p[: len(s)] for p, s in zip(parts, shards, strict=True)]).to(mine.device)
+
+    def from_first(self, compute: Callable[[], Any]) -> Any:
+        """The result of `compute`, which only rank 0 runs. Its error is raised on every rank."""
+        if self.size == 1:
+            return compute()
+        box: list[Any] = [None, None]
+        if self.rank == 0:
+            try:
+                box[0] = compute()
+            except Exception as error:
+                box[1] = error
+        dist.broadcast_object_list(box)
+        if box[1] is not None:
+            raise box[1]
+        return box[0]
+
+
+@contextmanager
+def joined(device_name: str) -> Iterator[Ranks]:
+    """Joins the caller's process group, or else makes one for the block if under torchrun."""
+    device = checked_device(device_name)
+    with ExitStack() as stack:
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+        if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
+            store, rank, size = next(dist.rendezvous("env://"))
+            # torchrun's store outlives a group, and a new group would dial the old addresses.
+            prefix = f"pyg-sage/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_groups_made)}"
+            backend = "nccl" if device.type == "cuda" else "gloo"
+            store = dist.PrefixStore(prefix, store)
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+            stack.callback(dist.destroy_process_group)
+        if dist.is_available() and dist.is_initialized():
+            yield Ranks(device, dist.get_rank(), dist.get_world_size())
+        else:
+            yield Ranks(device)
+
+
+def checked_device(name: str) -> torch.device:
+    try:
+        device = torch.device(name)
+        count = torch.get_device_module(device).device_count()
+    except RuntimeError as error:
+        raise ValueError(f"Unknown device {name!r}. Use cpu, cuda or cuda:1, say.") from error
+    if device.type == "cpu":
+        return torch.device("cpu")
+    index = device.index
+    if index is None:
+        current = torch.cuda.current_device() if device.type == "cuda" and count else 0
+        index = int(os.environ.get("LOCAL_RANK", current))
+    if index >= count:
+        raise ValueError(
+            f"Cannot use {device.type}:{index}: torch sees {count} {device.type} devices. "
+            "Use the device cpu, or a build of torch that sees yours."
+        )
+    return torch.device(device.type, index)

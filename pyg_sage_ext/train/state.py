@@ -1,0 +1,65 @@
+"""The state of training between two epochs, which is all that a checkpoint holds."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyg_sage_ext.train.network import Network
+
+
+@dataclass
+class State:
+    """`history` has one record for each epoch so far: epoch, loss, val, val_loss and seconds."""
+
+    network: Network
+    optimizer: torch.optim.Optimizer
+    history: list[dict[str, Any]] = field(default_factory=list)
+    best_weights: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def _selecting(self) -> bool:
+        patient = self.network.settings.patience > 0
+        return patient and bool(self.history) and self.history[0]["val"] is not None
+
+    @property
+    def best_epoch(self) -> int:
+        """The first epoch with the best score, or with the lower loss among equals; the last epoch
+        where validation does not choose."""
+        if not self._selecting:
+            return len(self.history)
+        return max(self.history, key=lambda record: (record["val"], -record["val_loss"]))["epoch"]
+
+    @property
+    def finished(self) -> bool:
+        settings, done = self.network.settings, len(self.history)
+        if not self._selecting:
+            return done >= settings.epochs
+        # A falling loss is a gain too: a score can sit at the majority class for many short epochs.
+        lowest = min(self.history, key=lambda record: record["val_loss"])["epoch"]
+        return done >= min(settings.epochs, max(self.best_epoch, lowest) + settings.patience)
+
+    def record(self, loss: float, validation: tuple[float, float] | None, seconds: float) -> None:
+        val, val_loss = validation or (None, None)
+        epoch = len(self.history) + 1
+        self.history.append(
+            {"epoch": epoch, "loss": loss, "val": val, "val_loss": val_loss, "seconds": seconds}
+        )
+        if self._selecting and self.best_epoch == epoch:
+            self.best_weights = {k: v.clone() for k, v in self.network.state_dict().items()}
+
+    def tensors(self) -> dict[str, Tensor]:
+        groups = {"network": self.network.state_dict(), "best": self.best_weights}
+        groups |= {str(i): moments for i, moments in self.optimizer.state_dict()["state"].items()}
+        return {f"{g}/{name}": v for g, group in groups.items() for name, v in group.items()}
+
+    def restore(self, history: list[dict[str, Any]], tensors: dict[str, Tensor]) -> None:
+        groups: dict[str, dict[str, Tensor]] = {}
+        for key, value in tensors.items():
+            group, name = key.split("/")
+            groups.setdefault(group, {})[name] = value
+        self.history, self.best_weights = history, groups.pop("best", {})
+        self.network.load_state_dict(groups.pop("network"))
+        moments = {int(index): group for index, group in groups.items()}
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
