@@ -77,14 +77,23 @@ class Adjacency:
         rows = rows.to(index_dtype(num_rows, self.num_edges, self.num_targets))
         return Adjacency(self.rowptr, rows.index_select(0, self.col), num_rows, self.weight)
 
-    def with_self(self, own_rows: Tensor, apart: bool) -> "Adjacency":
-        """Add an edge of weight 1 from source ``own_rows[t]`` to each target ``t``.
+    def compact(self) -> tuple[Tensor, "Adjacency"]:
+        """The sources that have an edge, and the same edges over those alone."""
+        sources, col = self.col.unique(return_inverse=True)
+        return sources.long(), Adjacency(
+            self.rowptr, col.to(self.col.dtype), sources.size(0), self.weight
+        )
+
+    def with_self(self, own_rows: Tensor | None, apart: bool) -> "Adjacency":
+        """Add an edge of weight 1 from source ``own_rows[t]`` (or ``t``) to each target ``t``.
 
         With `apart`, that edge gets a row of its own before the target's. Aggregating then gives
         ``[self | neighbours]`` side by side in one pass, and one pass again for its gradient.
         """
         count, device = self.num_targets, self.col.device
         dtype = index_dtype(self.num_sources, self.num_edges + count, 2 * count)
+        if own_rows is None:
+            own_rows = torch.arange(count, dtype=dtype, device=device)
         launchers = scatter if torch.compiler.is_compiling() else kernels(backend_name(device))
         col = launchers.prepend(self.rowptr, self.col.to(dtype), own_rows.to(dtype).contiguous())
         weight = self.weight

@@ -72,8 +72,7 @@ def _worth_fusing(factors: list[Tensor], addend: Tensor | None, dropout: float) 
         return False
     # Anything else is left to torch to broadcast, promote or refuse.
     return first.dim() == 2 and all(
-        x.dim() == 2 and x.size(0) == first.size(0) and x.dtype == first.dtype
-        for x in factors[::2]
+        x.dim() == 2 and x.size(0) == first.size(0) and x.dtype == first.dtype for x in factors[::2]
     )
 
 

@@ -1,0 +1,29 @@
+"""Switching an existing model to the fused layers."""
+
+from typing import Any, TypeVar
+
+import torch
+import torch_geometric.nn
+
+from .internals import change_class
+from .sage_conv import SAGEConv
+
+Model = TypeVar("Model", bound=torch.nn.Module)
+
+
+def accelerate(model: Model) -> Model:
+    """Turn each layer of exactly PyG's ``SAGEConv`` type into ours, in place; return `model`.
+
+    Each stays the same object, so parameters, ties, hooks and an optimiser remain valid.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"accelerate takes a torch.nn.Module, not a {type(model).__name__}.")
+    layers: list[Any] = [m for m in model.modules() if type(m) is torch_geometric.nn.SAGEConv]
+    if any(hasattr(layer, "act") for layer in layers):
+        raise ValueError(
+            "A SAGEConv has its own attribute 'act', which ours would apply. Rename it."
+        )
+    for layer in layers:
+        change_class(layer, SAGEConv)
+        layer._set_options(None)
+    return model

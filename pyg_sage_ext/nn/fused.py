@@ -1,0 +1,166 @@
+"""A layer's fused path, in two steps: work per source (`_send`), then per target (`_receive`)."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..ops.adjacency import Adjacency
+from ..ops.dense import compute_dtype, dense, epilogue
+from ..ops.features import is_sparse, take_rows
+from ..ops.reduce import reduce_rows
+from .internals import is_plain
+from .linear import check_fits, is_bare, rectified
+from .reductions import combined, reduction, reductions
+
+_GATHER_COST = 16  # gathering an element takes about as long as this many multiply-adds
+
+
+class FusedSteps:
+    """Mixed into `Layer`. A new aggregator overrides `_has_kernels`, `_send` and `_reduce`.
+
+    `early` says that `lin_l` is applied to the sources, before the aggregation, which gives the
+    same result for a sum or a mean. `relu` and `dropout` are the model's, and follow the layer.
+    """
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    def _has_kernels(self) -> bool:
+        return None not in reductions(self.aggr_module)
+
+    def _pools(self) -> bool:
+        """Whether a message is more than its source's features."""
+        return self.project and "lin" in self._modules
+
+    def _is_linear(self) -> bool:
+        """Whether the aggregation is a sum or mean that leads straight into bare weights."""
+        return reduction(self.aggr_module) in ("sum", "mean") and self._is_bare()
+
+    def _is_bare(self) -> bool:
+        return is_bare(self.lin_l) and (not self.root_weight or is_bare(self.lin_r))
+
+    def _projects_early(self, x: Tensor, adjacency: Adjacency) -> bool:
+        if not self._is_linear():
+            return False
+        after, before = self.lin_l.weight.shape
+        if is_sparse(x) and not self._pools():
+            return True
+        if torch.compiler.is_compiling():  # a rule on the graph's size would recompile with it
+            return after < before
+        gathers, product = _GATHER_COST * adjacency.num_edges, before * after
+        early = adjacency.num_sources * product + gathers * after
+        return early < adjacency.num_targets * product + gathers * before
+
+    def _weight(self, name: str) -> Tensor:
+        weight = self._modules[name].weight
+        if not self._halves:
+            return weight
+        rows = weight.size(0)
+        return F.pad(weight, (0, 0, 0, rows) if name == "lin_r" else (0, 0, rows, 0))
+
+    def _send(self, x: Tensor, early: bool) -> Tensor:
+        """Each source's message."""
+        if self._pools():
+            x = rectified(self.lin, x)
+        if not early:
+            return x.to_dense()
+        check_fits("x", x, self.lin_l)
+        return dense([(x, self._weight("lin_l"))])
+
+    def _with_own(self, adjacency: Adjacency, own_rows: Tensor | None) -> Adjacency:
+        """The edges to aggregate over, given each target's row among the sources (None: first)."""
+        return adjacency
+
+    def _reduce(self, messages: Tensor, adjacency: Adjacency, dtype: torch.dtype | None) -> Tensor:
+        names = reductions(self.aggr_module)
+        return combined(
+            self.aggr_module, [reduce_rows(messages, adjacency, n, dtype) for n in names]
+        )
+
+    def _receive(
+        self,
+        messages: Tensor,
+        target: Tensor | None,
+        adjacency: Adjacency,
+        early: bool,
+        relu: bool = False,
+        dropout: float = 0.0,
+        dtype: torch.dtype | None = None,
+    ) -> Tensor:
+        """The targets' outputs. `dtype` is that of the aggregate, if not that of the messages."""
+        target = target if self.root_weight else None
+        out = self._reduce(messages, adjacency, dtype)
+        if not self._is_bare():
+            out = self.lin_l(out)
+            if target is not None:
+                own = self.lin_r(target.to_dense())
+                out = torch.cat([own, out], dim=-1) if self._halves else out + own
+            out = out if self.act is None else self.act(out)
+            return epilogue(epilogue(out, False, self.normalize, 0.0), relu, False, dropout)
+        terms = []
+        if not early:
+            check_fits("x", out, self.lin_l)
+            terms.append((out, self._weight("lin_l")))
+        if target is not None:
+            check_fits("The targets' x", target, self.lin_r)
+            terms.append((target, self._weight("lin_r")))
+        return self._output(terms, out if early else None, relu, dropout)
+
+    def _output(
+        self, terms: list[tuple[Tensor, Tensor]], addend: Tensor | None, relu: bool, dropout: float
+    ) -> Tensor:
+        bias, own_relu = self.lin_l.bias, is_plain(self.act, torch.nn.ReLU)
+        if self.act is not None and not own_relu:
+            out = epilogue(self.act(dense(terms, bias, addend)), False, self.normalize, 0.0)
+        else:  # a ReLU commutes with the norm only if the layer's own came before it
+            if not (relu and self.normalize and not own_relu):
+                return dense(terms, bias, addend, relu or own_relu, self.normalize, dropout)
+            out = dense(terms, bias, addend, normalize=True)
+        return epilogue(out, relu, False, dropout)
+
+    def _run(
+        self,
+        source: Tensor,
+        target: Tensor | None,
+        adjacency: Adjacency,
+        relu: bool = False,
+        dropout: float = 0.0,
+    ) -> Tensor:
+        early = self._projects_early(source, adjacency)
+        return self._receive(self._send(source, early), target, adjacency, early, relu, dropout)
+
+    def _run_block(
+        self, x: Tensor, rows: Tensor | None, block: Adjacency, relu: bool, dropout: float
+    ) -> Tensor:
+        """The outputs of a block's targets. Its sources are ``x[rows]``, or else all of `x`."""
+        dtype, count = self._input_dtype(x), block.num_targets
+        early = self._projects_early(x, block)
+        as_stored = not (early or self._pools() or is_sparse(x))
+        if rows is not None and as_stored and not (x.requires_grad and torch.is_grad_enabled()):
+            block, own = block.reading(rows, x.size(0)), rows[:count]
+        else:
+            x, own = (x if rows is None else take_rows(x, rows)).to(dtype), None
+        if as_stored and self.root_weight and self._is_linear():
+            # One product over [self | aggregate], and one pass back to both halves' sources.
+            check_fits("x", x, self.lin_l)
+            block, name = block.with_self(own, apart=True), self._reduction_name()
+            both = reduce_rows(x, block, name, compute_dtype(self.lin_l.weight))
+            weight = torch.cat([self._weight("lin_r"), self._weight("lin_l")], dim=1)
+            return self._output([(both.view(count, 2 * x.size(1)), weight)], None, relu, dropout)
+        target = None
+        if self.root_weight:
+            target = take_rows(x, slice(count) if own is None else own).to(dtype)
+        messages, block = self._send(x, early), self._with_own(block, own)
+        wider = dtype if as_stored else None
+        return self._receive(messages, target, block, early, relu, dropout, wider)
+
+    def _reduction_name(self) -> str:
+        return reductions(self.aggr_module)[0]
+
+    def _input_dtype(self, x: Tensor) -> torch.dtype:
+        """The dtype to read `x` in: the weights', unless autocast narrows them to that of `x`."""
+        weight = next(self.parameters())
+        return x.dtype if x.dtype == compute_dtype(weight) else weight.dtype

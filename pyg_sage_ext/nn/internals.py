@@ -1,0 +1,110 @@
+"""All that the layers know of PyG's and torch's private names."""
+
+from typing import Any
+
+from torch.nn import Module
+from torch.nn.modules import module as torch_module
+from torch_geometric.nn import MessagePassing
+
+_PROPAGATE = MessagePassing.propagate
+_STEPS = ("message", "aggregate", "message_and_aggregate", "update")
+_PACKAGE = __name__.partition(".")[0] + "."
+
+
+def is_unhooked(module: Module) -> bool:
+    """Whether calling `module` runs its class's forward and nothing else."""
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def is_plain(module: Any, *kinds: type) -> bool:
+    """Whether `module` is exactly one of `kinds`, so that its work may be done without it."""
+    return type(module) in kinds and is_unhooked(module)
+
+
+def _is_generated(kind: Any) -> bool:
+    """Whether the class's propagate is PyG's, as written or as generated for the class."""
+    return kind.propagate is _PROPAGATE or (
+        kind.propagate is getattr(kind, "_jinja_propagate", None)
+        and kind._orig_propagate is _PROPAGATE
+    )
+
+
+class WatchedPassing(MessagePassing):
+    """A MessagePassing that can tell whether anyone has changed or watches its steps."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # PyG generates propagate once per class. An inherited one would be taken for the original,
+        # which the explainer falls back on, and edge masks would be ignored.
+        if "propagate" not in cls.__dict__ and _is_generated(cls):
+            cls.propagate = _PROPAGATE
+        if cls.__module__.startswith(_PACKAGE):
+            cls._shipped = tuple(getattr(cls, name) for name in ("forward", *_STEPS))
+
+    def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
+        # The first instance decides whether the class's propagate ever takes sparse input.
+        fuse: bool = getattr(self, "fuse")  # noqa: B009
+        self.fuse = True
+        try:
+            super()._set_jittable_templates(raise_on_error)
+        finally:
+            self.fuse = fuse
+
+
+def has_shipped_forward(layer: Any) -> bool:
+    return isinstance(layer, WatchedPassing) and type(layer).forward is type(layer)._shipped[0]
+
+
+def has_shipped_steps(layer: WatchedPassing) -> bool:
+    """Whether propagate would do just what we wrote. Patches come at any time, so ask each time."""
+    kind, own = type(layer), layer.__dict__
+    _, message, aggregate, message_and_aggregate, update = kind._shipped
+    return (
+        kind.message is message
+        and kind.aggregate is aggregate
+        and kind.message_and_aggregate is message_and_aggregate
+        and kind.update is update
+        and _is_generated(kind)
+        and not (
+            layer._explain
+            or layer._propagate_forward_pre_hooks
+            or layer._propagate_forward_hooks
+            or layer._message_forward_pre_hooks
+            or layer._message_forward_hooks
+            or layer._aggregate_forward_pre_hooks
+            or layer._aggregate_forward_hooks
+            or layer._message_and_aggregate_forward_pre_hooks
+            or layer._message_and_aggregate_forward_hooks
+            or "message" in own
+            or "aggregate" in own
+            or "message_and_aggregate" in own
+            or "update" in own
+        )
+        # An explainer leaves PyG's own propagate bound to the instance.
+        and (
+            "propagate" not in own
+            or getattr(own["propagate"], "__func__", None) in (kind.propagate, _PROPAGATE)
+        )
+    )
+
+
+def change_class(layer: MessagePassing, kind: type) -> None:
+    """Make a layer of PyG's one of `kind`, as the same object with the same state."""
+    inherited = getattr(layer.__dict__.get("propagate"), "__func__", None) is type(layer).propagate
+    if inherited:
+        del layer.propagate
+    patched = layer.__dict__.pop("propagate", None)
+    layer.__class__ = kind
+    layer._set_jittable_templates()
+    if patched is not None:
+        layer.propagate = patched

@@ -1,0 +1,43 @@
+"""Using a Linear's weights directly, where that changes nothing."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.nn import Linear
+
+from ..ops.checks import check_same_device
+from ..ops.dense import dense
+from .internals import is_plain
+
+
+def is_bare(linear: Any) -> bool:
+    """Whether `linear` is only its weights: not lazy, pruned, wrapped, quantised or hooked."""
+    kinds = (torch.nn.Parameter, Tensor)
+    return is_plain(linear, Linear, torch.nn.Linear) and type(linear.weight) in kinds
+
+
+def check_fits(name: str, x: Tensor, linear: Any) -> None:
+    weight = linear.weight
+    if x.size(-1) != weight.size(1):
+        raise ValueError(f"{name} has {x.size(-1)} columns, but the layer takes {weight.size(1)}.")
+    check_same_device(name, x, "the layer", weight)
+
+
+def rectified(linear: Any, x: Tensor) -> Tensor:
+    """``linear(x).relu()``"""
+    if not is_bare(linear):
+        return linear(x.to_dense()).relu()
+    check_fits("x", x, linear)
+    return dense([(x, linear.weight)], linear.bias, relu=True)
+
+
+class LazySquare(torch.nn.LazyLinear):
+    """A Linear as wide as its first input."""
+
+    def __init__(self) -> None:
+        super().__init__(0)
+
+    def initialize_parameters(self, input: Tensor) -> None:  # type: ignore[override]
+        self.out_features = input.size(-1)
+        super().initialize_parameters(input)

@@ -1,0 +1,47 @@
+"""The drop-in for PyG's SAGEConv."""
+
+from typing import Any, Union
+
+import torch_geometric.nn
+from torch_geometric.nn import Aggregation
+
+from .layer import Activation, Channels, Layer
+
+
+class SAGEConv(Layer, torch_geometric.nn.SAGEConv):
+    """PyG's ``SAGEConv`` on fused kernels: the same arguments, state dict and numbers.
+
+    ``out[t] = lin_l(aggr(x[s] for each edge s -> t)) + lin_r(x[t])``
+
+    Args:
+        in_channels: The input width, a pair for sources and targets, or -1 to take it from the
+            first input.
+        out_channels: The output width.
+        aggr: Any of PyG's aggregations. Sum, mean, max, min and lists of them are fused.
+        normalize: Scale each output row to length 1, after `act`.
+        root_weight: Add the target's own features, through ``lin_r``.
+        project: Pass the sources through ``relu(lin(x))`` first.
+        bias: Give ``lin_l`` a bias.
+        act: An activation, or its name. PyG's layer has no such argument.
+        **kwargs: Arguments of ``MessagePassing``.
+    """
+
+    def __init__(
+        self,
+        in_channels: Channels,
+        out_channels: int,
+        aggr: Union[str, list[str], Aggregation, None] = "mean",
+        normalize: bool = False,
+        root_weight: bool = True,
+        project: bool = False,
+        bias: bool = True,
+        *,
+        act: Activation = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            in_channels, out_channels, aggr, normalize, root_weight, project, bias, **kwargs
+        )
+        self._set_options(act)
+
+    __repr__ = torch_geometric.nn.SAGEConv.__repr__
