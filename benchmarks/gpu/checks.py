@@ -1,0 +1,96 @@
+"""Whether the CUDA path is right: the tests, and equal bits from equal seeds at full size."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from benchmarks.gpu.trial import Trial
+from benchmarks.peers.step import our_loader, our_step
+from benchmarks.results import OURS, Row
+from benchmarks.sections.aggregation import passes
+from benchmarks.timing import Mismatch
+from benchmarks.workloads import PRODUCTS
+from pyg_sage_ext import aggregate, use_backend
+
+_FOLDERS = ["tests/kernels", "tests/ops", "tests/nn"]
+_FILES = ["tests/loader/test_device.py", "tests/train/test_prefetch.py"]
+_ON_CUDA = "(triton or cuda or test_device or test_prefetch) and not test_compiled.py"
+_TEST_SECONDS = 240
+_REPEATS = 3
+
+
+def tests(trial: Trial) -> Iterator[list[Row]]:
+    """Compiling kernels takes nearly all of their time, so several processes share them."""
+    paths = ["tests/kernels/triton/test_adjacency.py"] if trial.smoke else _FOLDERS + _FILES
+    listed = _pytest(["--collect-only", "-k", _ON_CUDA, *paths])
+    names = [name for name in listed.splitlines() if name.startswith("tests/") and "::" in name]
+    count = 1 if trial.smoke else min(os.cpu_count() or 1, 12, len(names))
+    with ThreadPoolExecutor(count) as pool:
+        reports = list(pool.map(_pytest, [names[shard::count] for shard in range(count)]))
+    print(*(report.splitlines()[-1] for report in reports), sep="\n", file=sys.stderr)
+    yield [Row("check", "tests that passed or skipped", OURS, len(names), "tests")]
+
+
+def _pytest(arguments: list[str]) -> str:
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *arguments],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"OMP_NUM_THREADS": "2"},
+        capture_output=True,
+        text=True,
+        timeout=_TEST_SECONDS,
+    )
+    if done.returncode:
+        print(done.stdout, done.stderr, file=sys.stderr)
+        failed = [line for line in done.stdout.splitlines() if line.startswith(("FAILED", "ERROR"))]
+        raise Mismatch(f"pytest exited with {done.returncode}. {' '.join(failed[:3])}")
+    return done.stdout
+
+
+def repeatability(trial: Trial) -> Iterator[list[Row]]:
+    workload = trial.sized(PRODUCTS)
+    data = trial.graph(workload)
+
+    x = data.x.detach().requires_grad_()
+    for reduce in ("mean", "max"):
+        call = partial(passes, partial(aggregate, edge_index=data.edge_index, reduce=reduce))
+        yield _same(
+            f"{reduce} and its gradient, whole graph", [partial(call, x, data.x)] * _REPEATS
+        )
+
+    loader = our_loader(workload, data)
+    with use_backend("auto"):
+        host_loader = our_loader(workload, data.clone().cpu())
+
+    def batch(loader: object, backend: str) -> list[Tensor]:
+        torch.manual_seed(0)
+        with use_backend(backend):
+            drawn = next(iter(loader))
+        return [drawn.n_id.cpu(), drawn.e_id.cpu(), drawn.edge_index.cpu()]
+
+    draws = [partial(batch, host_loader, "auto"), partial(batch, loader, "triton")]
+    yield _same("a batch drawn on the host and on the device", draws)
+
+    def weights(variant: str) -> list[Tensor]:
+        torch.manual_seed(0)
+        step = our_step(workload, variant, data.x, loader)
+        step(), step()
+        return list(step.model.parameters())
+
+    for variant in ("mean", "maxpool"):
+        yield _same(f"weights after two steps, {variant}", [partial(weights, variant)] * 2)
+
+
+def _same(case: str, calls: list[Callable]) -> list[Row]:
+    first = calls[0]()
+    for call in calls[1:]:
+        if not all(map(torch.equal, call(), first)):
+            raise Mismatch(f"{case}: two runs differ.")
+    return [Row("check", f"equal bits in {case}", OURS, len(calls), "runs")]

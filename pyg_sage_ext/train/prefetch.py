@@ -1,0 +1,104 @@
+"""Makes the next batches while the GPU works on this one."""
+
+import functools
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Data
+
+from pyg_sage_ext.ops.adjacency import Adjacency
+from pyg_sage_ext.ops.features import is_sparse
+
+T = TypeVar("T")
+
+_DEPTH = 2  # one batch being sampled and one being copied; more would only hold memory
+
+
+class _Sent(NamedTuple):
+    batch: Data
+    memory: list[Tensor]
+    arrived: torch.cuda.Event
+    copied: bool  # whether its edges or its features came from the host
+
+
+def prefetch(batches: Iterable[Data], device: torch.device) -> Generator[Data, None, None]:
+    """Yields our loaders' `batches` in order, on `device`. Their `x` is dense or CSR.
+
+    For CUDA they are made in a stream of their own, so that neither a copy nor the sampler's wait
+    queues behind training. If they come from the host, a thread makes them ahead of time. So
+    `batches` must not draw from torch's global generator, nor read a tensor that training changes.
+    """
+    if device.type != "cuda":
+        yield from (batch.to(device) for batch in batches)
+        return
+
+    iterator, side = iter(batches), _side_stream(torch.cuda.current_stream(device).device)
+    side.wait_stream(torch.cuda.current_stream(device))  # which may still be writing the graph
+
+    def send_next() -> _Sent | None:
+        with torch.cuda.stream(side):
+            batch = next(iterator, None)
+            return None if batch is None else _send(batch, side)
+
+    def receive(sent: _Sent) -> Data:
+        stream = torch.cuda.current_stream(device)
+        stream.wait_event(sent.arrived)
+        for tensor in sent.memory:
+            tensor.record_stream(stream)  # or a later batch could get it while it is being read
+        return sent.batch
+
+    if (first := send_next()) is None:
+        return
+    # Sampling on the device is mostly Python, so a thread would only compete for the interpreter.
+    rest = _ahead(send_next) if first.copied else (sent for sent in iter(send_next, None))
+    with closing(rest):
+        yield receive(first)
+        del first
+        yield from map(receive, rest)
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    # One for all epochs, since torch keeps freed memory apart for each stream.
+    return torch.cuda.Stream(device, priority=-1)
+
+
+def _send(batch: Data, side: torch.cuda.Stream) -> _Sent:
+    memory: list[Tensor] = []
+
+    def move(tensor: Tensor) -> Tensor:
+        if is_sparse(tensor):
+            tensor = tensor.to(side.device)
+            memory.extend([tensor.crow_indices(), tensor.col_indices(), tensor.values()])
+            return tensor
+        tensor = tensor.pin_memory() if tensor.is_cpu else tensor
+        memory.append(tensor.to(side.device, non_blocking=True))
+        return memory[-1]
+
+    def move_block(block: Adjacency) -> Adjacency:
+        weight = None if block.weight is None else move(block.weight)
+        return Adjacency(move(block.rowptr), move(block.col), block.num_sources, weight)
+
+    copied = batch.edge_index.is_cpu or (batch.x is not None and batch.x.is_cpu)
+    batch.update({name: move(value) for name, value in batch if isinstance(value, Tensor)})
+    sample = batch._sample
+    blocks = None if sample.blocks is None else [move_block(block) for block in sample.blocks]
+    batch._sample = sample._replace(rows=move(sample.rows), blocks=blocks)
+    return _Sent(batch, memory, side.record_event(), copied)
+
+
+def _ahead(produce: Callable[[], T | None]) -> Generator[T, None, None]:
+    """Yields what `produce` returns until that is None, calling it early on another thread."""
+    pool = ThreadPoolExecutor(max_workers=1, thread_name_prefix="prefetch")
+    try:
+        pending = deque(pool.submit(produce) for _ in range(_DEPTH))
+        while (item := pending.popleft().result()) is not None:
+            pending.append(pool.submit(produce))
+            yield item
+    finally:
+        pool.shutdown(cancel_futures=True)

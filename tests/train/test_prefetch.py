@@ -1,0 +1,120 @@
+import contextlib
+import threading
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch_geometric.data import Data
+
+from pyg_sage_ext import NeighborLoader
+from pyg_sage_ext.train import prefetch as module
+from pyg_sage_ext.train.prefetch import prefetch
+
+CUDA = torch.device("cuda")
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+def batches(device="cpu", sparse=False, count=5, **options):
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(30, 4, generator=generator).relu()
+    edge_index = torch.randint(30, (2, 200), generator=generator)
+    data = Data(x.to_sparse_csr() if sparse else x, edge_index, edge_weight=torch.arange(200.0))
+    loader = NeighborLoader(data.to(device), [3, 2], **options)
+    return (loader._batch(torch.arange(4) + step, step) for step in range(count))
+
+
+def tensors(batch):
+    blocks = [(block.rowptr, block.col, block.weight) for block in batch._sample.blocks or ()]
+    found = [value for _, value in batch if torch.is_tensor(value)]
+    return [*found, batch._sample.rows, *(tensor for block in blocks for tensor in block)]
+
+
+def assert_same(found, expected):
+    torch.testing.assert_close(tensors(found), tensors(expected), check_device=False)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Stands in for CUDA's streams, on the CPU, and lists what is asked of them."""
+    calls = []
+
+    def stream(name):
+        return SimpleNamespace(
+            device=torch.device("cpu"),
+            wait_stream=lambda other: calls.append((name, "waits for a stream")),
+            wait_event=lambda event: calls.append((name, "waits for", event)),
+            record_event=lambda: f"{name}'s event",
+        )
+
+    main, side = stream("main"), stream("side")
+    monkeypatch.setattr(module, "_side_stream", lambda device: side)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: main)
+    monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda t, _: calls.append(t.data_ptr()))
+    return calls
+
+
+def prefetching():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("prefetch")]
+
+
+def test_cpu_batches_pass_through_in_order():
+    for found, expected in zip(prefetch(batches(), torch.device("cpu")), batches(), strict=True):
+        assert_same(found, expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"resample": True}, {"sparse": True}], ids=str)
+def test_training_waits_for_each_batch_and_holds_all_its_memory(calls, options):
+    pairs = zip(prefetch(batches(**options), CUDA), batches(**options), strict=True)
+    for step, (found, expected) in enumerate(pairs):
+        assert_same(found, expected)
+        assert (("side", "waits for a stream") in calls) == (step == 0)
+        assert ("main", "waits for", "side's event") in calls
+        memory = [t if t.layout == torch.strided else t.values() for t in tensors(found)]
+        assert {tensor.data_ptr() for tensor in memory} <= set(calls)
+        calls.clear()
+
+
+def test_no_batches_give_none(calls):
+    assert list(prefetch([], CUDA)) == []
+
+
+def test_host_batches_are_made_ahead_by_a_thread_that_ends_with_the_loop(calls):
+    made = []
+
+    def counted():
+        for batch in batches(count=20):
+            made.append(threading.current_thread())
+            yield batch
+
+    with contextlib.closing(prefetch(counted(), CUDA)) as found:
+        next(found), next(found)
+        assert made[1] in prefetching()
+    assert not prefetching()
+    assert len(made) <= 2 + module._DEPTH
+
+
+def test_samplers_error_arrives_after_the_batches_before_it(calls):
+    def failing():
+        yield from batches(count=3)
+        raise IndexError("seed 99")
+
+    found = []
+    with pytest.raises(IndexError, match="seed 99"):
+        found.extend(prefetch(failing(), CUDA))
+    assert len(found) == 3
+    assert not prefetching()
+
+
+@needs_cuda
+@pytest.mark.parametrize("home", ["cpu", "cuda"])
+@pytest.mark.parametrize("options", [{}, {"resample": True}, {"sparse": True}], ids=str)
+def test_batches_stay_whole_while_the_gpu_lags_behind(home, options):
+    copies = []
+    for batch in prefetch(batches(home, count=12, **options), CUDA):
+        torch.cuda._sleep(20_000_000)  # so that later batches are made before this one is read
+        assert all(tensor.is_cuda for tensor in tensors(batch))
+        copies.append([tensor.clone() for tensor in tensors(batch)])
+    expected = [tensors(batch) for batch in batches(count=12, **options)]
+    torch.testing.assert_close(copies, expected, check_device=False)
