@@ -67,10 +67,13 @@ def _run(run: Run, out: Path) -> None:
         for case in section.measure(run):
             print(f"  {line(case)}", flush=True)
             rows += [replace(row, **columns) for row in case]  # type: ignore[arg-type]
+            results.update(path, rows, whole_sections=False)  # an interruption loses one case
     results.update(path, rows, whole_sections=not run.only)
     print(f"  ({time.perf_counter() - start:.0f} s)", flush=True)
 
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
+    # conda's torch.compile fails without this, in an environment that was not activated.
+    os.environ.setdefault("CONDA_PREFIX", sys.prefix)
     main()

@@ -19,16 +19,15 @@ _SAMPLED = "products batch"
 _INPUTS = (
     (_SAMPLED, 16, "float32"),
     (_SAMPLED, 128, "float32"),
-    (_SAMPLED, 128, "bfloat16"),
+    (_SAMPLED, 64, "bfloat16"),
     (HUBS.name, 64, "float32"),
     ("Cora", 128, "float32"),
-    ("PubMed", 128, "float32"),
+    ("PubMed", 512, "float32"),
     ("Photo", 16, "float32"),
-    ("Photo", 128, "float32"),
+    ("Photo", 256, "float32"),
     ("Photo", 128, "bfloat16"),
-    ("Photo", 512, "float32"),
-    ("facebook", 64, "float32"),
-    ("ppi", 32, "float32"),
+    ("facebook", 32, "float32"),
+    ("ppi", 16, "float32"),
 )
 _TARGETS = {"mean": 2.5, "max": 4.0}  # forward + backward in float32; otherwise, never behind
 PASSES = {"forward": False, "forward + backward": True}

@@ -13,7 +13,7 @@ from benchmarks.run import Run, graph
 from benchmarks.sections.aggregation import passes
 from benchmarks.timing import Call
 from benchmarks.workloads import PRODUCTS, Workload
-from pyg_sage_ext.train.inference import infer
+from pyg_sage_ext.nn.inference import infer
 
 
 def _aggregation(workload: Workload) -> Call:

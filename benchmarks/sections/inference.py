@@ -13,7 +13,6 @@ from benchmarks.run import Run, graph
 from benchmarks.sections.step import noted
 from benchmarks.timing import check_equal
 from benchmarks.workloads import PRODUCTS, REAL, Workload
-from pyg_sage_ext.train.inference import infer
 
 _LAYERWISE, _AT_ONCE = "PyG inference", "PyG forward"
 _SMALL = replace(PRODUCTS.scaled(0.04), name="products at 1/25")
@@ -36,7 +35,7 @@ def _compare(run: Run, case: str, workload: Workload, data: Data) -> list[Row]:
     copy_weights(ours, theirs)
     loader = peer_loader_class(data)(data, [-1], batch_size=4096)
     calls = {
-        OURS: lambda: infer(ours, data.x, data.edge_index),
+        OURS: lambda: ours.inference(loader),
         _LAYERWISE: lambda: theirs.inference(loader, cache=True),
         _AT_ONCE: lambda: theirs(data.x, data.edge_index),
     }
