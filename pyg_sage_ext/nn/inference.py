@@ -84,7 +84,7 @@ def _collected(pieces: Iterator[Tensor], size: int, allocate: Allocate) -> Tenso
 def _layer(
     model: Any, index: int, x: Tensor | None, read: Reader, step: _Step, size: int, spare: Allocate
 ) -> Iterator[Tensor]:
-    """A stage's output, `size` targets at a time. `x` is all that `read` gives, if it is at hand."""
+    """A stage's output, `size` targets at a time. `x` is all that `read` gives, if at hand."""
     conv, (block, own) = model.convs[index], step
     device, dtype = (weight := next(conv.parameters())).device, weight.dtype
 
@@ -181,7 +181,8 @@ def infer(
         return read_rows(torch.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows)
 
     allocate = allocate or on_device
-    h, read = x if inputs is None and read_rows is None else None, read_input
+    h = x if inputs is None and read_rows is None else None
+    read: Reader = read_input
     earlier: list[Tensor] = []  # for jumping knowledge: each stage's output for the latest targets
     with _evaluating(model):
         _refuse_mixing(model)

@@ -59,7 +59,7 @@ def check_compressed(pointers: Tensor, index: Tensor, num_groups: int, size: int
     is_rising, is_inside = torch.stack([rising, inside]).tolist()
     if not is_rising:
         raise ValueError(
-            f"The sparse matrix's pointers must rise from 0 to its {len(index)} entries, but do not."
+            f"The sparse matrix's pointers do not rise from 0 to its {len(index)} entries."
         )
     if not is_inside:
         raise out_of_range("The sparse matrix's index {}", index, size, "that axis")

@@ -92,7 +92,8 @@ def test_nan_and_infinity_come_through(agree, reduce):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_narrow_floats_are_summed_in_float32(agree, dtype, reduce):
     rowptr, col = graph(3, 40, 700)
-    x = (torch.randn(40, 70) + 100).to(dtype)  # a float16 sum of these would stall or round badly
+    # Whole numbers: their sums are exact in float32, in any order, and far from it in 16 bits.
+    x = torch.randint(90, 110, (40, 70)).to(dtype)
     _, winner = agree("reduce_rows", x, rowptr, col, None, reduce, dtype, reduce == "max")
     grad, transposed = torch.rand(3, 70).to(dtype), scatter.transpose(rowptr, col, 40)
     agree("spread_rows", grad, rowptr, transposed, None, reduce == "mean", winner)
