@@ -102,7 +102,10 @@ def take_rows(x: Tensor, rows: Tensor | slice) -> Tensor:
             return x if rows == slice(None) else x[rows]
         rows = torch.arange(*rows.indices(x.size(0)), device=x.device)
     if not is_sparse(x):
-        if x.device.type != "cpu" or (x.requires_grad and torch.is_grad_enabled()):
+        learns = x.requires_grad and torch.is_grad_enabled()
+        if learns and x.is_cuda:  # there, index_select adds a repeated row's gradients by atomics
+            return x[rows]
+        if learns or not x.is_cpu:
             return x.index_select(0, rows)
         return torch.index_select(x, 0, rows, out=empty((len(rows), *x.shape[1:]), x.dtype))
     x = x if x.layout == torch.sparse_csr else to_csr(x)
