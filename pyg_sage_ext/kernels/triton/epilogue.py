@@ -21,7 +21,9 @@ _FLOOR = tl.constexpr(NORM_FLOOR)
 
 
 def finish(h: Tensor, bias: Tensor | None, epilogue: Epilogue) -> Tensor | None:
-    if bias is None and not any(epilogue[:3]):
+    if _is_empty(epilogue):
+        if bias is not None:
+            h += bias  # torch launches in less time
         return None
     (num_rows, width), constants = h.shape, _constants(h, epilogue)
     norm = h.new_empty(num_rows, dtype=accumulator(h.dtype)) if epilogue.normalize else None
@@ -34,7 +36,7 @@ def finish(h: Tensor, bias: Tensor | None, epilogue: Epilogue) -> Tensor | None:
 def finish_backward(
     grad: Tensor, out: Tensor | None, norm: Tensor | None, epilogue: Epilogue
 ) -> tuple[Tensor, Tensor]:
-    if not any(epilogue[:3]):
+    if _is_empty(epilogue):
         return grad, grad.sum(0)
     grad, out = grad.contiguous(), None if out is None else out.contiguous()
     (num_rows, width), constants = grad.shape, _constants(grad, epilogue)
@@ -45,6 +47,10 @@ def finish_backward(
     programs = strips * blocks(width, constants["COLUMNS"])
     launch(unfinish_rows, programs, grad, out, norm, grad_h, sums, *sizes, **constants)
     return grad_h, sums.sum(0).to(grad.dtype)
+
+
+def _is_empty(epilogue: Epilogue) -> bool:
+    return not (epilogue.relu or epilogue.normalize or epilogue.dropout)
 
 
 def _constants(matrix: Tensor, epilogue: Epilogue) -> dict[str, Any]:

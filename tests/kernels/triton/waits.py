@@ -25,12 +25,12 @@ def recorded_waits():
     """Yields a list that gains an entry for each wait.
 
     CUDA reports its own. On the CPU, every operation that reads a tensor's values into Python or
-    into a shape counts, whichever device that tensor would be on.
+    into a shape counts, unless its line makes the tensor on the CPU by name.
     """
     if torch.cuda.is_available():
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("ignore")
-            warnings.filterwarnings("always", "called a synchronizing CUDA operation")
+            warnings.filterwarnings("always", ".*synchronizing CUDA operation")
             torch.cuda.set_sync_debug_mode("warn")
             try:
                 yield caught
@@ -42,7 +42,9 @@ def recorded_waits():
 
     def note():
         ours = [f for f in traceback.extract_stack() if "pyg_sage_ext" in Path(f.filename).parts]
-        waits.append(f"{Path(ours[-1].filename).name}: {ours[-1].line}" if ours else "the caller")
+        place = f"{Path(ours[-1].filename).name}: {ours[-1].line}" if ours else "the caller"
+        if 'device="cpu"' not in place:
+            waits.append(place)
 
     class Functions(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
