@@ -4,6 +4,7 @@ from typing import Any
 
 from .gcn_conv import GCNSAGEConv
 from .layer import Channels, Layer
+from .lstm_conv import LSTMSAGEConv
 from .pool_conv import MaxPoolSAGEConv, MeanPoolSAGEConv
 from .sage_conv import SAGEConv
 
@@ -12,6 +13,7 @@ VARIANTS: dict[str, type[Layer]] = {
     "gcn": GCNSAGEConv,
     "meanpool": MeanPoolSAGEConv,
     "maxpool": MaxPoolSAGEConv,
+    "lstm": LSTMSAGEConv,
 }
 # The layer arguments that each recipe sets, and that a user therefore cannot.
 RECIPES = {"pyg": (), "paper": ("normalize",), "authors": ("normalize", "bias", "root_weight")}

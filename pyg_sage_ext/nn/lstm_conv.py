@@ -1,0 +1,155 @@
+"""The paper's LSTM aggregator."""
+
+import contextlib
+from typing import Any, NoReturn, Optional
+
+import torch
+from torch import Tensor
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.utils.rnn import PackedSequence
+from torch_geometric.typing import Adj, OptPairTensor, OptTensor, Size
+
+from ..ops.adjacency import Adjacency
+from ..ops.backend import needs_plain_torch, use_backend
+from ..ops.checks import check_same_device
+from ..ops.dense import dense
+from ..ops.edges import is_matrix, to_edge_list
+from ..ops.lstm import last_states, schedule
+from .internals import is_plain
+from .layer import Activation, Channels, Layer, both_sides
+
+_WEIGHTS = ["weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0"]
+_NOT_RECORDABLE = (
+    "LSTMSAGEConv cannot be scripted, traced or exported, because its number of steps depends on "
+    "the graph. Call it directly, or use another variant."
+)
+
+
+class LSTMSAGEConv(Layer):
+    """``out[t] = lin_l(last state of lstm(x[s] for each edge s -> t)) + lin_r(x[t])``
+
+    A target reads its own edges and no padding: in a random order while training, and in the order
+    of `edge_index` in evaluation. `lstm_channels` is the width of the state; by default that of
+    the sources. The other arguments are as in `SAGEConv`.
+    """
+
+    def __init__(
+        self,
+        in_channels: Channels,
+        out_channels: int,
+        *,
+        lstm_channels: Optional[int] = None,
+        normalize: bool = False,
+        root_weight: bool = True,
+        bias: bool = True,
+        act: Activation = None,
+    ) -> None:
+        super().__init__(aggr=None)
+        if lstm_channels is not None and lstm_channels < 1:
+            raise ValueError(f"lstm_channels must be at least 1, but is {lstm_channels}.")
+        source = both_sides(in_channels)[0]
+        width = source if lstm_channels is None else lstm_channels
+        self.lstm: Any = (
+            torch.nn.LSTM(source, width, batch_first=True) if source > 0 else _LazyLSTM(width)
+        )
+        self._build_output(in_channels, width, out_channels, normalize, root_weight, bias, act)
+
+    def _has_kernels(self) -> bool:
+        """Whether `lstm` is only its four weights: not pruned, hooked, stacked or replaced."""
+        return type(self.lstm) is _LazyLSTM or (
+            is_plain(self.lstm, torch.nn.LSTM)
+            and [name for name, _ in self.lstm.named_parameters()] == _WEIGHTS
+        )
+
+    def _pools(self) -> bool:
+        return True
+
+    def _send(self, x: Tensor, early: bool) -> Tensor:
+        if type(self.lstm) is _LazyLSTM:
+            self.lstm.settle(x)
+        weight = self.lstm.weight_ih_l0
+        if x.size(-1) != weight.size(1):
+            raise ValueError(f"x has {x.size(-1)} columns, but the layer takes {weight.size(1)}.")
+        check_same_device("x", x, "the layer", weight)
+        # No bias yet: an edge's weight scales the message alone.
+        return x @ weight.t() if needs_plain_torch(x) else dense([(x, weight)])
+
+    @torch.compiler.disable
+    def _reduce(self, messages: Tensor, adjacency: Adjacency, dtype: Any) -> Tensor:
+        lstm, plan = self.lstm, schedule(adjacency, self.training)
+        return last_states(messages, plan, lstm.weight_hh_l0, lstm.bias_ih_l0 + lstm.bias_hh_l0)
+
+    def _propagated(
+        self, x: OptPairTensor, edge_index: Adj, size: Size, edge_weight: OptTensor
+    ) -> Tensor:
+        if torch.jit.is_tracing() or torch.compiler.is_exporting():
+            raise NotImplementedError(_NOT_RECORDABLE)
+        if is_matrix(edge_index):
+            size = x[0].size(self.node_dim), self._count_targets(x, edge_index, size)
+            edge_index, edge_weight = to_edge_list(edge_index)
+        return self._weighted(x, edge_index, size, edge_weight)
+
+    @torch.compiler.disable
+    def aggregate(
+        self,
+        inputs: Tensor,
+        index: Tensor,
+        ptr: Optional[Tensor] = None,
+        dim_size: Optional[int] = None,
+    ) -> Tensor:
+        """Each message becomes a source with one edge."""
+        assert dim_size is not None
+        inputs, count = inputs.movedim(self.node_dim, -2), index.size(0)
+        edges = torch.stack([torch.arange(count, device=index.device), index.long()])
+        with use_backend("scatter") if needs_plain_torch(inputs) else contextlib.nullcontext():
+            adjacency = Adjacency.from_edge_index(edges, count, dim_size)
+            if self._has_kernels():
+                out = self._reduce(self._send(inputs, False), adjacency, None)
+            else:
+                out = self._through_module(inputs, adjacency)
+        return out.movedim(-2, self.node_dim)
+
+    def _through_module(self, inputs: Tensor, adjacency: Adjacency) -> Tensor:
+        plan, lead = schedule(adjacency, self.training), inputs.shape[:-2]
+        rows = plan.messages(inputs).movedim(-2, 0).flatten(0, -2)
+        if len(rows):
+            packed = PackedSequence(rows, torch.tensor(plan.sizes, device="cpu") * lead.numel())
+            last = self.lstm(packed)[1][0][-1]
+        else:  # torch refuses an empty sequence, yet the weights need their zero gradients
+            last = self.lstm(rows.new_zeros(1, rows.size(1)))[1][0][:0]
+        return plan.by_target(last.view(plan.sizes[0], *lead, last.size(1)).movedim(0, -2))
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise NotImplementedError(_NOT_RECORDABLE)
+
+
+class _LazyLSTM(LazyModuleMixin, torch.nn.LSTM):
+    """An LSTM that takes its widths from its first input, or from a state dict."""
+
+    cls_to_become = torch.nn.LSTM  # type: ignore[assignment]
+
+    def __init__(self, hidden_size: int) -> None:
+        super().__init__(1, 1, batch_first=True)
+        self.hidden_size = hidden_size  # below 1: as wide as the input
+        for name in _WEIGHTS:
+            setattr(self, name, torch.nn.UninitializedParameter())
+
+    def reset_parameters(self) -> None:
+        if not self.has_uninitialized_params():
+            self.hidden_size, self.input_size = self.weight_hh_l0.size(1), self.weight_ih_l0.size(1)
+            super().reset_parameters()
+
+    def flatten_parameters(self) -> None:
+        """cuDNN cannot pack weights that have no shape."""
+
+    def initialize_parameters(self, x: Tensor) -> None:  # type: ignore[override]
+        if self.has_uninitialized_params():
+            hidden = self.hidden_size if self.hidden_size > 0 else x.size(-1)
+            for name, columns in zip(_WEIGHTS, ([x.size(-1)], [hidden], [], []), strict=True):
+                getattr(self, name).materialize((4 * hidden, *columns))
+            self.reset_parameters()
+        self.hidden_size, self.input_size = self.weight_hh_l0.size(1), self.weight_ih_l0.size(1)
+
+    def settle(self, x: Tensor) -> None:
+        """Become a plain LSTM for inputs like `x`, without running."""
+        self._infer_parameters(self, (x,))

@@ -1,0 +1,90 @@
+"""An LSTM run over each target's messages, all targets in step and without padding."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..kernels import scatter
+from ..kernels.interface import accumulator
+from .adjacency import Adjacency
+from .backend import backend_name, kernels, needs_plain_torch
+from .reduce import reduce_rows
+
+
+class Schedule(NamedTuple):
+    """The edges in the order in which they are read, as in torch's ``PackedSequence``.
+
+    Step ``k`` reads one edge of each of the first ``sizes[k]`` of `targets`.
+    """
+
+    edges: Adjacency  # one edge to a row
+    sizes: list[int]  # never empty: without edges, one step of none keeps the weights in the graph
+    targets: Tensor  # by falling degree
+
+    def messages(self, x: Tensor) -> Tensor:
+        """Each edge's weighted row of `x`."""
+        if not needs_plain_torch(x):  # unlike index_select's, this gradient needs no atomics
+            return reduce_rows(x, self.edges, "sum")
+        rows, weight = x.index_select(-2, self.edges.col), self.edges.weight
+        return rows if weight is None else rows * weight.to(rows.dtype).unsqueeze(1)
+
+    def by_target(self, rows: Tensor) -> Tensor:
+        """Rows for the targets that have edges, in their order here, as rows for all targets."""
+        out = rows.new_zeros(*rows.shape[:-2], len(self.targets), rows.size(-1))
+        return out.index_copy(-2, self.targets[: self.sizes[0]], rows)
+
+
+def schedule(adjacency: Adjacency, shuffle: bool) -> Schedule:
+    """Waits for the device twice: for the number of steps, and for their sizes."""
+    rowptr, col, count = adjacency.rowptr, adjacency.col, adjacency.num_edges
+    minus_degree, targets = (-rowptr.diff()).sort(stable=True)
+    steps = torch.arange(-int(minus_degree[0]) if count else 1, device=col.device)
+    sizes = torch.searchsorted(minus_degree, -steps)
+    starts = torch.cat([sizes.new_zeros(1), sizes.cumsum(0)])
+    step, numbers = scatter.owners(starts, count), torch.arange(count + 1, device=col.device)
+    rank = numbers[:-1] - starts.index_select(0, step)
+    places = rowptr.index_select(0, targets).index_select(0, rank) + step
+    if shuffle:
+        places = _shuffled_places(adjacency).index_select(0, places)
+    weight = None if adjacency.weight is None else adjacency.weight.index_select(0, places)
+    edges = Adjacency(numbers, col.index_select(0, places), adjacency.num_sources, weight)
+    return Schedule(edges, sizes.tolist(), targets)
+
+
+def _shuffled_places(adjacency: Adjacency) -> Tensor:
+    """All edges in a random order, then sorted stably by target."""
+    col, count = adjacency.col, adjacency.num_edges
+    places = torch.randperm(count, device=col.device)
+    owners = scatter.owners(adjacency.rowptr, count).index_select(0, places)
+    compress = kernels(backend_name(col.device)).compress
+    return compress(places, owners, adjacency.num_targets, col.dtype, False, False)[1]
+
+
+def last_states(projected: Tensor, plan: Schedule, weight_hh: Tensor, bias: Tensor) -> Tensor:
+    """Each target's last hidden state; 0 without edges. States are kept in 32 bits or more.
+
+    `projected` is ``[..., sources, 4 * hidden]``: the sources times the LSTM's input weights.
+    """
+    dtype = accumulator(projected.dtype)
+    tensors = [tensor.to(dtype) for tensor in (projected, weight_hh, bias)]
+    with torch.autocast(projected.device.type, enabled=False):
+        return _unrolled(plan, *tensors).to(projected.dtype)
+
+
+def _unrolled(plan: Schedule, projected: Tensor, weight_hh: Tensor, bias: Tensor) -> Tensor:
+    """By torch's own operations, so on any device and with derivatives of any kind."""
+    # One split, not a slice per step: each slice's gradient would be as large as all the edges.
+    inputs = (plan.messages(projected) + bias).split(plan.sizes, dim=-2)
+    hidden = cell = torch.zeros_like(inputs[0][..., : weight_hh.size(1)])
+    finished = []
+    for gates, going_on in zip(inputs, [*plan.sizes[1:], 0], strict=True):
+        gates = gates + hidden @ weight_hh.t()
+        admit, keep, candidate, show = gates.chunk(4, dim=-1)
+        cell = torch.addcmul(keep.sigmoid() * cell, admit.sigmoid(), candidate.tanh())
+        hidden = show.sigmoid() * cell.tanh()
+        if going_on < hidden.size(-2) or going_on == 0:
+            hidden, done = hidden.split([going_on, hidden.size(-2) - going_on], dim=-2)
+            cell = cell[..., :going_on, :]
+            finished.append(done)
+    return plan.by_target(torch.cat(finished[::-1], dim=-2))
