@@ -27,7 +27,8 @@ _SINGLES = {
     "Flickr": "adj_full.npz",
     "Yelp": "adj_full.npz",
 }
-DATASETS = (*_FAMILIES, *_SINGLES)
+GENERATED = "generated"
+DATASETS = (GENERATED, *_FAMILIES, *_SINGLES)
 
 
 def load_dataset(name: str, root: str | os.PathLike[str]) -> "Data":
@@ -39,6 +40,10 @@ def load_dataset(name: str, root: str | os.PathLike[str]) -> "Data":
     if name.lower() not in known:
         raise ValueError(f"Unknown data set {name!r}. Choose one of {', '.join(DATASETS)}.")
     name, folder = known[name.lower()], Path(root).expanduser()
+    if name == GENERATED:
+        from pyg_sage_ext.io.generated import generated_graph
+
+        return generated_graph()
     try:
         with redirect_stdout(sys.stderr), _one_process_at_a_time(folder):
             return _load(name, folder)

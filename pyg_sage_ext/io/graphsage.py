@@ -12,16 +12,18 @@ from torch_geometric.data import Data
 from torch_geometric.utils import coalesce, to_undirected
 
 
+def graphsage_files(prefix: str | os.PathLike[str]) -> list[Path]:
+    parts = ("G.json", "id_map.json", "class_map.json", "feats.npy")
+    return [Path(f"{os.fspath(prefix)}-{part}") for part in parts]
+
+
 def read_graphsage(prefix: str | os.PathLike[str]) -> Data:
     """Reads ``prefix`` + ``-G.json``, ``-id_map.json``, ``-class_map.json`` and ``-feats.npy``.
 
     The last two are optional. Nodes take the order of the id map's rows. Those absent from the
     class map are unlabelled, and those without ``val`` and ``test`` flags are in no split.
     """
-    graph_file, id_file, class_file, feature_file = (
-        Path(f"{os.fspath(prefix)}-{part}")
-        for part in ("G.json", "id_map.json", "class_map.json", "feats.npy")
-    )
+    graph_file, id_file, class_file, feature_file = graphsage_files(prefix)
     graph, id_map = _read_object(graph_file), _read_object(id_file)
     try:
         ids = [str(node["id"]) for node in graph["nodes"]]

@@ -1,0 +1,1 @@
+"""The command `pyg-sage`: arguments to `io` and `train` calls."""

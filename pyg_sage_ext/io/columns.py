@@ -1,0 +1,63 @@
+"""Which column holds what: the one an option names, else one with a usual name, else the first."""
+
+import re
+
+from pyg_sage_ext.io.options import Options
+from pyg_sage_ext.io.table import Table, fold
+
+# Folded names, the most telling first.
+ID = ("nodeid", "id", "node", "vertex", "name", "index")
+SOURCE = ("source", "src", "from", "sourceid", "fromnodeid", "id1", "node1", "u")
+TARGET = ("target", "dst", "dest", "destination", "to", "targetid", "tonodeid", "id2", "node2", "v")
+WEIGHT = ("weight", "weights", "edgeweight", "w")
+FEATURE = ("featureid", "feature", "featurename")
+LABEL = ("label", "labels", "class", "target", "y")
+SPLIT = ("split",)
+KNOWN = {*WEIGHT, *FEATURE, *LABEL, *SPLIT, "value"}
+
+
+def data_columns(table: Table) -> list[int]:
+    """Without those in which pandas or R saved their row numbers."""
+    names = table.names
+    unnamed = r"|unnamed\d+|indexlevel\d+"
+    return [c for c in table.columns if not (names and re.fullmatch(unnamed, fold(names[c])))]
+
+
+def id_column(table: Table, options: Options) -> int:
+    """`options.id_column` may be in only one of the features and the labels."""
+    column = table.find(options.id_column) if options.id_column else None
+    if column is None:
+        column = table.named(ID[:3], table.columns)
+    if column is None:
+        # Where a Parquet file has a pandas index, that is its last column.
+        saved = table.named(["indexlevel0"], table.columns)
+        column = saved if saved is not None and table.types[saved] == "VARCHAR" else 0
+    table.check_ids(column)
+    return column
+
+
+def end_columns(table: Table, options: Options) -> tuple[int, int]:
+    """The source and the target of an edge."""
+    ends = [
+        table.require(name, option) if name else table.named(words, table.columns)
+        for name, option, words in (
+            (options.source_column, "source_column", SOURCE),
+            (options.target_column, "target_column", TARGET),
+        )
+    ]
+    if None in ends and not (options.source_column or options.target_column):
+        ends = [None, None]  # One usual name alone is chance: "source" may say where data is from.
+    weight = table.find(options.weight_column) if options.weight_column else None
+    usable = data_columns(table) if len(data_columns(table)) > 1 else table.columns
+    free = [c for c in usable if c not in (*ends, weight, table.named(WEIGHT, usable))]
+    if len(free) > ends.count(None) and table.named(["id", "edgeid"], free[:1]) is not None:
+        free.pop(0)
+    if len(free) < ends.count(None) or ends[0] == ends[1] is not None:
+        raise ValueError(
+            f"{table.origin} needs one column of sources and another of targets, but has "
+            f"{table.titles(table.columns)}."
+        )
+    source, target = (free.pop(0) if end is None else end for end in ends)
+    table.check_ids(source)
+    table.check_ids(target)
+    return source, target

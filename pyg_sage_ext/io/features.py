@@ -1,0 +1,191 @@
+"""A table of features into `x`: dense from a wide table, sparse from a long one or from lists."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch_geometric.data import Data
+
+from pyg_sage_ext.io.columns import FEATURE, data_columns
+from pyg_sage_ext.io.index import Index, first_of_each
+from pyg_sage_ext.io.numbers import read_numbers
+from pyg_sage_ext.io.options import Options
+from pyg_sage_ext.io.table import Table, counted, fold, quoted
+from pyg_sage_ext.ops.features import to_csr
+
+_IGNORE = "Fill it in, or leave the column out with `ignore_columns`."
+_TOTALS = ("total", "totals", "sum", "grandtotal")
+
+
+def add_features(
+    data: Data,
+    table: Table,
+    node: int,
+    nodes: Index,
+    options: Options,
+    answers: Sequence[int],
+    vocabulary: Sequence[str] | None,
+) -> None:
+    """`node` is the column of ids, and the columns `answers` are left out. A wide table that has
+    all of a model's `vocabulary` gives only those columns."""
+    _check_last_row(data, table, node, nodes)
+    ignored = [table.require(name, "ignore_columns") for name in options.ignore_columns]
+    ignored += answers
+    rest = [column for column in data_columns(table) if column not in (node, *ignored)]
+    if not rest:
+        raise ValueError(f"{table.origin} has no column of features beside the ids and labels.")
+
+    if len(rest) == 1 and table.is_list(rest[0]):
+        layout = _lists(data, table, node, rest[0], nodes)
+    elif (feature := _feature_column(table, node, rest, options)) is not None:
+        layout = _long(data, table, node, feature, rest, nodes, options)
+    else:
+        chosen = _vocabulary_columns(table, rest, vocabulary or ())
+        if chosen:
+            ignored, rest = [*ignored, *(set(rest) - set(chosen))], chosen
+        if table.names:
+            data.feature_names = list(vocabulary or ()) if chosen else _names(table, rest)
+        _dense(data, table, node, nodes, read_numbers(table, rest, options.decimal, _IGNORE))
+        layout = "a wide table"
+    left_out = sorted(set(ignored) - {node})
+    table.note(
+        f"{layout}, ids in {table.title(node)}"
+        + (f"; left out {table.titles(left_out)}" if left_out else "")
+    )
+
+
+def _check_last_row(data: Data, table: Table, node: int, nodes: Index) -> None:
+    row, name = table.at(table.count() - 1, node)
+    if table.delimiter and fold(name) in _TOTALS and nodes.ids:
+        position = nodes.ids.index(name)
+        if not (data.edge_index == position).any():
+            raise table.error(row, f"{name!r} has no edges and looks like a total. Remove the row.")
+
+
+def _feature_column(table: Table, node: int, rest: list[int], options: Options) -> int | None:
+    """The column of feature ids, if the table is long."""
+    if options.feature_id_column:
+        return table.require(options.feature_id_column, "feature_id_column")
+    column = table.named(FEATURE, rest) if table.names else rest[0]
+    if column is None or len(rest) > 2:
+        return None
+    if table.first(rf"regexp_full_match({table.text(column)}, '[-+]?\d*[.,]\d+([eE].*)?')"):
+        return None
+    if table.names:
+        return column
+    ids, cells = table.text(node), table.text(column)
+    [(nodes, pairs)] = table.rows(
+        f"SELECT count(DISTINCT {ids}), count(DISTINCT ({ids}, {cells})) FROM {table.relation}"
+    )
+    return column if pairs >= 1.5 * nodes else None  # A wide table has one row for each id.
+
+
+def _vocabulary_columns(table: Table, rest: list[int], vocabulary: Sequence[str]) -> list[int]:
+    for same in (str, fold):
+        places = {same(table.names[column]): column for column in rest} if table.names else {}
+        distinct = len(places) == len(rest) and len(set(map(same, vocabulary))) == len(vocabulary)
+        if distinct and all(same(name) in places for name in vocabulary):
+            return [places[same(name)] for name in vocabulary]
+    return []
+
+
+def _names(table: Table, columns: list[int]) -> list[str]:
+    names = [table.names[column] for column in columns] if table.names else []
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f"{table.origin} has several columns named {quoted(repeated)}.")
+    return names
+
+
+def _dense(data: Data, table: Table, node: int, nodes: Index, values: np.ndarray) -> None:
+    positions = nodes.positions(table, node)
+    kept, clash = first_of_each(positions, values)
+    if clash is not None:
+        row, name = table.at(clash, node)
+        raise table.error(
+            row,
+            f"{name!r} has a row above with other values. Keep one. If the ids are not in "
+            f"{table.title(node)}, give `id_column`; if this is a long table, `feature_id_column`.",
+        )
+    x = np.zeros((nodes.count, values.shape[1]), np.float32)
+    x[positions] = values
+    data.x = torch.from_numpy(x)
+    data.summary["repeated_features"] = len(positions) - len(kept)
+
+
+def _long(
+    data: Data,
+    table: Table,
+    node: int,
+    feature: int,
+    rest: list[int],
+    nodes: Index,
+    options: Options,
+) -> str:
+    value = [column for column in rest if column != feature]
+    if len(value) > 1:
+        raise ValueError(
+            f"{table.origin} is a long table, so only one of {table.titles(value)} can hold its "
+            "values. Leave the others out with `ignore_columns`."
+        )
+    # A row with nothing but an id declares a node whose features are all zero.
+    filled = " OR ".join(f"{table.text(column)} <> ''" for column in (feature, *value))
+    cells = replace(table, relation=f"(FROM {table.relation} WHERE {filled})")
+    values = read_numbers(cells, value, options.decimal)[:, 0] if value else None
+    _sparse(data, cells, node, feature, nodes, values)
+    return f"a long table, features in {table.title(feature)}"
+
+
+def _lists(data: Data, table: Table, node: int, column: int, nodes: Index) -> str:
+    kind = table.types[column].split("[")[0]
+    select = f"SELECT n, c{node} AS c0, unnest(c{column}) AS c1 FROM {table.relation}"
+    names = ["id", table.names[column]] if table.names else None
+    cells = Table(table.db, table.origin, f"({select})", [table.types[node], kind], names)
+    size = f"coalesce(len(c{column}), 0)"
+    [(shortest, longest, repeating)] = table.rows(
+        f"SELECT min({size}), max({size}), avg((list_unique(c{column}) < {size})::INT) "
+        f"FROM {table.relation}"
+    )
+    # No list of ids holds fractions, or has one length and repeats at most nodes.
+    if kind in ("FLOAT", "DOUBLE") or (shortest == longest and repeating > 0.5):
+        if not shortest or shortest != longest:
+            row, name = table.first(f"{size} = {shortest}", table.text(node)) or (0, "")
+            raise table.error(
+                row,
+                f"the lists hold fractions, so they are vectors and not feature ids, but {name!r} "
+                f"has {counted(shortest, 'value')} and another has {longest}.",
+            )
+        _dense(data, table, node, nodes, read_numbers(cells, [1], None).reshape(-1, longest))
+        return "vectors"
+    _sparse(data, cells, 0, 1, nodes, None)
+    return "lists of feature ids"
+
+
+def _sparse(
+    data: Data, cells: Table, node: int, feature: int, nodes: Index, values: np.ndarray | None
+) -> None:
+    cells.check_ids(feature)
+    features = Index.of_cells((cells, feature))
+    if not features.count:
+        raise ValueError(f"{cells.origin} gives no node any feature.")
+    # One cell's node and feature must come from one ordering of the rows.
+    numbered = f"(SELECT * REPLACE (row_number() OVER () AS n) FROM {cells.relation})"
+    ordered = replace(cells, relation=numbered)
+    rows, columns = nodes.positions(ordered, node), features.positions(ordered, feature)
+    kept, clash = first_of_each(rows * features.count + columns, values)
+    if clash is not None:
+        raise cells.error(
+            cells.at(clash, node)[0],
+            f"feature {features.name(columns[clash])!r} of {nodes.name(rows[clash])!r} is given "
+            "above with another value. Keep one.",
+        )
+    x = torch.sparse_coo_tensor(
+        torch.from_numpy(np.stack([rows[kept], columns[kept]])),
+        torch.ones(len(kept)) if values is None else torch.from_numpy(values[kept]),
+        (nodes.count, features.count),
+        is_coalesced=True,
+        check_invariants=False,
+    )
+    data.x, data.feature_names = to_csr(x), features.ids
+    data.summary["repeated_features"] = len(rows) - len(kept)

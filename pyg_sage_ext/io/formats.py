@@ -1,0 +1,198 @@
+"""From a file or a data frame to a table. A file's format is the ending of its name."""
+
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from pyg_sage_ext.io.database import Database, brief, literal
+from pyg_sage_ext.io.table import Table
+from pyg_sage_ext.io.text import opened, read_text
+
+_UNSUPPORTED = (
+    ".xlsx",
+    ".xls",
+    ".ods",
+    ".npz",
+    ".pt",
+    ".pkl",
+    ".mtx",
+    ".jsonl",
+    ".gml",
+    ".graphml",
+)
+
+
+def is_path(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+def ending(path: str | os.PathLike[str]) -> str:
+    return Path(Path(path).name.lower().removesuffix(".gz")).suffix
+
+
+def is_array(source: Any) -> bool:
+    return isinstance(source, np.ndarray | Tensor) or (is_path(source) and ending(source) == ".npy")
+
+
+def origin_of(source: Any, role: str) -> str:
+    """What messages call `source`."""
+    return os.fspath(source) if is_path(source) else f"the {role} {type(source).__name__}"
+
+
+def load_array(source: Any) -> np.ndarray:
+    """An array as it is, or a read-only memory map of a .npy file."""
+    if not is_path(source):
+        return source.numpy(force=True) if isinstance(source, Tensor) else source
+    try:
+        return np.lib.format.open_memmap(_local(source), mode="r")
+    except (ValueError, EOFError) as error:
+        raise ValueError(
+            f"{source} is not a whole, unpacked .npy file of numbers or strings: {error}."
+        ) from error
+
+
+def load_table(db: Database, source: Any, role: str) -> Table:
+    """`role` is "edges", "features", "labels" or "ids"."""
+    origin = origin_of(source, role)
+    if is_array(source):
+        return _array(db, load_array(source), origin, role)
+    if not is_path(source):
+        return _frame(db, source, origin, role)
+    path, kind = _local(source), ending(source)
+    if kind in _UNSUPPORTED:
+        raise ValueError(f"Cannot read {path}: save it as CSV or Parquet, not as {kind}.")
+    if kind == ".json":
+        return _json(db, path, role)
+    if kind not in (".parquet", ".pq"):
+        return read_text(db, path, ids=role == "ids")
+    copy = db.new_file()
+    with opened(path, "rb") as file, open(copy, "wb") as out:
+        shutil.copyfileobj(file, out)
+    return _typed(db, origin, f"read_parquet({literal(copy)}, hive_partitioning = false)")
+
+
+def _local(source: Any) -> Path:
+    if re.match(r"\w\w+://", os.fspath(source)):
+        raise ValueError(f"{source} is a URL, and only local files are read. Download it first.")
+    return Path(source).expanduser()
+
+
+def _typed(db: Database, origin: str, relation: str, *, named: bool = True) -> Table:
+    """A table whose columns have types, and so no header to look for."""
+    try:
+        names, types = zip(*(row[:2] for row in db.rows(f"DESCRIBE FROM {relation}")), strict=True)
+    except db.Error as error:
+        cause = re.sub(rf"{re.escape(str(db.folder))}.t\d+", lambda _: origin, brief(error))
+        raise ValueError(f"Cannot read {origin}: {cause}") from error
+    table = Table(db, origin, db.new_name(), list(types), list(names) if named else None)
+    columns = ", ".join(f"c{column}" for column in table.columns)
+    table.rows(
+        f"CREATE VIEW {table.relation} AS "
+        f"SELECT row_number() OVER () AS n, * FROM {relation} AS source({columns})"
+    )
+    return table
+
+
+def _frame(db: Database, frame: Any, origin: str, role: str) -> Table:
+    names = None
+    if hasattr(frame, "reset_index"):  # pandas, whose index DuckDB leaves out.
+        frame = frame.to_frame() if frame.ndim == 1 else frame
+        # Unnamed integers are what filtering leaves, unless there are no other ids.
+        holds_ids = any(frame.index.names) or frame.index.dtype.kind not in "iu"
+        if holds_ids or (frame.shape[1] == 1 and role != "ids"):
+            frame = frame.reset_index(allow_duplicates=True)
+        names = [str(name) for name in frame.columns]
+        frame = frame.set_axis([f"c{column}" for column in range(len(names))], axis=1)
+        frame = frame.astype(
+            {c: "float32" for c, kind in frame.dtypes.items() if kind == "float16"}
+        )
+    try:
+        table = _typed(db, origin, db.register(frame))
+    except db.Error as error:
+        raise TypeError(
+            f"`{role}` must be a path, a data frame or an array, not {type(frame).__name__}."
+        ) from error
+    table.names = names or table.names
+    return table
+
+
+def _array(db: Database, array: np.ndarray, origin: str, role: str) -> Table:
+    """Edges are [2, E] or [E, 2 or 3]; labels are [N] or [N, C], and a row's id is its number."""
+    if array.dtype.kind not in "biufUO" or array.ndim not in (1, 2) or not array.size:
+        raise ValueError(f"{origin} holds {array.dtype} of shape {array.shape}, which is no table.")
+    rows_are_columns = role == "edges" and array.ndim == 2 and len(array) == 2
+    columns = list(array if rows_are_columns else array.reshape(len(array), -1).T)
+    if role == "edges" and len(columns) not in (2, 3):
+        raise ValueError(
+            f"{origin} has shape {array.shape}, but edges are [2, edges], [edges, 2] or, with "
+            "weights, [edges, 3]."
+        )
+    if role == "labels":
+        columns.insert(0, np.arange(len(array)))
+    kinds = {"U": object, "f": np.float64 if array.itemsize > 4 else np.float32}
+    frame = {
+        f"c{number}": np.asarray(
+            column, kinds.get(column.dtype.kind, column.dtype.newbyteorder("="))
+        )
+        for number, column in enumerate(columns)
+    }
+    return _typed(db, origin, db.register(frame), named=False)
+
+
+class _Pairs(list[tuple[str, Any]]):
+    """A JSON object, with its repeated keys."""
+
+
+class _Fraction(str):
+    """A JSON number that has a fraction, as it was typed."""
+
+
+def _json(db: Database, path: Path, role: str) -> Table:
+    """An object from an id to a value, to a list, or to an object from feature id to value."""
+    with opened(path, "rt") as file:
+        try:
+            pairs = json.load(
+                file, object_pairs_hook=_Pairs, parse_float=_fraction, parse_constant=_Fraction
+            )
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise ValueError(f"{path} is not valid JSON: {error}.") from error
+    if role not in ("features", "labels") or not isinstance(pairs, _Pairs) or not pairs:
+        raise ValueError(
+            f"Cannot read {path} as {role}. JSON must map ids to lists of feature ids, as "
+            '{"a": [3, 7]} does, or ids to labels. Save other tables as CSV or Parquet.'
+        )
+    kinds = {type(value) for _, value in pairs if value is not None}
+    shape = list if list in kinds else _Pairs if _Pairs in kinds else None
+    items: list[Any] = []
+    for node, value in pairs:
+        inner = [v for _, v in value] if type(value) is _Pairs else value if shape else [value]
+        if value is None and role == "labels":
+            continue
+        if (shape and type(value) is not shape) or any(isinstance(v, list) for v in inner):
+            raise ValueError(f"{path}: the value of {node!r} is nested, or unlike the others.")
+        items += inner
+
+    structure: dict[str, Any] = {"id": "VARCHAR", "value": "VARCHAR"}
+    records = [{"id": node, "value": value} for node, value in pairs]
+    if shape is list:
+        fractions = any(isinstance(item, _Fraction) for item in items)
+        numbers = not any(type(item) is str for item in items)
+        structure["value"] = ["DOUBLE" if fractions and numbers else "VARCHAR"]
+    elif shape:
+        structure = {"id": "VARCHAR", "feature_id": "VARCHAR", "value": "VARCHAR"}
+        records = [
+            {"id": node, "feature_id": feature, "value": number}
+            for node, value in pairs
+            for feature, number in value or [(None, None)]
+        ]
+    return _typed(db, str(path), db.records(records, structure))
+
+
+def _fraction(text: str) -> int | _Fraction:
+    return int(text[:-2]) if text.endswith(".0") else _Fraction(text)

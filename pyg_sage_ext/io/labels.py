@@ -1,0 +1,205 @@
+"""A table of labels into `y`, `class_names` and the masks of a split."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch_geometric.data import Data
+
+from pyg_sage_ext.io.classes import (
+    LIST_SEPARATOR,
+    in_order,
+    missing_cells,
+    name_classes,
+    split_cells,
+)
+from pyg_sage_ext.io.columns import LABEL, SPLIT, data_columns
+from pyg_sage_ext.io.database import literal
+from pyg_sage_ext.io.index import Index, first_of_each
+from pyg_sage_ext.io.options import Options
+from pyg_sage_ext.io.table import Table, counted, fold, quoted
+
+_FLAGS = {"0": 0, "1": 1, "0.0": 0, "1.0": 1, "false": 0, "true": 1, "no": 0, "yes": 1}
+_PARTS = {
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation", "dev"),
+    "test": ("test", "testing"),
+}
+
+
+@dataclass
+class LabelReader:
+    """`node` is the column of ids."""
+
+    table: Table
+    node: int
+    options: Options
+
+    def __post_init__(self) -> None:
+        table, options = self.table, self.options
+        rest = [column for column in data_columns(table) if column != self.node]
+        self.split = table.named(SPLIT, rest)
+        if options.split_column:
+            self.split = table.require(options.split_column, "split_column")
+        self.columns = [table.require(name, "label_column") for name in options.label_column]
+        self.columns = self.columns or self._default([c for c in rest if c != self.split])
+        self.used = self.columns if self.split is None else [*self.columns, self.split]
+        if self.node in self.columns:
+            raise ValueError(
+                f"{table.origin}: {table.title(self.node)} cannot hold both the ids and the "
+                "labels. Give `id_column`."
+            )
+
+    def names(self) -> list[str]:
+        return [self.table.names[column] for column in self.used] if self.table.names else []
+
+    def add_to(self, data: Data, nodes: Index) -> None:
+        table = self.table
+        positions = nodes.positions(table, self.node)
+        if len(unknown := np.flatnonzero(positions < 0)):
+            row, name = table.at(unknown[0], self.node)
+            example = f"such as {name!r} in row {row}.{nodes.hint(table.db, name)}"
+            if len(unknown) == len(positions):
+                raise ValueError(
+                    f"{table.origin}: no id in {table.title(self.node)} is in the graph, {example} "
+                    "If the ids are in another column, give `id_column`."
+                )
+            lost = counted(len(unknown), "row")
+            table.doubt(f"left out {lost} with an unknown id, {example}")
+        data.summary["unknown_ids"] = len(unknown)
+        self.rows = np.flatnonzero(positions >= 0)
+        self.positions, self.count = positions[self.rows], nodes.count
+
+        y, data.class_names = self._flags() if len(self.columns) > 1 else self._classes()
+        data.y = torch.from_numpy(y)
+        if self.split is not None:
+            self._add_masks(data, self.split)
+        table.note(
+            f"ids in {table.title(self.node)}, labels in {table.titles(self.columns)}"
+            + ("" if self.split is None else f", split in {table.title(self.split)}")
+        )
+
+    def _default(self, rest: list[int]) -> list[int]:
+        table = self.table
+        if len(rest) == 1 or table.is_array:
+            return rest
+        if (named := table.named(LABEL[:3], rest)) is not None:
+            return [named]
+        allowed = ", ".join(map(literal, ("", "-1", *_FLAGS)))
+        flags = " AND ".join(f"lower({table.text(column)}) IN ({allowed})" for column in rest)
+        if rest and self.options.multilabel is not False and not table.first(f"NOT ({flags})"):
+            return rest
+        choice = f"any of {table.titles(rest)} may be the label" if rest else "there is no label"
+        raise ValueError(f"{table.origin}: {choice}. Name it with `label_column`.")
+
+    def _cells(self, column: int) -> tuple[list[str], np.ndarray]:
+        """The distinct cells of the rows of known nodes, and each row's place among them."""
+        table, text = self.table, self.table.text(column)
+        if table.is_list(column):
+            mark = literal(LIST_SEPARATOR)
+            text = f"coalesce({mark} || coalesce(array_to_string(c{column}::VARCHAR[], {mark}), "
+            text += f"if(c{column} IS NULL, NULL, '')), '')"
+        cells = table.arrays(f"SELECT {text} FROM {table.relation}")[0][self.rows]
+        places: dict[str, int] = {}
+        codes = np.array([places.setdefault(cell, len(places)) for cell in cells], np.int64)
+        return list(places), codes
+
+    def _error(self, place: int, column: int, message: str) -> ValueError:
+        """About the cell in `column` of the row `self.rows[place]`."""
+        row, cell = self.table.at(self.rows[place], column)
+        return self.table.error(row, f"{self.table.title(column)} holds {cell[:60]!r}, {message}")
+
+    def _by_node(self, values: np.ndarray, what: str) -> np.ndarray:
+        """`values`, one for each row, as one for each node. -1 is missing in both."""
+        given = np.flatnonzero((values >= 0).reshape(len(values), -1).any(1))
+        _, clash = first_of_each(self.positions[given], values[given])
+        if clash is not None:
+            row, name = self.table.at(self.rows[given[clash]], self.node)
+            raise self.table.error(row, f"{name!r} is listed above with another {what}")
+        out = np.full((self.count, *values.shape[1:]), -1, np.int64)
+        out[self.positions[given]] = values[given]
+        return out
+
+    def _flags(self) -> tuple[np.ndarray, list[str]]:
+        """One column of 0 and 1 for each label."""
+        values = np.empty((len(self.rows), len(self.columns)), np.int8)
+        for place, column in enumerate(self.columns):
+            cells, codes = self._cells(column)
+            missing = missing_cells(cells, self.options) | {"-1"}
+            flags = [-1 if cell in missing else _FLAGS.get(cell.lower(), 2) for cell in cells]
+            values[:, place] = np.array(flags)[codes]
+            if 2 in flags:
+                first = int(np.argmax(values[:, place]))
+                raise self._error(first, column, "but each of several label columns holds 0 or 1.")
+        names = self.names()[: len(self.columns)] or map(str, range(len(self.columns)))
+        return self._by_node(values, "label. Keep one."), list(names)
+
+    def _classes(self) -> tuple[np.ndarray, list[str]]:
+        table, [column] = self.table, self.columns
+        cells, codes = self._cells(column)
+        counts = dict(zip(cells, np.bincount(codes).tolist(), strict=True))
+        if broken := [place for place, cell in enumerate(cells) if "\n" in cell]:
+            first = int(np.argmax(codes == broken[0]))
+            raise self._error(first, column, "which is several lines. Is a quote unclosed?")
+        missing = missing_cells(cells, self.options)
+        if table.is_array:
+            missing.add("-1")  # PyG's convention.
+        elif self.options.missing_label is None and (marks := sorted(missing - {""})):
+            table.doubt(
+                f"took {quoted(marks)} for no label, in "
+                f"{counted(sum(map(counts.__getitem__, marks)), 'row')}. Give `missing_label` to "
+                "say which text means that."
+            )
+        given = [cell for cell in cells if cell not in missing]
+        several = split_cells(given, self.options.multilabel) if given else None
+        labels = dict(zip(given, several or ([cell] for cell in given), strict=True))
+        uses: Counter[str] = Counter()
+        for cell, parts in labels.items():
+            uses.update(dict.fromkeys(parts, counts[cell]))
+        self._check_classes(uses, labels, several is not None)
+        classes = name_classes(table, uses)
+        names = in_order(classes.values())
+        number = {name: place for place, name in enumerate(names)}
+
+        if several is None:
+            chosen = np.array([number[classes[cell]] if cell in labels else -1 for cell in cells])
+            advice = "label. Keep one, or give `multilabel` if a node may have several."
+            return self._by_node(chosen[codes], advice), names
+        flags = np.full((len(cells), len(names)), -1, np.int8)
+        for place, cell in enumerate(cells):
+            if cell in labels:
+                flags[place] = 0
+                flags[place, [number[classes[label]] for label in labels[cell]]] = 1
+        y = np.full((self.count, len(names)), -1, np.int8)
+        np.maximum.at(y, self.positions, flags[codes])
+        return y.astype(np.int64), names
+
+    def _check_classes(self, uses: Counter[str], labels: dict[str, list[str]], many: bool) -> None:
+        where = f"{self.table.origin}: {self.table.title(self.columns[0])}"
+        if not uses:
+            raise ValueError(f"{where} gives none of the graph's nodes a label.")
+        if len(uses) > max(50, 0.9 * uses.total()):
+            raise ValueError(
+                f"{where} has {len(uses):,} different values in {uses.total():,}, so it holds "
+                "names or amounts and not classes. Name another with `label_column`."
+            )
+        lengths = {len(parts) for parts in labels.values()}
+        if many and set(uses) <= set(_FLAGS) and len(lengths) == 1 and min(lengths) > 2:
+            raise ValueError(
+                f"{where} holds vectors of 0 and 1. List the names of each node's labels, or give "
+                "each label a column."
+            )
+
+    def _add_masks(self, data: Data, column: int) -> None:
+        cells, codes = self._cells(column)
+        known = {word: part for part, words in enumerate(_PARTS.values()) for word in words}
+        missing = missing_cells(cells, Options())
+        parts = np.array([-1 if cell in missing else known.get(fold(cell), 3) for cell in cells])
+        if parts.max() == 3:
+            first = int(np.argmax(parts[codes]))
+            raise self._error(first, column, "but a split is train, val, test or empty.")
+        split = self._by_node(parts[codes], "split. Keep one.")
+        for part, name in enumerate(_PARTS):
+            if part in parts:
+                data[f"{name}_mask"] = torch.from_numpy(split == part)

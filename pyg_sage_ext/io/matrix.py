@@ -1,0 +1,34 @@
+"""A matrix of features that stays in its file."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyg_sage_ext.io.formats import load_array, origin_of
+
+_VALUES_AT_ONCE = 1 << 22
+_DTYPES = ("float16", "float32", "float64", "bool", "uint8", "int8", "int16", "int32", "int64")
+
+
+def read_matrix(source: Any) -> Tensor:
+    """A .npy file as a read-only memory map, or an array in place, checked in one pass."""
+    array, origin = load_array(source), origin_of(source, "features")
+    if array.ndim != 2 or not array.size:
+        raise ValueError(f"{origin} has shape {array.shape}, but must be [nodes, features].")
+    if array.dtype.name not in _DTYPES or not array.dtype.isnative:
+        raise ValueError(f"{origin} holds {array.dtype}. Save it as float32 or float16.")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        x = torch.from_numpy(array)
+    step = max(_VALUES_AT_ONCE // x.size(1), 1)
+    for start in range(0, len(x) if x.is_floating_point() else 0, step):
+        rows = x[start : start + step]
+        if not torch.stack(rows.aminmax()).float().isfinite().all():
+            row, column = (~rows.float().isfinite()).nonzero()[0].tolist()
+            raise ValueError(
+                f"{origin}: [{start + row}, {column}] is {float(rows[row, column])}, but must be "
+                "a finite float32 number. Fill it in."
+            )
+    return x

@@ -1,0 +1,156 @@
+"""A user's table inside DuckDB, whatever its format was."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from pyg_sage_ext.io.database import Database, brief
+
+SPREADSHEET_ERROR = r"#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!)"
+_EXPONENT = r"\d[.,]\d+[eE]\+\d+"  # What a spreadsheet makes of a long id.
+_FLOATS = {"FLOAT": 2**24, "DOUBLE": 2**53}  # Whole numbers are exact below these.
+
+
+def fold(name: str) -> str:
+    """A column's name without what people vary: case, spaces and punctuation."""
+    return re.sub(r"[\W_]+", "", name).casefold()
+
+
+def trimmed(cell: str) -> str:
+    """SQL for a cell without the spaces and tabs around it. Naming them to `trim` is slow."""
+    return f"trim(if(contains({cell}, chr(9)), trim({cell}, ' ' || chr(9)), {cell}))"
+
+
+def quoted(values: Sequence[Any], most: int = 8) -> str:
+    """A list for a message."""
+    shown = ", ".join(repr(str(value)[:60]) for value in values[:most])
+    return shown + (f" and {len(values) - most:,} more" if len(values) > most else "")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+@dataclass
+class Table:
+    """`relation` has a row number `n`, which counts from 1 as a spreadsheet does, and the columns
+    `c0`, `c1`, ... An `index` below counts the rows of data from 0."""
+
+    db: Database
+    origin: str
+    relation: str
+    types: list[str]
+    names: list[str] | None = None
+    delimiter: str | None = None  # Of a text file, which may or may not have a header.
+    comments: list[tuple[int, str]] = field(default_factory=list)  # Row and text.
+    notes: list[str] = field(default_factory=list)  # What the reader decided, for the summary.
+    doubts: list[str] = field(default_factory=list)  # Guesses that the user should check.
+    columns: list[int] = field(init=False)  # Those in use.
+
+    def __post_init__(self) -> None:
+        self.columns = list(range(len(self.types)))
+
+    @property
+    def is_array(self) -> bool:
+        return self.names is None and self.delimiter is None
+
+    def rows(self, sql: str) -> list[tuple[Any, ...]]:
+        return self._run(self.db.rows, sql)
+
+    def arrays(self, sql: str) -> list[np.ndarray]:
+        return self._run(self.db.columns, sql)
+
+    def _run(self, fetch: Any, sql: str) -> Any:
+        try:
+            return fetch(sql)
+        except self.db.Error as error:
+            if type(error).__name__ == "OutOfMemoryException":
+                raise
+            raise ValueError(f"Cannot read {self.origin}: {brief(error)}") from error
+
+    def count(self, condition: str = "true") -> int:
+        return self.rows(f"SELECT count(*) FROM {self.relation} WHERE {condition}")[0][0]
+
+    def first(self, condition: str, select: str = "n") -> tuple[Any, ...] | None:
+        """The number of the first row that meets `condition`, and what `select` gives there."""
+        found = self.rows(f"SELECT n, {select} FROM {self.relation} WHERE {condition} LIMIT 1")
+        return found[0] if found else None
+
+    def at(self, index: int, column: int) -> tuple[int, str]:
+        """The number of a row, and its cell."""
+        select = f"SELECT n, {self.text(column)} FROM {self.relation}"
+        return self.rows(f"{select} LIMIT 1 OFFSET {int(index)}")[0]  # type: ignore[return-value]
+
+    def error(self, row: int, message: str) -> ValueError:
+        return ValueError(f"{self.origin}, row {row}: {message}")
+
+    def note(self, message: str) -> None:
+        self.notes.append(f"{self.origin}: {message}")
+
+    def doubt(self, message: str) -> None:
+        self.doubts.append(f"{self.origin}: {message}")
+
+    def title(self, column: int) -> str:
+        named = self.names and self.names[column]
+        return f"column {named!r}" if named else f"column {column + 1}"
+
+    def titles(self, columns: Sequence[int]) -> str:
+        return quoted([(self.names and self.names[c]) or c + 1 for c in columns])
+
+    def text(self, column: int) -> str:
+        """SQL for a cell as trimmed text, which is empty where the cell is missing."""
+        cell, kind = f"c{column}", self.types[column]
+        if self.delimiter is not None:  # Trimmed as it was loaded.
+            return f"coalesce({cell}, '')"
+        if kind in _FLOATS:  # One missing value turns a data frame's integers into floats.
+            cell = (
+                f"CASE WHEN isnan({cell}) THEN '' WHEN {cell} = round({cell}) AND abs({cell}) < "
+                f"{_FLOATS[kind]} THEN {cell}::BIGINT::VARCHAR ELSE {cell}::VARCHAR END"
+            )
+        return f"coalesce({trimmed(cell) if kind == 'VARCHAR' else f'({cell})::VARCHAR'}, '')"
+
+    def is_list(self, column: int) -> bool:
+        return self.types[column].endswith("]")
+
+    def check_ids(self, column: int) -> None:
+        """Refuses cells that are no ids, or no longer the ids that they were."""
+        text, kind = self.text(column), self.types[column]
+        if self.is_list(column):
+            raise ValueError(f"{self.origin}: {self.title(column)} holds lists, not ids.")
+        bad = f"regexp_full_match({text}, '(?s)|.*\\n.*|{SPREADSHEET_ERROR}|{_EXPONENT}')"
+        if kind in _FLOATS:
+            bad += f" OR abs(c{column}) >= {_FLOATS[kind]}"
+        if found := self.first(f"c{column} IS NULL" if kind.endswith("INT") else bad, text):
+            row, cell = found
+            cause = f"holds {cell[:60]!r}, a rounded number. Save ids as text or as integers."
+            if "\n" in cell:
+                cause = f"holds {cell[:60]!r}, which is several lines. Is a quote unclosed?"
+            elif not cell or cell[0] == "#":
+                cause = f"holds {cell or 'nothing'}, but needs an id. Fill in or remove the row."
+            raise self.error(row, f"{self.title(column)} {cause}")
+
+    def find(self, name: str) -> int | None:
+        """The column called `name`: exactly, or else loosely, or else by its number from 1."""
+        for same in (str, fold):
+            found = [c for c in self.columns if self.names and same(self.names[c]) == same(name)]
+            if len(found) > 1:
+                raise ValueError(f"{self.origin} has {len(found)} columns named {name!r}.")
+            if found:
+                return found[0]
+        return int(name) - 1 if name.isdecimal() and int(name) - 1 in self.columns else None
+
+    def require(self, name: str, option: str) -> int:
+        if (column := self.find(name)) is None:
+            have = f"Its columns are {self.titles(self.columns)}"
+            if self.names is None:
+                have = f"It has no header, so give a number from 1 to {len(self.columns)}"
+            raise ValueError(f"{self.origin} has no column {name!r} for `{option}`. {have}.")
+        return column
+
+    def named(self, words: Sequence[str], among: Collection[int]) -> int | None:
+        """The column with the earliest of the folded `words` for its name."""
+        names = {fold(self.names[c]): c for c in reversed(list(among))} if self.names else {}
+        return next((names[word] for word in words if word in names), None)

@@ -1,0 +1,107 @@
+"""One picture of a run: its learning curves, and a map of its embeddings."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Data
+
+from pyg_sage_ext.io.atomic import replacing
+from pyg_sage_ext.train.labels import read_labels
+from pyg_sage_ext.train.randomness import at_most
+from pyg_sage_ext.train.trained import TrainedModel
+
+_MOST_POINTS = 4000
+_COLOURS = (
+    *("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9"),
+    *("#d55e00", "#7b3294", "#b5b500", "#8c510a", "#000000"),
+)
+_STYLE = {
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlelocation": "left",
+    "legend.frameon": False,
+    "text.parse_math": False,  # A class may be called "$5 to $10".
+}
+
+
+def write_plot(path: str | os.PathLike[str], trained: TrainedModel, data: Data) -> None:
+    """The ending of `path` chooses the format."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    with rc_context(_STYLE), warnings.catch_warnings(), replacing(path) as temporary:  # type: ignore[arg-type]
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        figure = Figure(figsize=(14, 4.4), dpi=120, layout="constrained")
+        loss, score, nodes = figure.subplots(1, 3, width_ratios=(1, 1, 1.15))
+        _draw_loss(loss, trained.report)
+        _draw_score(score, trained.report)
+        _draw_map(nodes, trained, data)
+        figure.savefig(temporary, format=Path(path).suffix[1:].lower())
+
+
+def _curve(axes: Any, report: dict[str, Any], key: str, label: str, colour: str) -> None:
+    points = [(r["epoch"], r[key]) for r in report["history"] if r[key] is not None]
+    if points:
+        axes.plot(*zip(*points, strict=True), ".-", color=colour, label=label, markersize=4)
+
+
+def _finish(axes: Any, report: dict[str, Any], title: str) -> None:
+    best = report["best_epoch"]
+    axes.axvline(best, color="0.6", linewidth=1, zorder=0, label=f"epoch {best}, kept")
+    axes.set(title=title, xlabel="epoch")
+    axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
+    axes.legend()
+
+
+def _draw_loss(axes: Any, report: dict[str, Any]) -> None:
+    _curve(axes, report, "loss", "training", _COLOURS[0])
+    _curve(axes, report, "val_loss", "validation", _COLOURS[1])
+    _finish(axes, report, "Loss")
+
+
+def _draw_score(axes: Any, report: dict[str, Any]) -> None:
+    metric = report["history_metric"]
+    _curve(axes, report, "val", "validation", _COLOURS[1])
+    test, baselines = report["test"], report["baselines"]
+    if metric != report["metric"]:  # Unsupervised: the curve is of edges, not of the probe.
+        test, baselines = report["mrr"], report.get("mrr_baselines", {})
+    if test is not None:
+        axes.plot(report["best_epoch"], test, "D", color=_COLOURS[0], label=f"test {test:.3f}")
+    for (name, value), style in zip(baselines.items(), (":", "--", "-."), strict=False):
+        if value is not None:
+            axes.axhline(value, color="0.4", linestyle=style, label=f"{name} baseline {value:.3f}")
+    _finish(axes, report, {"mrr": "MRR", "micro_f1": "Micro-F1"}.get(metric, "Accuracy"))
+
+
+def _draw_map(axes: Any, trained: TrainedModel, data: Data) -> None:
+    nodes = at_most(torch.arange(data.num_nodes), _MOST_POINTS, key=0)
+    points = _two_dimensions(trained.embed(data, nodes))
+    labels = read_labels(data, data.num_nodes)
+    colours, handles, names = ["0.75"] * len(nodes), [], []
+    if labels is not None and not labels.multilabel:
+        y = labels.y[nodes]
+        counts = torch.bincount(y[y >= 0])
+        commonest = counts.argsort(descending=True, stable=True)[: len(_COLOURS)]
+        palette = dict(zip(commonest[counts[commonest] > 0].tolist(), _COLOURS, strict=False))
+        colours = [palette.get(label, "0.75") for label in y.tolist()]
+        keys = {colour: str(labels.classes[label])[:24] for label, colour in palette.items()}
+        keys |= {"0.75": "other or none"} if "0.75" in colours else {}
+        handles = [axes.scatter([], [], color=colour) for colour in keys]
+        names = list(keys.values())
+    axes.scatter(*points.T.numpy(), s=7, c=colours, alpha=0.6, linewidths=0, rasterized=True)
+    axes.set(title=f"Embeddings of {len(nodes):,} nodes", xticks=[], yticks=[])
+    axes.set(xlabel="first principal component", ylabel="second")
+    if handles:
+        axes.legend(handles, names, title="true label", loc="upper left", bbox_to_anchor=(1, 1))
+
+
+def _two_dimensions(embeddings: Tensor) -> Tensor:
+    # At unit length, a few nodes with long embeddings cannot squeeze the rest into a corner.
+    rows = torch.nn.functional.normalize(embeddings.float())
+    rows = rows - rows.mean(0)
+    points = rows @ torch.linalg.svd(rows, full_matrices=False).Vh[:2].T
+    return torch.nn.functional.pad(points, (0, 2 - points.size(1)))

@@ -1,0 +1,80 @@
+import pytest
+
+from tests.io.files import TRIANGLE, cases, edges_of, read, weights_of
+
+
+def test_edges_are_undirected_unless_asked():
+    assert edges_of(read("source,target\nb,a\n")) == [("a", "b"), ("b", "a")]
+    assert edges_of(read("source,target\nb,a\n", directed=True)) == [("b", "a")]
+
+
+def test_repeats_and_self_loops_are_kept_once_and_counted():
+    data = read("source,target\na,b\nb,a\na,b\nc,c\n")
+    assert edges_of(data) == [("a", "b"), ("b", "a"), ("c", "c")]
+    counts = [data.summary[key] for key in ("edges", "repeated_edges", "self_loops")]
+    assert counts == [2, 2, 1]
+    assert data.summary["isolated_nodes"] == 1
+
+
+def test_nodes_are_ordered_by_value_whatever_the_order_of_rows():
+    rows = ["10,b", "9,a", "-1,10"]
+    forward, backward = read("\n".join(rows)), read("\n".join(reversed(rows)))
+    assert forward.node_ids == backward.node_ids == ["-1", "9", "10", "a", "b"]
+    assert forward.edge_index.equal(backward.edge_index)
+
+
+@cases(
+    {
+        "named": ("weight,from,to,year\n2.5,b,a,1999\n4,b,c,2001\n", {}),
+        "unnamed": ("b a 2.5\nb c 4\n", {}),
+        "unnamed, decimal commas": ("b;a;2,5\nb;c;4,0\n", {}),
+        "by name": ("from,to,year,km\nb,a,1999,2.5\nb,c,2001,4\n", {"weight_column": "KM"}),
+        "asked for": ("from,to,km\nb,a,2.5\nb,c,4\n", {"weighted": True}),
+        "by number": (
+            "2.5,a,b\n4,c,b\n",
+            {"source_column": 3, "target_column": 2, "weight_column": 1},
+        ),
+    }
+)
+def test_a_weight_follows_its_edge_both_ways(text, expected):
+    weights = {("a", "b"): 2.5, ("b", "a"): 2.5, ("b", "c"): 4, ("c", "b"): 4}
+    assert weights_of(read(text, **expected)) == weights
+
+
+def test_a_third_column_of_another_name_is_left_out_and_said_to_be():
+    data = read("source,target,time\na,b,1700000000\n")
+    assert data.edge_weight is None
+    assert "left out 'time'" in data.summary["notes"][0]
+    assert read("1 2 1700000000\n", weighted=False).edge_weight is None
+
+
+def test_an_edge_with_two_weights_is_refused_unless_they_are_its_two_directions():
+    text = "source,target,weight\na,b,1\nb,a,2\n"
+    with pytest.raises(ValueError, match=r"row 3: the edge from 'b' to 'a'.*`directed`"):
+        read(text)
+    assert weights_of(read(text, directed=True)) == {("a", "b"): 1, ("b", "a"): 2}
+
+
+def test_an_edge_to_a_node_without_features_is_refused_or_filled():
+    features = "id,f\na,1\nB,2\nc,3\n"
+    with pytest.raises(ValueError, match=r"edges\.csv, row 3: node 'b' has no features.*is 'B'"):
+        read(features=features)
+    data = read(features="id,f\na,1\nc,3\n", fill_features=True)
+    assert data.x.tolist() == [[1], [0], [3]]
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"source_column": "start"}, "no column 'start'.*columns are 'source', 'target'"),
+        ({"source_column": 1, "target_column": 1}, "one column of sources and another"),
+        ({"weighted": True}, "must have weights"),
+        ({"weighted": False, "weight_column": "w"}, "conflicts"),
+        ({"label_column": "y"}, "no effect without `labels`"),
+        ({"id_column": "id"}, "no effect without"),
+        ({"decimal": ";"}, "`decimal` is ';'"),
+    ],
+)
+def test_an_option_that_cannot_apply_is_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        read(TRIANGLE, **options)

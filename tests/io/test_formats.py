@@ -1,0 +1,160 @@
+"""Parquet, arrays and data frames, and what a file's name may be."""
+
+import inspect
+import os
+import threading
+from dataclasses import fields
+from pathlib import Path
+
+import duckdb
+import numpy as np
+import pytest
+import torch
+
+from pyg_sage_ext import read_graph
+from pyg_sage_ext.io.database import database
+from pyg_sage_ext.io.options import Options
+from tests.io.files import (
+    TRIANGLE,
+    TRIANGLE_EDGES,
+    edges_of,
+    features_of,
+    labels_of,
+    read,
+    saved,
+    weights_of,
+)
+
+
+@pytest.fixture
+def pd():
+    return pytest.importorskip("pandas")
+
+
+def parquet(name, query):
+    with duckdb.connect() as connection:
+        connection.execute(f"COPY ({query}) TO '{name}'")
+    return Path(name)
+
+
+def test_read_graph_has_the_keywords_and_defaults_of_the_flags():
+    parameters = inspect.signature(read_graph).parameters
+    defaults = {name: parameter.default for name, parameter in parameters.items()} | {"edges": None}
+    assert defaults == {spec.name: spec.default for spec in fields(Options)}
+
+
+def test_parquet_ids_join_with_text_ids_and_its_lists_are_read():
+    long = 145647315578475123
+    data = read(
+        parquet("e.parquet", f"SELECT 7 AS source, {long} AS target, 0.5 AS weight"),
+        features=parquet("f.parquet", f"FROM (VALUES ('{long}', [1.5::FLOAT]), ('7', [2.5]))"),
+        labels=parquet("l.parquet", f"FROM (VALUES (7, ['x', 'y']), ({long}, NULL)) t(id, y)"),
+    )
+    assert weights_of(data) == {("7", str(long)): 0.5, (str(long), "7"): 0.5}
+    assert features_of(data) == {"7": [2.5], str(long): [1.5]}
+    assert labels_of(data) == {"7": {"x", "y"}}
+
+
+def test_data_frames_read_as_files_do(pd):
+    edges = pd.DataFrame({"s": ["x", "a", "b", "c"], "t": ["x", "b", "c", "a"]}).iloc[[3, 1, 2]]
+    features = pd.DataFrame(np.float16([[3], [1], [2]]), index=["c", "a", "b"]).assign(old=True)
+    labels = pd.Series(["red", None, "blue"], index=["b", "c", "a"], dtype="category")
+    data = read(edges, features=features, labels=labels, directed=True)
+    assert set(edges_of(data)) == TRIANGLE_EDGES
+    assert features_of(data) == {"a": [1, 1], "b": [2, 1], "c": [3, 1]}
+    assert labels_of(data) == {"a": "blue", "b": "red"}
+
+
+def test_one_frame_may_hold_features_and_labels(pd):
+    nodes = pd.DataFrame({"id": [2.0, 1.0], "f": [20, 10], "y": [np.nan, 3.0]})
+    data = read(pd.DataFrame([[1, 2]]), features=nodes, labels=nodes, label_column="y")
+    assert (features_of(data), labels_of(data)) == ({"1": [10], "2": [20]}, {"1": "3"})
+
+
+@pytest.mark.parametrize(
+    "cell, message", [(np.nan, "row 2.*needs an id"), (2.0**60, "row 2.*rounded number")]
+)
+def test_a_frames_missing_or_rounded_id_is_refused(pd, cell, message):
+    with pytest.raises(ValueError, match=f"the edges DataFrame, {message}"):
+        read(pd.DataFrame({"s": [1, cell], "t": [2, 1]}))
+
+
+def test_a_pandas_index_in_parquet_is_ids_or_else_left_out(pd):
+    pytest.importorskip("pyarrow")
+    pd.DataFrame({"f": [3, 1, 2]}, index=["c", "a", "b"]).to_parquet("named.parquet")
+    pd.DataFrame({"who": ["c", "a", "b"], "f": [3, 1, 2]}, index=[9, 2, 4]).to_parquet(
+        "cut.parquet"
+    )
+    for name in ("named.parquet", "cut.parquet"):
+        assert features_of(read(features=Path(name))) == {"a": [1], "b": [2], "c": [3]}
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_npy_edges_may_lie_either_way_and_npy_labels_go_by_row(transposed):
+    edge_index = np.array([[0, 1, 3, 3], [1, 2, 0, 2]], np.int32)
+    np.save("e.npy", edge_index.T if transposed else edge_index)
+    np.save("y.npy", np.array([5, -1, 0, 5]))
+    data = read(Path("e.npy"), features=torch.eye(4), labels=Path("y.npy"), directed=True)
+    assert data.edge_index.tolist() == edge_index.tolist()
+    assert (data.y.tolist(), data.class_names) == ([1, -1, 0, 1], ["0", "5"])
+
+
+def test_a_matrix_of_labels_is_multi_label():
+    y = np.array([[1, 0], [-1, -1], [1, 1]])
+    assert read("0,1\n1,2\n", labels=y).y.tolist() == y.tolist()
+    with pytest.raises(ValueError, match=r"row 3.*holds 0 or 1"):
+        read("0,1\n1,2\n", labels=np.array([[1, 0], [0, 0], [2, 1]]))
+
+
+@pytest.mark.skipif(os.name != "posix", reason="Windows forbids some of these names")
+@pytest.mark.parametrize("stem", ["e[1]", "e*", "e?", 'it\'s "e"', "year=2024/数据 (1)", "a\\b"])
+def test_a_file_name_is_only_a_name(stem):
+    for decoy in ("e1.csv", "e1.parquet"):
+        saved(decoy, "source,target\nx,y\n")
+    packed = parquet("t.parquet", "FROM (VALUES ('a', 'b'), ('b', 'c'), ('c', 'a'))").read_bytes()
+    for name, content in ((f"{stem}.csv", TRIANGLE), (f"{stem}.parquet", packed)):
+        assert set(edges_of(read(saved(name, content), directed=True))) == TRIANGLE_EDGES
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_pipe_is_read_whole():
+    os.mkfifo("pipe")
+    threading.Thread(target=saved, args=("pipe", TRIANGLE), daemon=True).start()
+    assert set(edges_of(read(Path("pipe"), directed=True))) == TRIANGLE_EDGES
+
+
+def test_duckdb_sees_no_other_folder_and_installs_nothing(tmp_path):
+    outside = saved(tmp_path / "outside.csv", TRIANGLE)
+    with database() as db:
+        for name in ("autoinstall_known_extensions", "autoload_known_extensions"):
+            assert db.rows("SELECT current_setting(?)", name) == [(False,)]
+        with pytest.raises(duckdb.PermissionException):
+            db.rows("FROM read_csv(?)", str(outside))
+    assert not db.folder.exists()
+
+
+def test_a_url_is_refused():
+    with pytest.raises(ValueError, match="only local files"):
+        read_graph(f"file://{saved('edges.csv', TRIANGLE).resolve()}")
+
+
+@pytest.mark.parametrize(
+    "name, message",
+    [
+        ("e.parquet", r"Cannot read e\.parquet"),
+        ("e.npy", r"e\.npy is not a whole"),
+        ("e.xlsx", "save it as CSV or Parquet"),
+        ("e.json", r"e\.json is not valid JSON"),
+    ],
+)
+def test_a_file_that_is_not_what_its_name_says_is_refused(name, message):
+    with pytest.raises(ValueError, match=message) as error:
+        read(saved(name, TRIANGLE))
+    assert "pyg-sage-" not in str(error.value)
+
+
+def test_a_missing_file_and_an_object_that_is_no_table_are_named():
+    with pytest.raises(FileNotFoundError, match=r"nowhere\.csv"):
+        read_graph("nowhere.csv")
+    with pytest.raises(TypeError, match="`edges` must be a path, a data frame or an array"):
+        read_graph([("a", "b")])

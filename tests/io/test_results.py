@@ -1,0 +1,101 @@
+import csv
+import gzip
+from pathlib import Path
+
+import duckdb
+import numpy as np
+import pytest
+import torch
+
+from pyg_sage_ext.io.ids import read_nodes
+from pyg_sage_ext.io.results import result_files, write_embeddings, write_predictions
+from tests.io.files import features_of, read, saved
+
+IDS = ["007", "145647315578475123", 'Lee, "Ann"', "# 1", "北京"]
+EDGES = 'source,target\n007,145647315578475123\n"Lee, ""Ann""","# 1"\n北京,007\n'
+PROBABILITIES = torch.tensor([[0.25, 0.75], [0.875, 0.625], [0.125, 0.25]])
+
+
+def rows_of(path):
+    if path.endswith(".parquet"):
+        with duckdb.connect() as connection:
+            return connection.execute(f"FROM '{path}'").fetchall()
+    with (gzip.open if path.endswith(".gz") else open)(path, "rt", encoding="utf-8") as file:
+        return list(csv.reader(file, delimiter="\t" if ".tsv" in path else ","))
+
+
+@pytest.mark.parametrize("name", ["p.csv", "p.tsv", "p.csv.gz"])
+def test_predictions_are_id_label_probability(name):
+    write_predictions(name, IDS[:3], PROBABILITIES, ["no", "yes"], multilabel=False)
+    assert rows_of(name) == [
+        ["id", "label", "probability"],
+        [IDS[0], "yes", "0.75"],
+        [IDS[1], "no", "0.875"],
+        [IDS[2], "yes", "0.25"],
+    ]
+
+
+def test_every_node_of_a_multi_label_prediction_has_a_row():
+    for name in ("p.csv", "p.parquet"):
+        write_predictions(name, range(3), PROBABILITIES, [4, 5], multilabel=True)
+    lines = ["0,5,0.75", "1,4,0.875", "1,5,0.625", "2,,"]
+    assert Path("p.csv").read_text().splitlines()[1:] == lines
+    rows = [("0", "5", 0.75), ("1", "4", 0.875), ("1", "5", 0.625), ("2", None, None)]
+    assert rows_of("p.parquet") == rows
+
+
+def test_a_formula_stays_text_in_csv_and_stays_as_typed_in_parquet():
+    ids = ["=1+1", "+49 30", "-2+3", "@bob", "-7", "a=b"]
+    for name in ("p.csv", "p.parquet"):
+        write_predictions(name, ids, torch.ones(6, 1), ["=A1"], multilabel=False)
+    safe = ["'=1+1", "'+49 30", "'-2+3", "'@bob", "-7", "a=b"]
+    assert [row[:2] for row in rows_of("p.csv")[1:]] == [[node, "'=A1"] for node in safe]
+    assert [row[:2] for row in rows_of("p.parquet")] == [(node, "=A1") for node in ids]
+
+
+@pytest.mark.parametrize("name", ["z.npy", "z.csv", "z.parquet"])
+def test_embeddings_read_back_exactly_as_features(name, monkeypatch):
+    monkeypatch.setattr("pyg_sage_ext.io.results._VALUES_AT_ONCE", 22)
+    z = torch.randn(5, 3)
+    write_embeddings(name, IDS, z)
+    ids = {"feature_ids": "z.ids.txt"} if name == "z.npy" else {}
+    data = read(EDGES, features=Path(name), **ids)
+    assert features_of(data) == dict(zip(IDS, z.tolist(), strict=True))
+
+
+def test_a_failed_write_leaves_the_earlier_files(monkeypatch):
+    write_embeddings("z.npy", ["a"], torch.ones(1, 2))
+
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("pyg_sage_ext.io.results._line", full)
+    with pytest.raises(OSError, match="No space"):
+        write_embeddings("z.npy", ["b"], torch.zeros(1, 2))
+    assert (np.load("z.npy").tolist(), Path("z.ids.txt").read_text()) == ([[1, 1]], "a\n")
+    assert sorted(path.name for path in Path().iterdir()) == ["z.ids.txt", "z.npy"]
+
+
+@pytest.mark.parametrize("name", ["p.xlsx", "p.npy", "p.parquet.gz"])
+def test_an_ending_that_names_no_format_is_refused(name):
+    with pytest.raises(ValueError, match="end its name in"):
+        result_files(name, embeddings=False)
+
+
+@pytest.mark.parametrize(
+    "name, text",
+    [
+        ("ids.txt", "Lee, Ann\r\n\r\nNew York\r\nLee, Ann\r\n"),
+        ("ids.txt", "\ufeffID\nLee, Ann\nNew York\nLee, Ann"),
+        ("ids.csv", 'n,id\n1,"Lee, Ann"\n2,New York\n3,"Lee, Ann"\n'),
+        ("ids.csv", 'id\n"Lee, Ann"\nNew York\n"Lee, Ann"\n'),
+    ],
+)
+def test_listed_nodes_keep_their_order_and_repeats(name, text):
+    data = read('source,target\n"Lee, Ann",New York\n')
+    assert read_nodes(saved(name, text), data).tolist() == [0, 1, 0]
+
+
+def test_a_listed_node_that_is_not_in_the_graph_is_named():
+    with pytest.raises(ValueError, match=r"ids\.txt, row 2: node 'z' is not in the graph"):
+        read_nodes(saved("ids.txt", "a\nz\n"), read())

@@ -1,0 +1,198 @@
+"""Text tables as people save them give the clean file's result, or a message with the cause."""
+
+import gzip
+
+import pytest
+
+from tests.io.files import TRIANGLE, TRIANGLE_EDGES, cases, edges_of, features_of, read, saved
+
+
+@cases(
+    {
+        "semicolons": TRIANGLE.replace(",", ";"),
+        "tabs": TRIANGLE.replace(",", "\t"),
+        "bars": TRIANGLE.replace(",", "|"),
+        "spaces": TRIANGLE.replace(",", " "),
+        "aligned": "  a    b\n  b\tc \n  c a\n",
+        "byte-order mark": "\ufeff" + TRIANGLE,
+        "byte-order mark, no header": "\ufeffa,b\nb,c\nc,a\n",
+        "CRLF": TRIANGLE.replace("\n", "\r\n"),
+        "CR": TRIANGLE.replace("\n", "\r"),
+        "mixed line ends": "source,target\r\na,b\nb,c\r\nc,a\n",
+        "no last line end": TRIANGLE.strip(),
+        "all quoted": '"source","target"\n"a","b"\n"b","c"\n"c","a"\n',
+        "padded": "source , target\na,\tb \n b, c\nc,\u00a0a\n",
+        "blank lines": "\n\nsource,target\n\na,b\n   \nb,c\n,\nc,a\n\n\n",
+        "comments": '# made, by, "me"\nsource,target\na,b\n# half, way, there, now\nb,c\nc,a\n#\n',
+        "title": "Friends\n\n" + TRIANGLE,
+        "title with commas": "Friends, May, 2024\n" + TRIANGLE.replace(",", ";"),
+        "title in a spreadsheet": "Friends,\n,\n" + TRIANGLE,
+        "title above words": "My three friends\na b\nb c\nc a\n",
+        "title, no header": "Friends\na,b\nb,c\nc,a\n",
+        "metadata": "Exported,2024-05-01\nSource,CRM\n" + TRIANGLE,
+        "sep line": "sep=;\n" + TRIANGLE.replace(",", ";"),
+        "no header": "a,b\nb,c\nc,a\n",
+        "other case": TRIANGLE.replace("source,target", "SOURCE,Target"),
+        "other order": "target,source\nb,a\nc,b\na,c\n",
+        "trailing separator": TRIANGLE.replace("\n", ",\n"),
+        "trailing separator, no header": "a,b,\nb,c,\nc,a,\n",
+        "pandas index": ",source,target\n0,a,b\n1,b,c\n2,c,a\n",
+        "pandas defaults": ",0,1\n0,a,b\n1,b,c\n2,c,a\n",
+        "edge ids": "id,who,whom\n1,a,b\n2,b,c\n3,c,a\n",
+        "joined files": "\ufeffsource,target\na,b\n\ufeffsource,target\nb,c\nc,a\n",
+        "text in another column": 'source,target,note\na,b,"x, y"\nb,c,"1\n# 2"\nc,a,5" disc\n',
+        "NetworkX": "a b {}\nb c {}\nc a {}\n",
+    }
+)
+def test_a_saved_edge_list_reads_as_the_clean_one(text):
+    data = read(text, directed=True)
+    assert set(edges_of(data)) == TRIANGLE_EDGES
+    assert data.node_ids == ["a", "b", "c"]
+    assert data.edge_weight is None
+
+
+@cases(
+    {
+        "SNAP": "# Directed graph: a.txt\n# Nodes: 3\n# FromNodeId\tToNodeId\n1\t2\n2\t3\n3\t1\n",
+        "KONECT": "% asym unweighted\n% 3 3 3\n1 2 \n2 3 \n3 1 \n",
+        "comments without a space": "#Nodes: 3\n#Edges: 3\n1 2\n2 3\n3 1\n",
+        "header in a comment": "#target,source\n2,1\n3,2\n1,3\n",
+        "unusual names": "paper,cites\n1,2\n2,3\n3,1\n",
+    }
+)
+def test_a_published_edge_list_reads_as_the_clean_one(text):
+    assert edges_of(read(text, directed=True)) == [("1", "2"), ("2", "3"), ("3", "1")]
+
+
+@cases(
+    {
+        "leading zeros and long numbers": ("007,145647315578475123\n", "007 145647315578475123"),
+        "hash inside": ("source,target\nC#,F#\n", "C# F#"),
+        "hashtags": ("#ai,#ml\n#ml,#nlp\n", "#ai #ml #nlp"),
+        "hashtag among names": ("#ai,bob\nbob,eve\neve,zoe\n", "#ai bob eve zoe"),
+        "apostrophes": ("source,target\n'tis,b\nc',d\n", "'tis b c' d"),
+        "missing-value words": ("source,target\nNA,null\nNone,true\n", "NA None null true"),
+        "dates": ("source,target\n2024-1-2,01/02/03\n", "01/02/03 2024-1-2"),
+        "column names": ("source,water\nwater,id\nid,source\n", "id source water"),
+        "other scripts": ("source,target\n北京,Zoë\n", "Zoë 北京"),
+    }
+)
+def test_ids_come_back_as_typed(text, expected):
+    data = read(text)
+    assert data.node_ids == expected.split()
+    assert data.summary["edges"] == text.count("\n") - text.startswith("source,target")
+
+
+def test_quotes_protect_delimiters():
+    assert read('source,target\n"Lee, Ann","a ""b"""\n').node_ids == ["Lee, Ann", 'a "b"']
+    assert read('"from" "to"\n"New  York"  "Rome"\n').node_ids == ["New  York", "Rome"]
+
+
+@cases(
+    {
+        "short row": ("source,target\na,b\n\nc\nb,c\n", "edges.csv, row 4: it has 1 cell"),
+        "long rows": ("source,target\na,b\nb,c,1\nc,a,2\na,c,3\n", "row 3: it has 3 cells"),
+        "long row far down": (TRIANGLE + "a,b\n" * 300 + "a,b,c,d,e\n", "Line: 305"),
+        "missing id": ("a,\nb,c\nc,a\n", "row 1: column 2 holds nothing"),
+        "unclosed quote": ('source,target\na,b\n"b,c\nc,a\n', "row 3: a quote opens|Line: 3"),
+        "stray quotes": ('source,target\n"a,b\nb",c\n', "row 2.*several lines"),
+        "changing delimiter": (TRIANGLE + "a,c\nb;a\n", "row 6: it has 1 cell"),
+        "first row of another kind": ("1;2\n2,3\n3,1\n1,4\n", "row 1: it has 1 cell"),
+        "rounded id": ("1,2\n1.45647E+17,2\n", "row 2.*rounded number"),
+        "spreadsheet error": ("1,2\n2,3\n#REF!,2\n", "row 3.*holds #REF!"),
+        "comment or node": ("a,#\n# ,a\na,b\n", "row 2: this may be a comment"),
+        "header or edge": ("ann,bob\nc,d\nd,e\n", "row 1: 'ann', 'bob' may be column names"),
+        "one column": ("a\nb\n", "edges.csv has one column"),
+        "empty": ("\n# nothing\n", "edges.csv has no rows"),
+        "header only": ("source,target\n", "edges.csv has no rows of data"),
+        "Latin-1": ("source,target\nZoë,b\n".encode("latin-1"), "edges.csv is not UTF-8"),
+        "UTF-16": (TRIANGLE.encode("utf-16"), "edges.csv is not UTF-8"),
+        "UTF-16 without a mark": (TRIANGLE.encode("utf-16-le"), "edges.csv is not UTF-8"),
+    }
+)
+def test_a_malformed_or_ambiguous_file_is_refused_with_its_cause(text, expected):
+    with pytest.raises(ValueError, match=expected):
+        read(text)
+
+
+def test_header_option_or_another_file_settles_an_ambiguous_first_row():
+    text = "ann,bob\nc,d\n"
+    assert read(text, header=True).node_ids == ["c", "d"]
+    assert read(text, header=False).node_ids == ["ann", "bob", "c", "d"]
+    assert read(text, source_column="ann").node_ids == ["c", "d"]
+    assert read(text, features="id,f\nc,1\nd,2\n").summary["edges"] == 1
+    assert read(text, labels="id,label\nann,x\n").summary["edges"] == 2
+
+
+@cases(
+    {
+        "commented-out row": ("1,2\n#2,3\n3,1\n4,1\n", "took row 2 for a comment"),
+        "stray word": ("1,2\n2,3\n3,NA\n", "all ids but 1 are numbers. Is 'NA' a node"),
+        "other case": (TRIANGLE + "A,b\n", "'A' and 'a' are two nodes"),
+        "other number form": ("1,2\n2,1.0\n", "'1' and '1.0' are two nodes"),
+    }
+)
+def test_a_likely_slip_is_read_as_it_stands_with_a_warning(text, expected):
+    read(text, warns=expected)
+
+
+def test_skipped_rows_are_in_the_summary():
+    notes = read("Friends\n# May\n" + TRIANGLE + "source,target\n").summary["notes"]
+    assert notes[:3] == [
+        "edges.csv: skipped 1 title row: 'Friends'",
+        "edges.csv: skipped 1 comment, such as '# May'",
+        "edges.csv: skipped 1 repeated header",
+    ]
+
+
+def test_no_row_is_lost_or_miscounted_between_chunks(monkeypatch):
+    monkeypatch.setattr("pyg_sage_ext.io.text._CHUNK", 50)
+    text = "".join(f"{i}  {i + 1}\n\n# note {i}\n" for i in range(100))
+    assert edges_of(read(text, directed=True)) == [(str(i), str(i + 1)) for i in range(100)]
+    with pytest.raises(ValueError, match="row 301"):
+        read(text + "7\n")
+
+
+def test_gzip_is_unpacked_and_a_cut_one_refused():
+    packed = gzip.compress(TRIANGLE.encode())
+    assert set(edges_of(read(saved("e.CSV.GZ", packed), directed=True))) == TRIANGLE_EDGES
+    with pytest.raises(ValueError, match=r"e\.csv\.gz is cut short"):
+        read(saved("e.csv.gz", packed[:-9]))
+
+
+@cases(
+    {
+        "clean": "id,p,q\na,1.5,-2\nb,0.25,1000\nc,3,0\n",
+        "decimal commas": "id;p;q\na;1,5;-2\nb;0,25;1000\nc;3;0\n",
+        "decimal commas, no header": "a;1,5;-2,0\nb;0,25;1000,0\nc;3,0;0,0\n",
+        "decimal commas and tabs": "a\t1,5\t-2,0\nb\t0,25\t1000,0\nc\t3,0\t0,0\n",
+        "quoted decimal commas": 'id,p,q\na,"1,5",-2\nb,"0,25",1000\nc,3,0\n',
+        "semicolons and points": "id;p;q\na;1.5;-2\nb;0.25;1000\nc;3;0\n",
+        "thousands commas": 'id,p,q\na,1.5,-2\nb,0.25,"1,000.00"\nc,3,0\n',
+        "thousands points": "id;p;q\na;1,5;-2\nb;0,25;1.000,0\nc;3;0\n",
+        "thousands spaces": "id;p;q\na;1,5;-2\nb;0,25;1\u00a0000\nc;3;0\n",
+        "other spellings": "id,p,q\na,+1.50,\u22122\nb,.25,1E3\nc,3.,FALSE\n",
+    }
+)
+def test_numbers_read_alike_however_they_are_spelt(text):
+    assert features_of(read(features=text)) == {"a": [1.5, -2], "b": [0.25, 1000], "c": [3, 0]}
+
+
+@pytest.mark.parametrize("cell", ["NaN", "inf", "1e39", "n/a", "12 kg", "(3)", "1.2.3", ""])
+def test_a_cell_that_is_no_finite_number_is_named(cell):
+    with pytest.raises(ValueError, match=r"features\.csv, row 3: column 'q' .* finite number"):
+        read(features=f"id,p,q\na,1,2\nb,3,{cell}\nc,5,6\n")
+
+
+@pytest.mark.parametrize("cell, point, comma", [("1,234", 1234, 1.234), ("1.234", 1.234, 1234)])
+def test_a_mark_that_may_separate_thousands_needs_the_decimal_option(cell, point, comma):
+    text = f"id;p\na;{cell}\nb;2\nc;3\n"
+    with pytest.raises(ValueError, match=r"row 2.*thousands separator.*`decimal`"):
+        read(features=text)
+    assert read(features=text, decimal=".").x[0].item() == pytest.approx(point)
+    assert read(features=text, decimal=",").x[0].item() == pytest.approx(comma)
+
+
+def test_two_decimal_marks_in_one_file_are_refused():
+    with pytest.raises(ValueError, match=r"'1.5' \(row 2\).*'2,5' \(row 3\)"):
+        read(features="id;p\na;1.5\nb;2,5\nc;3\n")
