@@ -19,10 +19,6 @@ def accelerate(model: Model) -> Model:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"accelerate takes a torch.nn.Module, not a {type(model).__name__}.")
     layers: list[Any] = [m for m in model.modules() if type(m) is torch_geometric.nn.SAGEConv]
-    if any(hasattr(layer, "act") for layer in layers):
-        raise ValueError(
-            "A SAGEConv has its own attribute 'act', which ours would apply. Rename it."
-        )
     for layer in layers:
         change_class(layer, SAGEConv)
         layer._set_options(None)

@@ -98,7 +98,7 @@ class FusedSteps:
             if target is not None:
                 own = self.lin_r(target.to_dense())
                 out = torch.cat([own, out], dim=-1) if self._halves else out + own
-            out = out if self.act is None else self.act(out)
+            out = out if self._act is None else self._act(out)
             return epilogue(epilogue(out, False, self.normalize, 0.0), relu, False, dropout)
         terms = []
         if not early:
@@ -112,9 +112,9 @@ class FusedSteps:
     def _output(
         self, terms: list[tuple[Tensor, Tensor]], addend: Tensor | None, relu: bool, dropout: float
     ) -> Tensor:
-        bias, own_relu = self.lin_l.bias, is_plain(self.act, torch.nn.ReLU)
-        if self.act is not None and not own_relu:
-            out = epilogue(self.act(dense(terms, bias, addend)), False, self.normalize, 0.0)
+        bias, own_relu = self.lin_l.bias, is_plain(self._act, torch.nn.ReLU)
+        if self._act is not None and not own_relu:
+            out = epilogue(self._act(dense(terms, bias, addend)), False, self.normalize, 0.0)
         else:  # a ReLU commutes with the norm only if the layer's own came before it
             if not (relu and self.normalize and not own_relu):
                 return dense(terms, bias, addend, relu or own_relu, self.normalize, dropout)

@@ -59,7 +59,8 @@ class Layer(FusedSteps, WatchedPassing):
         self.reset_parameters()
 
     def _set_options(self, act: Activation) -> None:
-        self.act = None if act is None else activation_resolver(act)
+        # Private names, because subclasses written for PyG's layer have an `act` of their own.
+        self._act = None if act is None else activation_resolver(act)
         self._halves = False  # the authors' code joins the two terms instead of adding them
 
     def reset_parameters(self) -> None:
@@ -96,8 +97,8 @@ class Layer(FusedSteps, WatchedPassing):
             if self.root_weight and target is not None:
                 own = self.lin_r(target)
                 out = torch.cat([own, out], dim=-1) if self._halves else out + own
-        if self.act is not None:
-            out = self.act(out)
+        if self._act is not None:
+            out = self._act(out)
         return F.normalize(out, p=2.0, dim=-1) if self.normalize else out
 
     def _fuses(self, source: Any) -> bool:

@@ -65,7 +65,7 @@ class GraphSAGE(torch_geometric.nn.GraphSAGE):
         self.act: Any
         if recipe == "paper":
             for conv in self.convs:
-                conv.act = copy.deepcopy(self.act)
+                conv._act = copy.deepcopy(self.act)
             self.act = None
         if recipe == "authors" and out_channels is not None:
             self.out_channels = out_channels
@@ -77,7 +77,7 @@ class GraphSAGE(torch_geometric.nn.GraphSAGE):
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
-        if self.classifier is not None:
+        if self.recipe != "pyg" and self.classifier is not None:
             self.classifier.reset_parameters()  # type: ignore[operator]
 
     def forward(
@@ -134,13 +134,17 @@ class GraphSAGE(torch_geometric.nn.GraphSAGE):
             x = self.jk(outs)
         if hasattr(self, "lin"):
             x = self.lin(x)
-        x = self._embedding(x)
-        if self.classifier is not None:
-            x = self.classifier(x)
-        return x
+        return self._classified(self._embedding(x))
 
     def _embedding(self, x: Tensor) -> Tensor:
         return F.normalize(x, dim=-1) if self.recipe == "authors" else x
+
+    def _classified(self, x: Tensor) -> Tensor:
+        # With PyG's recipe, a `classifier` belongs to a subclass, which applies it itself.
+        if self.classifier is not None:  # noqa: SIM102
+            if self.recipe != "pyg":
+                x = self.classifier(x)
+        return x
 
     def forward_batch(self, batch: Data, x: Optional[Tensor] = None) -> Tensor:
         """The outputs of a sampled batch's seeds, computing only the rows that lead to them.
@@ -187,7 +191,7 @@ class GraphSAGE(torch_geometric.nn.GraphSAGE):
         if edge_weight is not None:
             raise ValueError("edge_weight needs a plain loader with num_neighbors=[-1].")
         out = super().inference(loader, device, embedding_device, progress_bar, cache)
-        if self.classifier is None:
-            return self._embedding(out)
+        if self.recipe == "pyg":
+            return out
         with torch.no_grad():
-            return self.classifier(self._embedding(out.to(device))).to(embedding_device)
+            return self._classified(self._embedding(out.to(device))).to(embedding_device)

@@ -44,4 +44,5 @@ class SAGEConv(Layer, torch_geometric.nn.SAGEConv):
         )
         self._set_options(act)
 
+    reset_parameters = torch_geometric.nn.SAGEConv.reset_parameters
     __repr__ = torch_geometric.nn.SAGEConv.__repr__
