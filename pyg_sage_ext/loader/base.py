@@ -57,7 +57,10 @@ def _fanouts(value: Any) -> Any:
     return {k: list(v) for k, v in values.items()} if isinstance(values, dict) else list(values)
 
 
-class Loader(DataLoader):
+_Base: Any = DataLoader  # the type checker cannot see PyG's classes between it and ours
+
+
+class Loader(_Base):
     """Goes before one of PyG's loaders among a class's bases."""
 
     _SAMPLER: str  # the attribute in which that loader keeps its sampler
@@ -69,7 +72,7 @@ class Loader(DataLoader):
     def _set_up(self, fetch_features: bool, filter_per_worker: bool | None) -> None:
         """Call after PyG's constructor, with the user's own `filter_per_worker`."""
         self._features = Features(self.data, fetch_features)
-        self.__dict__["dataset"] = Positions(len(self.dataset))  # type: ignore[arg-type]
+        self.__dict__["dataset"] = Positions(len(self.dataset))
         self._tickets: Tickets | None = None
         if filter_per_worker is None and self._would_copy_features():
             self.filter_per_worker = False
@@ -95,15 +98,15 @@ class Loader(DataLoader):
         self._index_sampler.begin()
         return iterator
 
-    def _get_iterator(self) -> Iterator[Any]:  # type: ignore[override]
+    def _get_iterator(self) -> Iterator[Any]:
         if self.filter_per_worker or not self._would_copy_features():
             return super()._get_iterator()
         light = copy.copy(self)
-        vars(light).update(data=None, _features=None, transform=None)
-        vars(light).update(collate_fn=MethodType(type(self).collate_fn, light))
-        return DataLoaderIterator(DataLoader._get_iterator(light), self.filter_fn)  # type: ignore[attr-defined]
+        light.__dict__.update(data=None, _features=None, transform=None)
+        light.__dict__.update(collate_fn=MethodType(type(self).collate_fn, light))
+        return DataLoaderIterator(_Base._get_iterator(light), self.filter_fn)
 
-    def collate_fn(self, index: Any) -> Any:  # type: ignore[override]
+    def collate_fn(self, index: Any) -> Any:
         """Sample around the inputs at the positions `index`."""
         indices, key = index if isinstance(index, Ticket) else (index, new_key(self.generator))
         with keyed(key):
@@ -123,11 +126,11 @@ class Loader(DataLoader):
 
         # PyG's own filter fills in the fields, on a stand-in that leaves the rest to us.
         plain = object.__new__(type(self))
-        vars(plain).update(vars(self), transform=None, transform_sampler_output=None)
-        vars(plain)[self._SAMPLER] = SimpleNamespace(edge_permutation=permutation)
+        plain.__dict__.update(vars(self), transform=None, transform_sampler_output=None)
+        plain.__dict__[self._SAMPLER] = SimpleNamespace(edge_permutation=permutation)
         plain.data = self._features.hidden(self.data, sizes)
         batch = super(Loader, plain).filter_fn(out)  # type: ignore[misc]
-        self._features.restore(batch, self.data, by_type(out.node), sizes)
+        self._features.restore(batch, self.data, by_type(out.node))
 
         if isinstance(out, SamplerOutput) and hasattr(sampler, "num_neighbors"):
             blocks = _blocks(out, batch) if getattr(sampler, "_resample", False) else None

@@ -25,6 +25,17 @@ def find_spans(rowptr: NDArray, targets: NDArray, start: NDArray, degree: NDArra
 
 
 @serial
+def count_draws(degree: NDArray, fanout: int, replace: bool, count: NDArray) -> tuple[int, int]:
+    """Fill `count`. Returns its sum and the greatest degree."""
+    total = longest = 0
+    for i in range(len(degree)):
+        size = degree[i]
+        count[i] = fanout if size > 0 and (replace or 0 <= fanout < size) else size
+        total, longest = total + count[i], max(longest, size)
+    return total, longest
+
+
+@serial
 def draw_uniform(
     start: NDArray,
     degree: NDArray,
@@ -32,12 +43,14 @@ def draw_uniform(
     first: int,
     key: np.uint64,
     replace: bool,
+    col: NDArray,
     taken: NDArray,
-    position: NDArray,
+    source: NDArray,
     target: NDArray,
+    position: NDArray,
 ) -> None:
-    """Fill `position` and `target`. `taken` holds one False per edge of the longest row."""
-    end = 0
+    """Fill `source`, `target` and `position`. `taken` is all False, and as long as any row."""
+    end = fetched = 0
     for i in range(len(start)):
         base, size, wanted = start[i], degree[i], count[i]
         begin, end = end, end + wanted
@@ -58,8 +71,14 @@ def draw_uniform(
                 position[np.uint64(begin + j)] = base + offset
             for e in range(begin, end):
                 taken[np.uint64(position[np.uint64(e)] - base)] = False
+        # A source is requested now and read some rows later: drawing hides the wait for memory.
         for e in range(begin, end):
             target[np.uint64(e)] = first + i
+            prefetch(col, position[np.uint64(e)])
+        ready = end if i == len(start) - 1 else end - AHEAD
+        while fetched < ready:
+            source[np.uint64(fetched)] = col[np.uint64(position[np.uint64(fetched)])]
+            fetched += 1
 
 
 @inline
@@ -78,8 +97,8 @@ def draw_weighted(
     replace: bool,
     weight: NDArray,
     tree: NDArray,
-    position: NDArray,
     target: NDArray,
+    position: NDArray,
 ) -> None:
     """As `draw_uniform`, each draw in proportion to the weights that are left.
 

@@ -4,6 +4,7 @@ Every mode runs here. A homogeneous graph has one node type and one relation, bo
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch_geometric.sampler import HeteroSamplerOutput
 
-from pyg_sage_ext.loader.draws import draw_uniform, draw_weighted, drop_later, gather
+from pyg_sage_ext.loader.draws import count_draws, draw_uniform, draw_weighted, drop_later, gather
 from pyg_sage_ext.loader.graph import Graph
 from pyg_sage_ext.loader.keys import derive
 from pyg_sage_ext.loader.limits import check_batch
@@ -101,7 +102,7 @@ def expand(
         edge={name: torch.from_numpy(edges[name].position) for name in edges},
     )
     if not plan.induced:  # induced edges belong to no hop
-        out.num_sampled_nodes = {kind: np.diff(ends[kind]).tolist() for kind in rows}
+        out.num_sampled_nodes = {kind: [b - a for a, b in pairwise(ends[kind])] for kind in rows}
         out.num_sampled_edges = {name: edges[name].per_hop for name in edges}
     if plan.disjoint:
         out.batch = {kind: torch.from_numpy(rows[kind].subgraph) for kind in rows}
@@ -131,16 +132,14 @@ def _draw(
 ) -> tuple[NDArray, NDArray]:
     """Add one hop to `edges`. Returns its sources, still as node ids, and its target rows."""
     replace = replace and fanout > 0
-    if replace:
-        count = (degree > 0) * fanout
-    else:
-        count = degree if fanout < 0 else np.minimum(degree, fanout)
-    source, target, position = edges.add_hop(int(count.sum()))
+    count = np.empty_like(degree)
+    total, longest = count_draws(degree, fanout, replace, count)
+    source, target, position = edges.add_hop(total)
     draw = (start, degree, count, first, np.uint64(key), replace)
-    longest = int(degree.max())
+    col = relation.col.numpy()
     if relation.weight is None:
-        draw_uniform(*draw, np.zeros(longest, np.bool_), position, target)
+        draw_uniform(*draw, col, np.zeros(longest, np.bool_), source, target, position)
     else:
-        draw_weighted(*draw, relation.weight.numpy(), np.empty(2 * longest), position, target)
-    gather(relation.col.numpy(), position, source)
+        draw_weighted(*draw, relation.weight.numpy(), np.empty(2 * longest), target, position)
+        gather(col, position, source)
     return source, target

@@ -11,6 +11,8 @@ from torch_geometric.data import Data, HeteroData
 
 from pyg_sage_ext.ops.features import is_sparse, take_rows, to_csr
 
+_HIDDEN = object()
+
 
 def node_stores(data: Any) -> Iterator[tuple[Any, Any]]:
     """Each node type with its attributes. A pair of stores has none in memory."""
@@ -36,53 +38,62 @@ class Features:
     """
 
     def __init__(self, data: Any, fetch: bool) -> None:
-        self.fetch = fetch
+        self._fetch = fetch
         self._csr: dict[Any, tuple[Tensor, Tensor]] = {}
         for kind, store in node_stores(data):
-            if self._takes(store.get("x")) and fetch:
-                self._readable(kind, store["x"])  # once, not in each worker of each epoch
-
-    def _takes(self, x: Any) -> bool:
-        if x is None or not self.fetch:
-            return x is not None
-        # In a worker, PyG writes dense rows straight into shared memory.
-        return type(x) is Tensor and (is_sparse(x) or torch.utils.data.get_worker_info() is None)
-
-    def _readable(self, kind: Any, x: Tensor) -> Tensor:
-        if not is_sparse(x):
-            return x
-        if kind not in self._csr or self._csr[kind][0] is not x:
-            self._csr[kind] = x, to_csr(x)
-        return self._csr[kind][1]
+            if fetch and _is_sparse(store.get("x")):
+                self._as_csr(kind, store["x"])  # once, not in each worker of each epoch
 
     def hidden(self, data: Any, num_nodes: dict[Any, int]) -> Any:
         """`data` as PyG's filter should see it."""
         if isinstance(data, tuple | list):
-            return data if self.fetch else (_WithoutX(data[0]), data[1])
+            return data if self._fetch else (_WithoutX(data[0]), data[1])
         data = copy.copy(data)
         for kind, store in node_stores(data):
-            if self._takes(store.get("x")):
-                store["x"] = ...  # keeps its place among the attributes
             if "num_nodes" not in store:  # which PyG might count from all edges, for each batch
                 store["num_nodes"] = num_nodes[kind]
+            if "x" in store and (not self._fetch or _ours_to_fetch(data, store)):
+                store["x"] = _HIDDEN  # keeps its place among the attributes
         return data
 
-    def restore(self, batch: Any, data: Any, nodes: dict[Any, Tensor], sizes: dict) -> None:
-        """Undo `hidden` on the batch, whose rows are `nodes` of a graph of `sizes` nodes."""
+    def restore(self, batch: Any, data: Any, nodes: dict[Any, Tensor]) -> None:
+        """Undo `hidden` on the batch, whose rows are `nodes`."""
         stores = dict(node_stores(batch))
         for kind, whole in node_stores(data):
-            store, x = stores[kind], whole.get("x")
+            store = stores[kind]
             if "num_nodes" not in whole:
                 del store["num_nodes"]
-            if store.get("x") is not ...:
-                continue
-            if not self.fetch:
-                del store["x"]
-            elif x.shape[:1] != (sizes[kind],):
-                store["x"] = x  # not one row per node, so PyG passes it on whole
-            else:
-                rows = take_rows(self._readable(kind, x), nodes[kind].to(x.device, torch.int64))
-                store["x"] = rows if rows.layout == x.layout else rows.to_sparse(layout=x.layout)
+            if store.get("x") is _HIDDEN:
+                store["x"] = self._rows(kind, whole["x"], nodes[kind]) if self._fetch else None
+
+    def _rows(self, kind: Any, x: Any, nodes: Tensor) -> Tensor:
+        if isinstance(x, np.ndarray):  # np.take would first copy all of a strided array
+            return torch.from_numpy(np.ascontiguousarray(x[nodes.cpu().numpy()]))
+        nodes = nodes.to(x.device, torch.int64)
+        if not is_sparse(x):
+            return take_rows(x, nodes)
+        rows = take_rows(self._as_csr(kind, x), nodes)
+        return rows if rows.layout == x.layout else rows.to_sparse(layout=x.layout)
+
+    def _as_csr(self, kind: Any, x: Tensor) -> Tensor:
+        if kind not in self._csr or self._csr[kind][0] is not x:
+            self._csr[kind] = x, to_csr(x)
+        return self._csr[kind][1]
+
+
+def _is_sparse(x: Any) -> bool:
+    return isinstance(x, Tensor) and is_sparse(x)
+
+
+def _ours_to_fetch(data: Any, store: Any) -> bool:
+    x = store["x"]
+    # In a worker, PyG writes a dense tensor's rows straight into shared memory.
+    dense = type(x) is Tensor and torch.utils.data.get_worker_info() is None
+    return (
+        (dense or _is_sparse(x) or isinstance(x, np.ndarray))
+        and x.shape[:1] == (store["num_nodes"],)
+        and data.__cat_dim__("x", x, store) == 0
+    )
 
 
 class _WithoutX:

@@ -9,11 +9,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch_geometric.data import Data, FeatureStore, GraphStore, HeteroData, remote_backend_utils
+from torch_geometric.data.graph_store import EdgeLayout
+from torch_geometric.index import ptr2index
 from torch_geometric.typing import SparseTensor
 
 from pyg_sage_ext.loader.limits import check_num_nodes, checked_times
 from pyg_sage_ext.loader.relation import Relation
-from pyg_sage_ext.ops.checks import check_edge_index
+from pyg_sage_ext.ops.checks import MAX_ROWS, check_edge_index
+from pyg_sage_ext.ops.features import check_compressed
+
+# Where a store holds several, the first one numbers the edges, as in PyG.
+_LAYOUTS = (EdgeLayout.CSC, EdgeLayout.COO, EdgeLayout.CSR)
 
 
 @dataclass
@@ -148,16 +154,25 @@ def _heterogeneous(data: HeteroData, time_attr: str | None, weight_attr: str | N
     )
 
 
-def _stored(features: FeatureStore, graph: GraphStore, time_attr: str | None) -> _Parts:
-    row, col, _ = graph.coo()
-    homogeneous = not isinstance(row, dict)
-    if homogeneous:
-        row, col = {None: row}, {None: col}
-    parts = _Parts({}, {k: check_edge_index(torch.stack([row[k], col[k]])) for k in row})
+def _stored_edges(graph: GraphStore, attr: Any) -> Tensor:
+    ends = [torch.as_tensor(part) for part in graph.get_edge_index(attr)]
+    if attr.layout != EdgeLayout.COO:
+        axis = int(attr.layout == EdgeLayout.CSC)
+        pointers, index = ends[axis], ends[1 - axis]
+        check_compressed(pointers, index, len(pointers) - 1, MAX_ROWS)
+        ends[axis] = ptr2index(pointers)
+    return check_edge_index(torch.stack(ends))
 
-    for edge_attr in graph.get_all_edge_attrs():
-        for kind, size in zip(ends(edge_attr.edge_type), edge_attr.size or (), strict=False):
+
+def _stored(features: FeatureStore, graph: GraphStore, time_attr: str | None) -> _Parts:
+    parts, edge_attrs = _Parts({}, {}), graph.get_all_edge_attrs()
+    for name in dict.fromkeys(attr.edge_type for attr in edge_attrs):
+        layouts = {attr.layout: attr for attr in edge_attrs if attr.edge_type == name}
+        attr = next(layouts[layout] for layout in _LAYOUTS if layout in layouts)
+        parts.edges[name] = _stored_edges(graph, attr)
+        for kind, size in zip(ends(name), attr.size or (), strict=False):
             parts.num_nodes[kind] = max(size, parts.num_nodes.get(kind) or 0)
+    homogeneous = None in parts.edges
 
     for attr in features.get_all_tensor_attrs():
         group = None if homogeneous else attr.group_name

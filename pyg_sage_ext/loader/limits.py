@@ -70,10 +70,14 @@ def checked_nodes(nodes: Tensor, size: int, what: str, node_type: str | None = N
         raise ValueError(f"Each {what} must be an integer node id, but they are {dtype}.")
     if nodes.dim() != 1:
         raise ValueError(f"The {what}s must have shape [n], but have shape {list(nodes.shape)}.")
-    nodes = nodes.detach().to("cpu", torch.int64).contiguous()
-    holder = "the graph" if node_type is None else f"the node type {node_type!r}"
-    check_range(f"The {what} at position {{}}", nodes, size, holder)
+    nodes = nodes.cpu().long().contiguous()
+    check_ids(f"The {what} at position {{}}", nodes, size, node_type)
     return nodes
+
+
+def check_ids(name: str, ids: Tensor, size: int, node_type: str | None) -> None:
+    """Refuse an id that no node has. Its place goes into the braces of `name`."""
+    check_range(name, ids, size, "the graph" if node_type is None else f"the type {node_type!r}")
 
 
 def _numbers(values: Any, size: int, name: str) -> Tensor:

@@ -63,11 +63,6 @@ class LinkNeighborLoader(Loader, pyg.LinkNeighborLoader):
         fetch_features: bool = True,
         **kwargs: Any,
     ) -> None:
-        if (edge_label_time is None) != (time_attr is None):
-            raise ValueError(
-                "Received conflicting 'edge_label_time' and 'time_attr' arguments: temporal "
-                "sampling needs both."
-            )
         if neg_sampling is not None and neg_sampling_ratio:
             raise ValueError("neg_sampling_ratio would replace neg_sampling. Give one of the two.")
         sampler = sampler_for(
@@ -83,17 +78,7 @@ class LinkNeighborLoader(Loader, pyg.LinkNeighborLoader):
             is_sorted=is_sorted,
             directed=directed,
         )
-        edge_type, links = get_edge_label_index(data, edge_label_index)
-        links = check_edge_index(links)
-        for name, values in ("edge_label", edge_label), ("edge_label_time", edge_label_time):
-            if values is not None and len(values) != links.size(1):
-                raise ValueError(
-                    f"{name} has {len(values)} entries, but there are {links.size(1)} links."
-                )
-        if isinstance(sampler, NeighborSampler):  # refuse a bad link now, not in some late batch
-            for kind, nodes in zip(ends(edge_type), links, strict=True):
-                seeds = sampler._checked_seeds({kind: nodes}, "link end")
-                sampler._seed_times(seeds, {kind: edge_label_time})
+        check_edge_index(get_edge_label_index(data, edge_label_index)[1])
         super().__init__(
             data,
             num_neighbors,
@@ -112,3 +97,13 @@ class LinkNeighborLoader(Loader, pyg.LinkNeighborLoader):
         self._set_up(fetch_features, filter_per_worker)
         if type(self.neg_sampling) is NegativeSampling:  # a subclass draws in its own way
             self.neg_sampling = KeyedNegatives(self.neg_sampling)
+
+        inputs = self.input_data  # refuse a bad link now, not in some late batch
+        for name, values in ("edge_label", inputs.label), ("edge_label_time", inputs.time):
+            if values is not None and len(values) != len(inputs.row):
+                raise ValueError(
+                    f"{name} has {len(values)} entries, but there are {len(inputs.row)} links."
+                )
+        if isinstance(sampler, NeighborSampler):
+            for kind, nodes in zip(ends(inputs.input_type), (inputs.row, inputs.col), strict=True):
+                sampler._check_inputs(kind, nodes, inputs.time, "link end")

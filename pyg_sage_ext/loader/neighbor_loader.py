@@ -61,11 +61,6 @@ class NeighborLoader(Loader, pyg.NeighborLoader):
         resample: bool = False,
         **kwargs: Any,
     ) -> None:
-        if input_time is not None and time_attr is None:
-            raise ValueError(
-                "Received conflicting 'input_time' and 'time_attr' arguments: times for the seeds "
-                "need times in the graph."
-            )
         sampler = sampler_for(
             data,
             neighbor_sampler,
@@ -103,8 +98,7 @@ class NeighborLoader(Loader, pyg.NeighborLoader):
         self._set_up(fetch_features, filter_per_worker)
         if isinstance(sampler, NeighborSampler):  # refuse a bad seed now, not in some late batch
             inputs = self.input_data
-            seeds = sampler._checked_seeds({inputs.input_type: inputs.node})
-            sampler._seed_times(seeds, {inputs.input_type: inputs.time})
+            sampler._check_inputs(inputs.input_type, inputs.node, inputs.time, "seed")
 
     def _batch(self, seeds: Tensor, key: int) -> Data:
         """The batch around any `seeds` of a homogeneous graph: a function of them and `key`."""
@@ -115,10 +109,10 @@ class NeighborLoader(Loader, pyg.NeighborLoader):
 
 def _as_tensor(nodes: Any, data: Any) -> Any:
     """PyG would cast a list or an array to integers, and so take a mask for the ids 0 and 1."""
-    if isinstance(nodes, tuple | list) and len(nodes) == 2 and isinstance(nodes[0], str):
-        return nodes[0], _as_tensor(nodes[1], Data())
-    if not isinstance(data, Data):
-        if nodes is None:
-            raise ValueError("This graph needs input_nodes: a node type, or (node type, seeds).")
-        return nodes
+    if isinstance(nodes, tuple | list) and nodes and isinstance(nodes[0], str):
+        if isinstance(data, Data):
+            raise ValueError(f"input_nodes names the type {nodes[0]!r}, but data is homogeneous.")
+        return (nodes[0], *(_as_tensor(part, Data()) for part in nodes[1:]))
+    if nodes is None and not isinstance(data, Data):
+        raise ValueError("This graph needs input_nodes: a node type, or (node type, seeds).")
     return torch.tensor(nodes) if isinstance(nodes, tuple | list | np.ndarray) else nodes

@@ -44,6 +44,14 @@ class NeighborSampler(pyg.NeighborSampler):
         sample_direction: "forward" draws a node's incoming edges, "backward" its outgoing ones.
     """
 
+    # PyG's attributes: one value for a homogeneous graph, else a dict by type.
+    num_nodes: Any
+    node_time: Any
+    edge_time: Any
+    edge_weight: Any
+    colptr: Tensor
+    row: Tensor
+
     def __init__(
         self,
         data: Any,
@@ -151,15 +159,14 @@ class NeighborSampler(pyg.NeighborSampler):
         plan, key = self._plan(), next_key()
         seeds = self._checked_seeds(by_type(seed))
         check_batch(sum(map(len, seeds.values())), "seeds")
+        times = self._seed_times(seeds, by_type(seed_time))
         if self._draws_on_device(plan):
             out = self._device_sampler.sample(
                 seeds[None], plan.fanouts[None], key, replace=plan.replace, resample=plan.resample
             )
         else:
             arrays = {kind: nodes.numpy() for kind, nodes in seeds.items()}
-            out = expand(
-                self._graph, arrays, self._seed_times(seeds, by_type(seed_time)), plan, key
-            )
+            out = expand(self._graph, arrays, times, plan, key)
             out = out if self.is_hetero else homogeneous(out)
         if self.sample_direction == "backward":
             out.row, out.col = out.col, out.row
@@ -209,7 +216,9 @@ class NeighborSampler(pyg.NeighborSampler):
                 f"temporal_strategy is {self.temporal_strategy!r}, but must be 'uniform' or 'last'."
             )
         latest = self.temporal_strategy == "last"
-        if latest and self.is_temporal and self.edge_weight is not None:
+        if latest and not self.is_temporal:
+            raise ValueError("temporal_strategy='last' needs time_attr. Give it, or drop this.")
+        if latest and self.edge_weight is not None:
             raise ValueError(
                 "temporal_strategy='last' leaves nothing for weight_attr to choose. Drop one."
             )
@@ -241,6 +250,9 @@ class NeighborSampler(pyg.NeighborSampler):
             resample=self._resample,
         )
 
+    def _check_inputs(self, kind: Any, nodes: Tensor, time: Any, name: str) -> None:
+        self._seed_times(self._checked_seeds({kind: nodes}, name), {kind: time})
+
     def _checked_seeds(self, seeds: dict[Any, Tensor], name: str = "seed") -> dict[Any, Tensor]:
         sizes = self._graph.num_nodes
         for kind in seeds.keys() - sizes.keys():
@@ -250,6 +262,8 @@ class NeighborSampler(pyg.NeighborSampler):
 
     def _seed_times(self, seeds: dict[Any, Tensor], given: dict[Any, Any]) -> NDArray | None:
         if not self.is_temporal:
+            if any(time is not None for time in given.values()):
+                raise ValueError("The seeds have times, but the sampler has no time_attr.")
             return None
         times = []
         for kind, nodes in seeds.items():

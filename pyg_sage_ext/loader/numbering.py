@@ -20,8 +20,8 @@ def extended(array: NDArray, extra: int) -> NDArray:
 class SharedRows:
     """One row per node, whichever seed reached it.
 
-    `slots` has an entry per node of the graph: its row plus one, or 0. It is borrowed, and only
-    the entries used are cleared, so a batch's cost does not follow the graph's size.
+    `slots` has an entry per node of the graph: its row plus one, or 0. It is borrowed, and clean
+    again after work in proportion to the batch, so a batch's cost does not follow the graph's size.
     """
 
     subgraph = None
@@ -47,7 +47,8 @@ class SharedRows:
 
     def release(self) -> NDArray:
         """Give `slots` back, all zero."""
-        self.slots[self.nodes] = 0
+        dense = len(self.slots) < 16 * len(self.nodes)  # a cache line of slots for each node
+        self.slots[slice(None) if dense else self.nodes] = 0
         return self.slots
 
 
@@ -82,7 +83,7 @@ def _renumber_shared(source: NDArray, slots: NDArray, nodes: NDArray, size: int)
         prefetch(slots, source[np.uint64(min(e + AHEAD, last))])
         node = source[e]
         slot = slots[np.uint64(node)]
-        new = np.int64(slot == 0)
+        new = int(slot == 0)
         nodes[np.uint64(size)] = node
         size += new
         slot += size * new

@@ -10,10 +10,9 @@ from torch import Tensor
 
 from pyg_sage_ext.kernels.interface import index_dtype
 from pyg_sage_ext.loader.draws import find_spans
-from pyg_sage_ext.loader.limits import MAX_DEGREE, checked_times, checked_weights
+from pyg_sage_ext.loader.limits import MAX_DEGREE, check_ids, checked_times, checked_weights
 from pyg_sage_ext.ops.backend import kernels
 from pyg_sage_ext.ops.checks import check_edge_index
-from pyg_sage_ext.ops.features import check_range
 
 
 @dataclass
@@ -45,8 +44,7 @@ class Relation:
         """Check and compress `edge_index`, which runs between the node types `ends`."""
         edge_index = check_edge_index(edge_index).cpu().contiguous()
         for axis, kind in enumerate(ends):
-            holder = "the graph" if kind is None else f"the node type {kind!r}"
-            check_range(f"edge_index[{axis}, {{}}]", edge_index[axis], num_nodes[kind], holder)
+            check_ids(f"edge_index[{axis}, {{}}]", edge_index[axis], num_nodes[kind], kind)
         source, target = edge_index[int(backward)], edge_index[int(not backward)]
         ends = ends[::-1] if backward else ends
         num_edges = len(source)
@@ -63,7 +61,7 @@ class Relation:
             source, target = source[by_time], target[by_time]
         is_sorted = bool((target[1:] >= target[:-1]).all())
         dtype = index_dtype(num_nodes[ends[0]], num_edges)
-        rowptr, col, edge_id = kernels("scatter").compress(
+        rowptr, col, edge_id = kernels("numba").compress(
             source, target, num_nodes[ends[1]], dtype, not is_sorted, is_sorted
         )
         if num_edges > MAX_DEGREE and rowptr.diff().max() > MAX_DEGREE:
@@ -78,7 +76,7 @@ class Relation:
 
     def spans(self, targets: NDArray) -> tuple[NDArray, NDArray]:
         """The first position and the number of edges of each of `targets`."""
-        start, degree = np.empty((2, len(targets)), np.int64)
+        start, degree = np.empty(len(targets), np.int64), np.empty(len(targets), np.int64)
         find_spans(self.rowptr.numpy(), targets, start, degree)
         return start, degree
 

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pyg_sage_ext.loader.draws import draw_uniform, gather
+from pyg_sage_ext.loader.draws import draw_uniform
 from pyg_sage_ext.loader.keys import derive, generator
 from pyg_sage_ext.loader.limits import check_batch, check_num_nodes
 from pyg_sage_ext.loader.relation import Relation
@@ -70,8 +70,9 @@ class RandomWalks:
             count = np.minimum(degree, 1)
             position, walk, nodes = np.empty((3, count.sum()), np.int64)
             draw = (start, degree, count, 0, np.uint64(derive(key, step)), True)
-            draw_uniform(*draw, np.empty(0, np.bool_), position, walk)
-            gather(self._relation.col.numpy(), position, nodes)
+            draw_uniform(
+                *draw, self._relation.col.numpy(), np.empty(0, np.bool_), nodes, walk, position
+            )
             starts = starts[walk]
             pairs.append(np.stack([starts, nodes]).compress(starts != nodes, axis=1))
         return np.concatenate(pairs, axis=1)
