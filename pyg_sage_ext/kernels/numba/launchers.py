@@ -2,7 +2,8 @@
 
 from .adjacency import compress, prepend, survey, transpose
 from .aggregation import edge_dots, reduce_rows, spread_rows
-from .dense import finish, finish_backward, matmul
+from .epilogue import finish, finish_backward
+from .products import matmul
 
 __all__ = [
     "compress",

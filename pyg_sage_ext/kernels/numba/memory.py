@@ -21,7 +21,8 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     start = -raw.ctypes.data % _LINE
     storage = torch.from_numpy(raw[start : start + size]).untyped_storage()
     # Not a view: autograd forbids in-place changes to a view made inside a custom function.
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)
+    out = torch.empty(0, dtype=dtype, device="cpu")
+    return out.set_(storage, 0, shape)  # type: ignore[call-overload]
 
 
 def array(tensor: Tensor) -> np.ndarray:

@@ -36,9 +36,12 @@ def lanes_for(width: int, element_size: int) -> np.ndarray:
     # Bytes: eight or four registers. Without AVX-512 masks are slow, so a row must fill them.
     widest, least = (512, 129) if HAS_AVX512 else (128, 128)
     size = max(element_size, 4)
-    lanes = (widest if width * size >= least else 64) // size
+    return lanes_of((widest if width * size >= least else 64) // size)
+
+
+def lanes_of(count: int) -> np.ndarray:
     # A record's size is part of its type, so each lane count compiles separately.
-    return np.zeros(1, [("lanes", np.uint8, lanes)])
+    return np.zeros(1, [("lanes", np.uint8, count)])
 
 
 class Vector(types.Type):
@@ -115,7 +118,7 @@ def _address(context: Any, builder: Any, kind: Any, value: Any, indices: Any, ch
 
 
 def _span(context: Any, builder: Any, kind: Any, values: Any, lanes: int) -> tuple[Any, ...]:
-    """Pointer to ``matrix[row, start]``, whether the row fills all lanes, and those it does fill."""
+    """Pointer to ``matrix[row, start]``, whether the row fills all lanes, and which it fills."""
     array, pointer = _address(context, builder, kind, values[0], values[1:3], check=True)
     left = builder.sub(builder.extract_value(array.shape, 1), values[2])
     places = ir.VectorType(_I32, lanes)(list(range(lanes)))

@@ -1,4 +1,4 @@
-"""Matrix products, and the one pass over their result: bias, ReLU, then norm or dropout."""
+"""The one pass over a matrix product's result: bias, ReLU, then norm or dropout."""
 
 from typing import Any
 
@@ -14,12 +14,6 @@ from .simd import filled, lane_count, lane_numbers, lane_sum, lanes_for, load, s
 from .threads import share, threaded
 
 _SLAB = 256  # rows per partial bias gradient; fixed, so that the sum's order is too
-
-
-def matmul(a: Tensor, b: Tensor, add_to: Tensor | None) -> Tensor:
-    if add_to is not None:
-        return add_to.addmm_(a, b)
-    return torch.mm(a, b, out=empty((a.size(0), b.size(1)), a.dtype))
 
 
 @inline

@@ -1,0 +1,63 @@
+"""What only the Numba backend has: threads, and the product that skips zeros."""
+
+import pytest
+import torch
+
+from pyg_sage_ext import aggregate
+from pyg_sage_ext.kernels import scatter
+from pyg_sage_ext.kernels.interface import Epilogue
+from pyg_sage_ext.kernels.numba import launchers, products
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def with_hubs(nodes, edges):
+    return (torch.rand(2, edges) ** 4 * nodes).long()
+
+
+@pytest.mark.parametrize("reduce", ["mean", "max"])
+def test_result_has_the_same_bits_on_any_number_of_threads(threads, reduce):
+    x, edge_index = torch.randn(3000, 50, requires_grad=True), with_hubs(3000, 150_000)
+    weight, results = torch.rand(150_000, requires_grad=True), []
+    for count in (1, 2, 5):
+        threads(count)
+        out = aggregate(x, edge_index, reduce, edge_weight=weight)
+        results.append((out, *torch.autograd.grad(out.square().sum(), (x, weight))))
+    torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
+
+
+def test_edges_sorted_in_chunks_keep_their_order(threads):
+    threads(2)
+    source, target = with_hubs(500, 200_000)
+    arguments = (source, target, 500, torch.int32, True, False)
+    rowptr, col, _ = expected = scatter.compress(*arguments)
+    torch.testing.assert_close(launchers.compress(*arguments), expected)
+    torch.testing.assert_close(*(side.transpose(rowptr, col, 500) for side in (launchers, scatter)))
+
+
+def test_threaded_epilogue_matches_the_oracle(threads):
+    threads(2)
+    h, bias = torch.randn(3001, 47, dtype=torch.float64), torch.randn(47, dtype=torch.float64)
+    epilogue, results = Epilogue(relu=True, dropout=0.5, key=3), []
+    for side in (launchers, scatter):
+        side.finish(out := h.clone(), bias, epilogue)
+        results.append((out, *side.finish_backward(h, out, None, epilogue)))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize(("height", "width"), [(128, 128), (139, 200), (256, 333)])
+def test_weight_gradient_that_skips_zeros_is_the_product(threads, count, height, width):
+    threads(count)
+    # Whole numbers make the product exact in any order.
+    grad = torch.randint(-9, 9, (2500, height)) * (torch.rand(2500, height) < 0.25).float()
+    grad[:200, 0], grad[:, 1], grad[77, 2] = 1, 0, torch.nan
+    x = torch.randint(-9, 9, (2500, width)).float()
+    assert products._is_mostly_zero(grad, x) and not products._is_mostly_zero(x, grad)
+    got, expected = launchers.matmul(grad.t(), x, None), grad.t().double() @ x.double()
+    torch.testing.assert_close(got.double(), expected, rtol=0, atol=0, equal_nan=True)
