@@ -28,7 +28,7 @@ def test_dense_has_right_values_and_two_derivatives(backend, device, relu, norma
     expected = F.normalize(expected) if normalize else expected
     out = run(*inputs)
     torch.testing.assert_close(out, expected * (out != 0) / (1 - dropout) if dropout else expected)
-    assert 0 < out.count_nonzero() <= expected.count_nonzero() - bool(dropout)
+    assert 0 < out.count_nonzero() <= expected.count_nonzero() - int(dropout > 0)
     assert torch.autograd.gradcheck(run, inputs, fast_mode=True)
     assert torch.autograd.gradgradcheck(run, inputs, fast_mode=True)
 
