@@ -10,9 +10,9 @@ from ..ops.adjacency import Adjacency
 from ..ops.dense import compute_dtype, dense, epilogue
 from ..ops.features import is_sparse, take_rows
 from ..ops.reduce import reduce_rows
-from .internals import is_plain
+from .internals import give_width, is_lazy, is_plain
 from .linear import check_fits, is_bare, rectified
-from .reductions import combined, reduction, reductions
+from .reductions import aggregate_width, combined, reduction, reductions
 
 _GATHER_COST = 16  # gathering an element takes about as long as this many multiply-adds
 
@@ -121,6 +121,16 @@ class FusedSteps:
             out = dense(terms, bias, addend, normalize=True)
         return epilogue(out, relu, False, dropout)
 
+    def _give_widths(self, source: Tensor, target: Tensor | None) -> None:
+        """Make a lazy layer's first call like all later ones, as recomputing it requires."""
+        modules = self._modules
+        if "lin" in modules and self.project and is_lazy(modules["lin"]):
+            give_width(self.lin, source.size(-1))
+        if is_lazy(modules["lin_l"]):
+            give_width(self.lin_l, aggregate_width(self.aggr_module, source.size(-1)))
+        if self.root_weight and target is not None and is_lazy(modules["lin_r"]):
+            give_width(self.lin_r, target.size(-1))
+
     def _run(
         self,
         source: Tensor,
@@ -129,6 +139,7 @@ class FusedSteps:
         relu: bool = False,
         dropout: float = 0.0,
     ) -> Tensor:
+        self._give_widths(source, target)
         early = self._projects_early(source, adjacency)
         return self._receive(self._send(source, early), target, adjacency, early, relu, dropout)
 

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from torch.nn import Module
+import torch
+from torch.nn import LazyLinear, Module, UninitializedParameter
 from torch.nn.modules import module as torch_module
 from torch_geometric.nn import MessagePassing
 
@@ -29,6 +30,19 @@ def is_unhooked(module: Module) -> bool:
 def is_plain(module: Any, *kinds: type) -> bool:
     """Whether `module` is exactly one of `kinds`, so that its work may be done without it."""
     return type(module) in kinds and is_unhooked(module)
+
+
+def is_lazy(module: Any) -> bool:
+    """Whether `module` is waiting for its first input, which no user's hook could change."""
+    return len(module._forward_pre_hooks) == 1 and isinstance(
+        module._parameters.get("weight"), UninitializedParameter
+    )
+
+
+def give_width(linear: Any, width: int) -> None:
+    """Initialise a lazy Linear, PyG's or torch's, as its first call would."""
+    (initialize,) = linear._forward_pre_hooks.values()
+    initialize(linear, (torch.empty(0, width),), *([{}] if isinstance(linear, LazyLinear) else []))
 
 
 def _is_generated(kind: Any) -> bool:

@@ -13,18 +13,19 @@ from torch_geometric.utils import spmm
 
 from ..ops.adjacency import Adjacency
 from ..ops.aggregate import aggregate
-from ..ops.backend import backend_name, needs_plain_torch
-from ..ops.checks import (
-    FLOATS,
-    check_edge_index,
-    check_edge_weight,
-    check_ends,
-    check_same_device,
+from ..ops.backend import needs_plain_torch
+from ..ops.checks import FLOATS, check_edge_index, check_edge_weight
+from ..ops.edges import (
+    agreed_size,
+    holds_vectors,
+    is_matrix,
+    refuse_second_weight,
+    stated_sizes,
+    to_adjacency,
 )
-from ..ops.edges import agreed_size, is_matrix, refuse_second_weight, stated_sizes, to_adjacency
 from .fused import FusedSteps
 from .internals import WatchedPassing, has_shipped_steps
-from .reductions import aggregate_messages, first_best, reduction
+from .reductions import aggregate_messages, first_best
 
 Activation = Union[str, Callable[[Tensor], Tensor], None]
 Channels = Union[int, tuple[int, int]]
@@ -113,10 +114,11 @@ class Layer(FusedSteps, WatchedPassing):
         )
 
     def _follows(self, x: Any, edge_index: Any) -> bool:
-        """With the flow reversed, PyG's rules for two node sets and for matrices are its own."""
-        return self.flow == "source_to_target" or (
-            x[0] is x[1] and type(edge_index) is Tensor and not is_matrix(edge_index)
-        )
+        """Whether the kernels can read these edges. PyG has its own rules for a reversed flow
+        over two node sets or a matrix, and for a matrix whose values are vectors."""
+        if not is_matrix(edge_index):
+            return self.flow == "source_to_target" or x[0] is x[1]
+        return self.flow == "source_to_target" and not holds_vectors(edge_index)
 
     def _count_targets(self, x: Any, edge_index: Any, size: Any) -> int:
         num_sources, num_targets = stated_sizes(edge_index, size)
@@ -126,24 +128,19 @@ class Layer(FusedSteps, WatchedPassing):
         return num_sources if num_targets is None else num_targets
 
     def _adjacency(self, x: Any, edge_index: Any, size: Any, edge_weight: Any) -> Adjacency:
-        num_targets = self._count_targets(x, edge_index, size)
+        sizes = x[0].size(self.node_dim), self._count_targets(x, edge_index, size)
         flipped = self.flow != "source_to_target"
-        return to_adjacency(edge_index, x[0], num_targets, edge_weight, flipped, self.fuse)
+        return to_adjacency(edge_index, x[0], sizes, edge_weight, flipped, self.fuse)
 
     def _checked(self, x: Any, edge_index: Any, size: Any, edge_weight: Any) -> Any:
         """`x`, made dense for propagate, after the checks that the fused path makes."""
         refuse_second_weight(edge_index, edge_weight)
-        if needs_plain_torch(x[0]):
+        if needs_plain_torch(x[0]) or torch.compiler.is_compiling():
             return x
-        flipped = self.flow != "source_to_target"
-        if not (is_matrix(edge_index) or torch.compiler.is_compiling()):
-            edges = check_edge_index(edge_index).contiguous()
-            check_edge_weight(edge_weight, edges)
-            check_same_device("edge_index", edges, "x", x[0])
-            if not flipped or x[0] is x[1]:
-                counts = x[0].size(self.node_dim), self._count_targets(x, edge_index, size)
-                ends = edges[int(flipped)], edges[int(not flipped)]
-                check_ends(*ends, *counts, flipped, backend_name(edges.device))
+        if self._follows(x, edge_index):
+            self._adjacency(x, edge_index, size, edge_weight)
+        elif not is_matrix(edge_index):
+            check_edge_weight(edge_weight, check_edge_index(edge_index))
         return x[0].to_dense(), None if x[1] is None else x[1].to_dense()
 
     def _propagated(
@@ -206,7 +203,7 @@ class Layer(FusedSteps, WatchedPassing):
     def message_and_aggregate(self, adj_t: Adj, x: OptPairTensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102
             if x[0].is_floating_point():
-                return aggregate(x[0], adj_t, reduction(self.aggr_module) or self.aggr)
+                return aggregate(x[0], adj_t, "sum" if self.aggr == "add" else self.aggr)
         if isinstance(adj_t, SparseTensor):
             adj_t = adj_t.set_value(None, layout=None)
         name = self.aggr

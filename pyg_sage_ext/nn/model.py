@@ -13,7 +13,7 @@ from torch_geometric.nn import Linear
 from torch_geometric.typing import Adj, OptTensor
 
 from . import batches
-from .inference import infer, sees_whole_graph
+from .inference import BATCH_SIZE, infer, sees_whole_graph
 from .layer import Activation, Channels, Layer
 from .recipes import build_layer, check_choices, use_glorot
 from .stages import is_direct, run_whole
@@ -117,7 +117,8 @@ class GraphSAGE(torch_geometric.nn.GraphSAGE):
                 if self.act is not None and not self.act_first:
                     x = self.act(x)
                 x = self.dropout(x)
-                outs.append(x)
+                if hasattr(self, "jk"):
+                    outs.append(x)
         return self._head(x, outs)
 
     def _shares_adjacency(self, x: Any, edge_index: Any) -> bool:
@@ -129,7 +130,7 @@ class GraphSAGE(torch_geometric.nn.GraphSAGE):
         ) and first._follows((x, x), edge_index)
 
     def _head(self, x: Tensor, outs: list[Tensor]) -> Tensor:
-        """What follows the last stage, whose output is `x`. `outs` holds every stage's."""
+        """What follows the last stage, whose output is `x`. `outs` is for jumping knowledge."""
         if hasattr(self, "jk"):
             x = self.jk(outs)
         if hasattr(self, "lin"):
@@ -175,7 +176,8 @@ class GraphSAGE(torch_geometric.nn.GraphSAGE):
         With ``num_neighbors=[-1]`` the result is exact, and the loader's graph is read directly.
         The loader may then have `input_nodes`, and the graph an `edge_weight`, to be given here.
         """
-        if sees_whole_graph(loader):
+        is_own = type(self).inference_per_layer is torch_geometric.nn.GraphSAGE.inference_per_layer
+        if is_own and sees_whole_graph(loader):
             if self.training:
                 raise AssertionError("inference needs evaluation mode. Call model.eval() first.")
             data, nodes = loader.data, loader.input_data.node
@@ -185,7 +187,7 @@ class GraphSAGE(torch_geometric.nn.GraphSAGE):
                 data.edge_index.to(embedding_device),
                 edge_weight=None if edge_weight is None else edge_weight.to(embedding_device),
                 nodes=nodes.to(embedding_device),
-                batch_size=loader.batch_size,
+                batch_size=loader.batch_size or BATCH_SIZE,
                 progress_bar=progress_bar,
             )
         if edge_weight is not None:

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch_geometric.nn import aggr
 
 from ..kernels import scatter
+from ..kernels.interface import accumulator
 from .internals import is_plain, is_unhooked
 
 _FUSED = {
@@ -44,6 +45,11 @@ def combined(module: Any, outs: list[Tensor]) -> Tensor:
     return outs[0] if len(outs) == 1 else module.combine(outs)
 
 
+def aggregate_width(module: Any, width: int) -> int:
+    """The width of what a module of the kernels' makes of messages `width` wide."""
+    return module.get_out_channels(width) if isinstance(module, aggr.MultiAggregation) else width
+
+
 def is_row_wise(module: Any) -> bool:
     """Whether a target's result depends on its own messages alone."""
     return all(type(part) in _ROW_WISE for part in _parts(module))
@@ -61,14 +67,16 @@ def first_best(messages: Tensor, index: Tensor, size: int, dim: int, reduce: str
 def aggregate_messages(
     module: Any, messages: Tensor, index: Tensor, ptr: Tensor | None, size: Any, dim: int
 ) -> Tensor:
-    """``module(messages, index)``, with the kernels' rule for ties."""
-    names = reductions(module)
-    if size is None or not torch.is_floating_point(messages) or not {"max", "min"} & set(names):
+    """``module(messages, index)``, with the kernels' rules for ties and for 16-bit sums."""
+    names, index = reductions(module), index.long()
+    if size is None or not messages.is_floating_point() or not any(names):
         return module(messages, index, ptr=ptr, dim_size=size, dim=dim)
-    outs = [
-        first_best(messages, index, size, dim, name)
-        if name in ("max", "min")
-        else part(messages, index, ptr=ptr, dim_size=size, dim=dim)
-        for part, name in zip(_parts(module), names, strict=True)
-    ]
+    outs, dtype = [], messages.dtype
+    for part, name in zip(_parts(module), names, strict=True):
+        if name in ("max", "min"):
+            outs.append(first_best(messages, index, size, dim, name))
+        elif name is None or dtype == accumulator(dtype):
+            outs.append(part(messages, index, ptr=ptr, dim_size=size, dim=dim))
+        else:
+            outs.append(part(messages.float(), index, ptr=ptr, dim_size=size, dim=dim).to(dtype))
     return combined(module, outs)

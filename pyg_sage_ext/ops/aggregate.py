@@ -56,7 +56,8 @@ def aggregate(
     elif num_targets is None:
         num_targets = num_sources
     if not needs_plain_torch(x):
-        return reduce_rows(x, to_adjacency(edge_index, x, num_targets, edge_weight), reduce)
+        adjacency = to_adjacency(edge_index, x, (num_sources, num_targets), edge_weight)
+        return reduce_rows(x, adjacency, reduce)
 
     refuse_second_weight(edge_index, edge_weight)
     if is_matrix(edge_index):

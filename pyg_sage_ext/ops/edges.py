@@ -19,6 +19,11 @@ def is_matrix(edges: Any) -> bool:
     return is_sparse(edges) if isinstance(edges, Tensor) else isinstance(edges, SparseTensor)
 
 
+def holds_vectors(matrix: Any) -> bool:
+    """Whether a torch sparse matrix's values are edge features rather than weights."""
+    return isinstance(matrix, Tensor) and matrix.dense_dim() > 0
+
+
 def stated_sizes(edges: Any, size: Sizes | None = None) -> Sizes:
     """The numbers of sources and targets, as far as `edges`, or else `size`, gives them."""
     if isinstance(edges, EdgeIndex):
@@ -47,17 +52,17 @@ def refuse_second_weight(edges: Any, edge_weight: Tensor | None) -> None:
 def to_adjacency(
     edges: Any,
     x: Tensor,
-    num_targets: int,
+    sizes: tuple[int, int],
     edge_weight: Tensor | None = None,
     flipped: bool = False,
     use_values: bool = True,
 ) -> Adjacency:
-    """Check `edges`, whose sources are the rows of `x`. As in PyG, a torch sparse matrix's values
-    are weights (if `use_values`), and a SparseTensor's are not."""
+    """Check `edges` against the `sizes` of sources and targets, and the device of `x`. As in PyG, a
+    torch sparse matrix's values are weights (if `use_values`), and a SparseTensor's are not."""
     if not is_matrix(edges):
         if isinstance(edges, Tensor):
             check_same_device("edge_index", edges, "x", x)
-        return Adjacency.from_edge_index(edges, x.size(-2), num_targets, edge_weight, flipped)
+        return Adjacency.from_edge_index(edges, *sizes, edge_weight, flipped)
     refuse_second_weight(edges, edge_weight)
     if isinstance(edges, SparseTensor):
         rowptr, col, _ = edges.csr()
