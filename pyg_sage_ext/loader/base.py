@@ -7,21 +7,18 @@ from collections.abc import Iterator
 from types import MethodType, SimpleNamespace
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch.utils.data import DataLoader
 from torch_geometric.data import Data
 from torch_geometric.loader.base import DataLoaderIterator
 from torch_geometric.sampler import SamplerOutput
 from torch_geometric.sampler.base import NumNeighbors, SubgraphType
 
-from pyg_sage_ext.kernels.interface import index_dtype
 from pyg_sage_ext.loader.epochs import Positions, Ticket, Tickets
 from pyg_sage_ext.loader.features import Features, may_be_mapped
 from pyg_sage_ext.loader.keys import keyed, new_key
 from pyg_sage_ext.loader.neighbor_sampler import NeighborSampler
 from pyg_sage_ext.loader.outputs import Output, by_type
-from pyg_sage_ext.ops.adjacency import Adjacency
+from pyg_sage_ext.loader.resampling import blocks_of
 from pyg_sage_ext.ops.blocks import Sample
 
 
@@ -133,7 +130,8 @@ class Loader(_Base):
         self._features.restore(batch, self.data, by_type(out.node))
 
         if isinstance(out, SamplerOutput) and hasattr(sampler, "num_neighbors"):
-            blocks = _blocks(out, batch) if getattr(sampler, "_resample", False) else None
+            resampled = getattr(sampler, "_resample", False)
+            blocks = blocks_of(out, batch.edge_weight) if resampled else None
             batch._sample = Sample(out.node.long(), len(sampler.num_neighbors), blocks)
         return batch if self.transform is None else self.transform(batch)
 
@@ -142,18 +140,3 @@ def _count_nodes(data: Any) -> Any:
     if isinstance(data, tuple | list):
         return {}
     return data.num_nodes if isinstance(data, Data) else data.num_nodes_dict
-
-
-def _blocks(out: SamplerOutput, batch: Data) -> list[Adjacency]:
-    """One block per hop, the last hop first. A hop's edges are in order of their targets."""
-    weight: Tensor | None = batch.edge_weight
-    source = out.row.to(index_dtype(len(out.node), len(out.row)))
-    blocks, targets, first = [], out.num_sampled_nodes[0], 0
-    for new, size in zip(out.num_sampled_nodes[1:], out.num_sampled_edges, strict=True):
-        edges = slice(first, first + size)
-        rows = torch.arange(targets + 1, dtype=out.col.dtype, device=out.col.device)
-        rowptr = torch.searchsorted(out.col[edges], rows)
-        part = None if weight is None else weight[edges].reshape(size).to(source.device)
-        blocks.append(Adjacency(rowptr, source[edges], targets + new, part))
-        targets, first = targets + new, edges.stop
-    return blocks[::-1]

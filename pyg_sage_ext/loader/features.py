@@ -1,4 +1,4 @@
-"""Fetching a batch's `x`, where PyG would make it slowly or not at all."""
+"""Fetching the attributes that PyG's filter would fetch slowly or not at all: `x`, and lists."""
 
 import copy
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ def may_be_mapped(data: Any) -> bool:
 
 
 class Features:
-    """Hides `x` from PyG's filter and, with `fetch`, puts its rows into the batch afterwards.
+    """Hides such attributes from the filter, then adds their rows; those of `x` only if `fetch`.
 
     `data` is read anew for each batch, as users change `loader.data` between epochs.
     """
@@ -40,6 +40,7 @@ class Features:
     def __init__(self, data: Any, fetch: bool) -> None:
         self._fetch = fetch
         self._csr: dict[Any, tuple[Tensor, Tensor]] = {}
+        self._places: dict[int, Tensor] = {}
         for kind, store in node_stores(data):
             if fetch and _is_sparse(store.get("x")):
                 self._as_csr(kind, store["x"])  # once, not in each worker of each epoch
@@ -54,11 +55,20 @@ class Features:
                 store["num_nodes"] = num_nodes[kind]
             if "x" in store and (not self._fetch or _ours_to_fetch(data, store)):
                 store["x"] = _HIDDEN  # keeps its place among the attributes
+        for store, key, value in _lists(data):
+            if store.is_node_attr(key) or store.is_edge_attr(key):
+                if len(value) not in self._places:
+                    self._places[len(value)] = torch.arange(len(value))
+                store[key] = self._places[len(value)]  # the filter picks among the list's places
         return data
 
     def restore(self, batch: Any, data: Any, nodes: dict[Any, Tensor]) -> None:
         """Undo `hidden` on the batch, whose rows are `nodes`."""
-        stores = dict(node_stores(batch))
+        stores = {store._key: store for store in batch.node_stores + batch.edge_stores}
+        for whole, key, value in _lists(data):
+            places = stores[whole._key].get(key)
+            if isinstance(places, Tensor):
+                stores[whole._key][key] = [value[place] for place in places.tolist()]
         for kind, whole in node_stores(data):
             store = stores[kind]
             if "num_nodes" not in whole:
@@ -79,6 +89,14 @@ class Features:
         if kind not in self._csr or self._csr[kind][0] is not x:
             self._csr[kind] = x, to_csr(x)
         return self._csr[kind][1]
+
+
+def _lists(data: Any) -> list[tuple[Any, str, Any]]:
+    """Each list or tuple among the attributes, with its store and name."""
+    if isinstance(data, tuple | list):
+        return []
+    stores = data.stores if isinstance(data, Data) else data.node_stores + data.edge_stores
+    return [(s, k, v) for s in stores for k, v in s.items() if isinstance(v, list | tuple)]
 
 
 def _is_sparse(x: Any) -> bool:

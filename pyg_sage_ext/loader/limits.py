@@ -19,14 +19,14 @@ _BYTES_PER_NODE = 12  # of the graph: a pointer and a slot
 
 
 @functools.cache
-def _memory() -> float:
+def physical_memory() -> float:
     if not hasattr(os, "sysconf"):
         return float("inf")
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def check_batch(size: int, what: str = "edges") -> None:
-    most = int(min(MAX_BATCH, _memory() / _BYTES_PER_EDGE))
+    most = int(min(MAX_BATCH, physical_memory() / _BYTES_PER_EDGE))
     if size > most:
         raise ValueError(
             f"A batch would hold {size} {what}, but at most {most} fit on this machine. "
@@ -35,7 +35,7 @@ def check_batch(size: int, what: str = "edges") -> None:
 
 
 def check_num_nodes(size: int) -> None:
-    most = int(min(MAX_ROWS, _memory() / _BYTES_PER_NODE))
+    most = int(min(MAX_ROWS, physical_memory() / _BYTES_PER_NODE))
     if not 0 <= size <= most:
         raise ValueError(
             f"The graph would have {size} nodes (valid on this machine: 0 to {most}). "

@@ -104,7 +104,8 @@ class NeighborSampler(pyg.NeighborSampler):
         if self._graph.device.type == "cpu":
             seeds = {kind: np.arange(min(size, 1)) for kind, size in self._graph.num_nodes.items()}
             small = dataclasses.replace(plan, fanouts={name: [1] for name in plan.fanouts}, hops=1)
-            expand(self._graph, seeds, np.zeros(len(seeds), np.int64), small, key=0)
+            times = np.zeros(len(seeds), np.int64)
+            self._with_edge_ids(expand(self._graph, seeds, times, small, key=0))
 
     def _set_pyg_attributes(self) -> None:
         graph = self._graph

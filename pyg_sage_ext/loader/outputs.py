@@ -9,7 +9,8 @@ from torch_geometric.sampler import HeteroSamplerOutput, SamplerOutput
 
 Output = Any  # SamplerOutput or HeteroSamplerOutput
 
-_INDICES = ("node", "row", "col", "edge", "batch", "orig_row", "orig_col")
+# Not `edge`: 32-bit node ids may come with more edges than 32 bits can count.
+_INDICES = ("node", "row", "col", "batch", "orig_row", "orig_col")
 
 
 def by_type(value: Any) -> dict[Any, Any]:

@@ -56,6 +56,25 @@ def test_a_malformed_sparse_matrix_is_refused(pointers, columns, message):
         NeighborLoader(Data(x=x), [1])
 
 
+@pytest.mark.parametrize("loader", [NeighborLoader, LinkNeighborLoader])
+def test_a_list_with_an_entry_per_node_or_edge_is_cut_and_another_is_kept(loader):
+    data = random_graph()
+    data.names, data.notes = [f"n{i}" for i in range(40)], tuple(f"e{i}" for i in range(150))
+    data.classes = ["a", "b"]
+    batch = first(loader(data, [3], batch_size=4))
+    assert batch.names == [f"n{i}" for i in batch.n_id]
+    assert batch.notes == [f"e{i}" for i in batch.e_id] != []
+    assert (batch.classes, len(data.names)) == (["a", "b"], 40)
+
+
+def test_lists_are_cut_for_each_type():
+    data = typed_graph()
+    data["author"].names, data[WRITES].notes, data.title = list(range(20)), list(range(60)), ["t"]
+    batch = first(NeighborLoader(data, [3], "paper", batch_size=4))
+    assert batch["author"].names == batch["author"].n_id.tolist() != []
+    assert (batch[WRITES].notes, batch.title) == (batch[WRITES].e_id.tolist(), ["t"])
+
+
 def test_gradients_reach_trainable_features():
     data = random_graph()
     data.x.requires_grad_()
