@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
-from pyg_sage_ext.loader.limits import _memory, check_num_nodes
+from pyg_sage_ext.loader.limits import check_num_nodes, physical_memory
 from pyg_sage_ext.ops.adjacency import Adjacency
 from pyg_sage_ext.ops.checks import check_edge_index, check_edge_weight
 from pyg_sage_ext.train.randomness import generator
@@ -95,10 +95,10 @@ class Graph:
 
 def check_fits(size: int, what: str, advice: str) -> None:
     """Refuses at once what the system would only kill later, without a word."""
-    if size > _memory():
+    if size > physical_memory():
         raise MemoryError(
             f"{what} needs {size / 2**30:,.0f} GiB of memory, but this machine has "
-            f"{_memory() / 2**30:,.0f}. {advice}"
+            f"{physical_memory() / 2**30:,.0f}. {advice}"
         )
 
 
