@@ -6,6 +6,7 @@ import torch
 from torch.nn import LazyLinear, Module, UninitializedParameter
 from torch.nn.modules import module as torch_module
 from torch_geometric.nn import MessagePassing
+from torch_geometric.utils import is_sparse
 
 _PROPAGATE = MessagePassing.propagate
 _STEPS = ("message", "aggregate", "message_and_aggregate", "update")
@@ -73,6 +74,9 @@ class WatchedPassing(MessagePassing):
             super()._set_jittable_templates(raise_on_error)
         finally:
             self.fuse = fuse
+        # The generated code imports * from our modules, where this name means something else.
+        if _is_generated(type(self)):
+            type(self).propagate.__globals__["is_sparse"] = is_sparse
 
 
 def has_shipped_forward(layer: Any) -> bool:

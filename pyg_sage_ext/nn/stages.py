@@ -80,7 +80,7 @@ def run_whole(model: Any, x: Tensor, adjacency: Adjacency, batch: Any, batch_siz
         x = conv._run(x, x, adjacency, is_fused and model.act is not None)
         if has_tail(model, index):
             x = model.dropout(x if is_fused else tail(model, index, x, batch, batch_size))
-            outs.append(x)
+            outs += [x] if hasattr(model, "jk") else []
     return model._head(x, outs)
 
 

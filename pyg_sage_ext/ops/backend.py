@@ -79,6 +79,14 @@ def kernels(name: str) -> Backend:
     return cast(Backend, importlib.import_module(f"..kernels.{module}", __package__))
 
 
+def is_mapped(grad: Tensor | None) -> bool:
+    """Whether a backward pass runs under vmap, as for a vectorised Jacobian. No kernel can read
+    such a `grad`, whichever backend the forward pass used."""
+    return torch._C._are_functorch_transforms_active() or (
+        grad is not None and torch._C._functorch.is_legacy_batchedtensor(grad)
+    )
+
+
 def needs_plain_torch(x: Tensor) -> bool:
     """Whether kernels cannot serve `x`: the call is being exported, traced or transformed, or `x`
     has no memory of its own to read."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..kernels import scatter
 from ..kernels.interface import Epilogue
-from .backend import backend_name, kernels
+from .backend import backend_name, is_mapped, kernels
 from .features import as_adjacency, is_sparse
 from .reduce import reduce_rows
 
@@ -123,7 +123,8 @@ class _Dense(torch.autograd.Function):
         needs, grad_bias = ctx.needs_input_grad, None
         if grad is None and grad_norm is None:
             return (None,) * len(needs)
-        launchers = scatter if torch.is_grad_enabled() else kernels(ctx.backend)
+        is_plain = torch.is_grad_enabled() or is_mapped(grad_norm if grad is None else grad)
+        launchers = scatter if is_plain else kernels(ctx.backend)
         if grad is not None and ctx.options != Epilogue():
             grad, grad_bias = launchers.finish_backward(grad, out, norm, ctx.options)
         if grad_norm is not None:

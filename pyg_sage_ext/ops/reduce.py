@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..kernels.interface import accumulator
 from .adjacency import Adjacency
-from .backend import backend_name, kernels
+from .backend import backend_name, is_mapped, kernels
 
 REDUCTIONS = ("sum", "mean", "max", "min")
 
@@ -94,7 +94,10 @@ class _Partial(torch.autograd.Function):
             if not ctx.needs_input_grad[2 + wanted]:
                 continue
             others = [None if slot == wanted else factors[slot] for slot in range(3)]
-            if torch.is_grad_enabled():
+            if is_mapped(incoming):
+                plain = ctx.form._replace(backend="scatter")
+                grads[2 + wanted] = plain.partial(wanted, *others, winner)[0]
+            elif torch.is_grad_enabled():
                 grads[2 + wanted] = _Partial.apply(ctx.form, wanted, *others, winner)
             else:
                 grads[2 + wanted] = ctx.form.partial(wanted, *others, winner)[0]
