@@ -130,13 +130,13 @@ class _LazyLSTM(LazyModuleMixin, torch.nn.LSTM):
 
     def __init__(self, hidden_size: int) -> None:
         super().__init__(1, 1, batch_first=True)
-        self.hidden_size = hidden_size  # below 1: as wide as the input
+        self.input_size, self.hidden_size = -1, hidden_size  # -1: as wide as the input
         for name in _WEIGHTS:
             setattr(self, name, torch.nn.UninitializedParameter())
 
     def reset_parameters(self) -> None:
         if not self.has_uninitialized_params():
-            self.hidden_size, self.input_size = self.weight_hh_l0.size(1), self.weight_ih_l0.size(1)
+            self._read_widths()
             super().reset_parameters()
 
     def flatten_parameters(self) -> None:
@@ -148,7 +148,10 @@ class _LazyLSTM(LazyModuleMixin, torch.nn.LSTM):
             for name, columns in zip(_WEIGHTS, ([x.size(-1)], [hidden], [], []), strict=True):
                 getattr(self, name).materialize((4 * hidden, *columns))
             self.reset_parameters()
-        self.hidden_size, self.input_size = self.weight_hh_l0.size(1), self.weight_ih_l0.size(1)
+        self._read_widths()
+
+    def _read_widths(self) -> None:
+        self.input_size, self.hidden_size = (getattr(self, name).size(1) for name in _WEIGHTS[:2])
 
     def settle(self, x: Tensor) -> None:
         """Become a plain LSTM for inputs like `x`, without running."""

@@ -1,6 +1,7 @@
 """An LSTM run over each target's messages, all targets in step and without padding."""
 
-from typing import NamedTuple
+import itertools
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from ..kernels import scatter
 from ..kernels.interface import accumulator
 from .adjacency import Adjacency
-from .backend import backend_name, kernels, needs_plain_torch
+from .backend import backend_name, kernels, needs_plain_torch, use_backend
 from .reduce import reduce_rows
 
 
@@ -68,8 +69,14 @@ def last_states(projected: Tensor, plan: Schedule, weight_hh: Tensor, bias: Tens
     """
     dtype = accumulator(projected.dtype)
     tensors = [tensor.to(dtype) for tensor in (projected, weight_hh, bias)]
+    weight = None if plan.edges.weight is None else plan.edges.weight.to(dtype)
+    fuses = projected.dim() == 2 and not any(map(needs_plain_torch, tensors))
     with torch.autocast(projected.device.type, enabled=False):
-        return _unrolled(plan, *tensors).to(projected.dtype)
+        if fuses and backend_name(projected.device) == "numba":
+            out = _Fused.apply(plan, torch.is_grad_enabled(), *tensors, weight)
+        else:
+            out = _unrolled(plan, *tensors)
+    return out.to(projected.dtype)
 
 
 def _unrolled(plan: Schedule, projected: Tensor, weight_hh: Tensor, bias: Tensor) -> Tensor:
@@ -88,3 +95,59 @@ def _unrolled(plan: Schedule, projected: Tensor, weight_hh: Tensor, bias: Tensor
             cell = cell[..., :going_on, :]
             finished.append(done)
     return plan.by_target(torch.cat(finished[::-1], dim=-2))
+
+
+class _Fused(torch.autograd.Function):
+    """`_unrolled` on Numba's kernels, which gather each message as they need it."""
+
+    @staticmethod
+    def forward(ctx: Any, plan: Schedule, learns: bool, *inputs: Any) -> Tensor:
+        projected, weight_hh, bias, weight = inputs
+        steps = (plan.edges.col, weight, plan.sizes, plan.targets)
+        keep = learns and any(ctx.needs_input_grad)
+        launchers: Any = kernels("numba")
+        out, trace = launchers.lstm_forward(projected, *steps, weight_hh, bias, keep)
+        ctx.plan = plan
+        ctx.save_for_backward(*inputs, *trace)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        projected, weight_hh, bias, weight, gates, cell, hidden = ctx.saved_tensors
+        (edges, sizes, targets), needs = ctx.plan, ctx.needs_input_grad[2:]
+        inputs = [projected, weight_hh, bias, weight]
+        with torch.autocast("cpu", enabled=False):
+            if torch.is_grad_enabled():
+                return None, None, *_again(ctx.plan, grad, inputs, needs)
+            launchers: Any = kernels("numba")
+            # The gates are the largest tensor, so their gradient takes their place unless the
+            # graph is retained.
+            is_retained = torch._C._autograd._get_current_graph_task_keep_graph()
+            gates = (gates.clone() if is_retained else gates).contiguous()
+            launchers.lstm_backward(grad, gates, cell, sizes, targets, weight_hh)
+            grad = gates
+            grads: list[Tensor | None] = [None] * 4
+            if needs[0]:
+                by_source = edges.transposed("numba")
+                grads[0] = launchers.spread_rows(grad, edges.rowptr, by_source, weight, False, None)
+            if needs[1]:
+                grads[1] = grad[sizes[0] :].t() @ hidden  # all steps in one product
+            if needs[2]:
+                grads[2] = grad.sum(0)
+            if needs[3]:
+                grads[3] = launchers.edge_dots(
+                    projected, grad, edges.rowptr, edges.col, False, None
+                )
+        return None, None, *grads
+
+
+def _again(plan: Schedule, grad: Tensor, inputs: list[Any], needs: tuple[bool, ...]) -> list[Any]:
+    """The gradients of `_Fused` by way of `_unrolled`, so that they can be differentiated."""
+    # Through views, so that each derivative stays partial where one input was made from another.
+    inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+    edges = Adjacency(plan.edges.rowptr, plan.edges.col, plan.edges.num_sources, inputs[3])
+    with use_backend("numba"):
+        out = _unrolled(plan._replace(edges=edges), *inputs[:3])
+    wanted = list(itertools.compress(inputs, needs))
+    found = iter(torch.autograd.grad(out, wanted, grad, create_graph=True))
+    return [next(found) if need else None for need in needs]

@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 import torch_geometric.nn
 from torch.nn.utils import prune
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch_geometric import EdgeIndex
 from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
 from torch_geometric.typing import WITH_TORCH_SPARSE, SparseTensor
@@ -258,6 +257,7 @@ def test_compiled_layer_gives_eagers_values_on_graphs_of_any_size():
     for nodes, edges in [(12, 40), (20, 33)]:
         x, edge_index = random_graph(nodes, edges)
         assert_same(compiled(x, edge_index), conv(x, edge_index), conv.parameters())
+    torch.compiler.reset()  # all layers share one forward, and this one breaks its graph
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from .adjacency import compress, prepend, survey, transpose
 from .aggregation import edge_dots, reduce_rows, spread_rows
 from .epilogue import finish, finish_backward
+from .lstm import lstm_backward, lstm_forward
 from .products import matmul
 
 __all__ = [
@@ -10,6 +11,8 @@ __all__ = [
     "edge_dots",
     "finish",
     "finish_backward",
+    "lstm_backward",
+    "lstm_forward",
     "matmul",
     "prepend",
     "reduce_rows",
