@@ -72,7 +72,8 @@ class Source:
         if schema is not None:
             learnt = {"directed": bool(schema.directed)}
             learnt |= {} if "weight_column" in self.options else {"weighted": schema.weighted}
-        data, doubts = read_files(Options(**learnt | self.options), schema and schema.feature_names)
+        vocabulary = schema.feature_names if schema else None
+        data, doubts = read_files(Options(**learnt | self.options), vocabulary)
         for doubt in doubts:
             warnings.warn(doubt, stacklevel=1)
         return data

@@ -3,7 +3,7 @@
 import re
 
 from pyg_sage_ext.io.options import Options
-from pyg_sage_ext.io.table import Table, fold
+from pyg_sage_ext.io.table import Table
 
 # Folded names, the most telling first.
 ID = ("nodeid", "id", "node", "vertex", "name", "index")
@@ -19,8 +19,8 @@ KNOWN = {*WEIGHT, *FEATURE, *LABEL, *SPLIT, "value"}
 def data_columns(table: Table) -> list[int]:
     """Without those in which pandas or R saved their row numbers."""
     names = table.names
-    unnamed = r"|unnamed\d+|indexlevel\d+"
-    return [c for c in table.columns if not (names and re.fullmatch(unnamed, fold(names[c])))]
+    unnamed = r"|Unnamed: \d+|__index_level_\d+__"
+    return [c for c in table.columns if not (names and re.fullmatch(unnamed, names[c]))]
 
 
 def id_column(table: Table, options: Options) -> int:
@@ -32,8 +32,25 @@ def id_column(table: Table, options: Options) -> int:
         # Where a Parquet file has a pandas index, that is its last column.
         saved = table.named(["indexlevel0"], table.columns)
         column = saved if saved is not None and table.types[saved] == "VARCHAR" else 0
+        if column == 0 and data_columns(table)[:1] == [1] and len(table.columns) > 2:
+            _check_not_row_numbers(table)
     table.check_ids(column)
     return column
+
+
+def _check_not_row_numbers(table: Table) -> None:
+    """An unnamed first column holds ids, or else row numbers beside the true ids."""
+    first, second = table.text(0), table.text(1)
+    [(either,)] = table.rows(
+        f"SELECT bool_and(regexp_full_match({first}, '\\d+')) AND count(DISTINCT {second}) = "
+        f"count(*) AND NOT bool_or(regexp_full_match({second}, '-?\\d*[.,]\\d+.*')) "
+        f"FROM {table.relation}"
+    )
+    if either:
+        raise ValueError(
+            f"{table.origin}: the ids may be in column 1 or in {table.title(1)}. Say which with "
+            "`id_column`."
+        )
 
 
 def end_columns(table: Table, options: Options) -> tuple[int, int]:

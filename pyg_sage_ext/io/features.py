@@ -43,13 +43,12 @@ def add_features(
         layout = _long(data, table, node, feature, rest, nodes, options)
     else:
         chosen = _vocabulary_columns(table, rest, vocabulary or ())
-        if chosen:
-            ignored, rest = [*ignored, *(set(rest) - set(chosen))], chosen
+        rest = chosen or rest
         if table.names:
             data.feature_names = list(vocabulary or ()) if chosen else _names(table, rest)
         _dense(data, table, node, nodes, read_numbers(table, rest, options.decimal, _IGNORE))
         layout = "a wide table"
-    left_out = sorted(set(ignored) - {node})
+    left_out = [column for column in table.columns if column != node and column not in rest]
     table.note(
         f"{layout}, ids in {table.title(node)}"
         + (f"; left out {table.titles(left_out)}" if left_out else "")

@@ -60,6 +60,8 @@ def load_array(source: Any) -> np.ndarray:
 def load_table(db: Database, source: Any, role: str) -> Table:
     """`role` is "edges", "features", "labels" or "ids"."""
     origin = origin_of(source, role)
+    if role == "ids" and isinstance(source, list | tuple):
+        source = np.array([str(node) for node in source])
     if is_array(source):
         return _array(db, load_array(source), origin, role)
     if not is_path(source):

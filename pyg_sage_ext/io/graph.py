@@ -104,7 +104,7 @@ def read_files(options: Options, vocabulary: Sequence[str] | None = None) -> tup
         add_edges(data, edges, ends, nodes, options)
         if not matrix and (not features or data.summary["isolated_nodes"]):
             nodes.doubt_strays(features or edges)
-        reader = labels and LabelReader(labels, id_column(labels, options), options)
+        reader = LabelReader(labels, id_column(labels, options), options) if labels else None
         if features:
             answers = _answers(features, reader)
             add_features(data, features, node, nodes, options, answers, vocabulary)

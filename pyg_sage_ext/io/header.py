@@ -35,7 +35,9 @@ class _Head:
         if self.flags & words or list(cells) == ["", *map(str, range(len(cells) - 1))]:
             return 3
         if self.role == "edges":
-            return 2 * bool(words & set(SOURCE) and words & set(TARGET))
+            ends = words & set(SOURCE), words & set(TARGET)
+            like_nodes = any(len(word) == 1 or word[-1] == "1" for word in ends[0])  # u, node1
+            return all(ends) * (2 - like_nodes)
         return bool(words & set(ID)) * (1 + bool(words & KNOWN))
 
 
@@ -81,16 +83,20 @@ def _head(table: Table, role: str, options: Options) -> _Head:
     head = _Head(table, role, [column for column in ids if column in table.columns], words, [])
     if table.delimiter is not None and (rows := top_rows(table)):
         head.rows = rows
-        head.start = 1 + max(rows, key=lambda row: (head.score(row[1]), len(row[1]) > 1))[0]
+        sure = 1 + (role == "edges")  # Features and labels often share their header.
+        likely = max(rows, key=lambda row: (head.score(row[1]) >= sure, len(row[1]) > 1))
+        head.start = likely[0] + 1
     return head
 
 
 def _first_row(head: _Head, heads: list[_Head], options: Options) -> tuple[int, bool]:
     """The place in `head.rows` of the first row below any titles, and whether it is a header."""
     scores = []
-    for _, cells in head.rows:
+    named = [row for row, cells in head.rows if head.score(cells) > 1]
+    for row, cells in head.rows:
         score = head.score(cells)
-        if score < 2 and _names_a_node(head, cells, heads):
+        above_names = named and row < named[0] and _is_number(cells[-1])  # Such as Year,2024.
+        if score < 2 and _names_a_node(head, cells[:-1] or cells if above_names else cells, heads):
             break
         scores.append(score)
     if any(scores) and (options.header is not False or max(scores) == 3):
@@ -174,7 +180,7 @@ def _cut(head: _Head, place: int, is_header: bool) -> None:
             table.doubt(f"took row {number} for a comment. If it is data, put its id in quotes.")
             break
     table.rows(f"DELETE FROM {table.relation} WHERE n < {head.start}")
-    if is_header:
+    if is_header and not _is_number(cells[0]):
         [(again,)] = table.rows(f"DELETE FROM {table.relation} WHERE {_same_cells(table, cells)}")
         if again:
             table.note(f"skipped {counted(again, 'repeated header')}")
@@ -182,8 +188,8 @@ def _cut(head: _Head, place: int, is_header: bool) -> None:
     width = len(cells)
     if names is None:  # The first row may end in a missing value.
         filled = max(len(other) for _, other in head.rows[place:])
-        [(_, *first)] = table.rows(f"FROM {table.relation} WHERE n = {row}")
-        width = min(filled, max(len(first) - first.count(None), 2))
+        [(_, *padded)] = table.rows(f"FROM {table.relation} WHERE n = {row}")
+        width = min(filled, max(len(padded) - padded.count(None), 2))
     if width < 2:
         raise _one_column(head)
     _check_width(head, width)

@@ -100,10 +100,11 @@ class LabelReader:
             mark = literal(LIST_SEPARATOR)
             text = f"coalesce({mark} || coalesce(array_to_string(c{column}::VARCHAR[], {mark}), "
             text += f"if(c{column} IS NULL, NULL, '')), '')"
-        cells = table.arrays(f"SELECT {text} FROM {table.relation}")[0][self.rows]
-        places: dict[str, int] = {}
-        codes = np.array([places.setdefault(cell, len(places)) for cell in cells], np.int64)
-        return list(places), codes
+        relation = f"(SELECT n, {text} AS c0 FROM {table.relation})"
+        cells = Table(table.db, table.origin, relation, ["VARCHAR"])
+        index = Index.of_cells((cells, 0))
+        used, codes = np.unique(index.positions(cells, 0)[self.rows], return_inverse=True)
+        return [index.name(place) if place >= 0 else "" for place in used], codes
 
     def _error(self, place: int, column: int, message: str) -> ValueError:
         """About the cell in `column` of the row `self.rows[place]`."""

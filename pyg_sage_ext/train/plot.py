@@ -35,7 +35,7 @@ def write_plot(path: str | os.PathLike[str], trained: TrainedModel, data: Data) 
 
     with rc_context(_STYLE), warnings.catch_warnings(), replacing(path) as temporary:  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing from")
-        figure = Figure(figsize=(14, 4.4), dpi=120, layout="constrained")
+        figure = Figure(figsize=(14, 5), dpi=120, layout="constrained")
         loss, score, nodes = figure.subplots(1, 3, width_ratios=(1, 1, 1.15))
         _draw_loss(loss, trained.report)
         _draw_score(score, trained.report)
@@ -54,7 +54,7 @@ def _finish(axes: Any, report: dict[str, Any], title: str) -> None:
     axes.axvline(best, color="0.6", linewidth=1, zorder=0, label=f"epoch {best}, kept")
     axes.set(title=title, xlabel="epoch")
     axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
-    axes.legend()
+    axes.legend(loc="upper left", bbox_to_anchor=(0, -0.14), ncols=2)
 
 
 def _draw_loss(axes: Any, report: dict[str, Any]) -> None:
@@ -86,7 +86,9 @@ def _draw_map(axes: Any, trained: TrainedModel, data: Data) -> None:
         y = labels.y[nodes]
         counts = torch.bincount(y[y >= 0])
         commonest = counts.argsort(descending=True, stable=True)[: len(_COLOURS)]
-        palette = dict(zip(commonest[counts[commonest] > 0].tolist(), _COLOURS, strict=False))
+        palette = dict(
+            zip(sorted(commonest[counts[commonest] > 0].tolist()), _COLOURS, strict=False)
+        )
         colours = [palette.get(label, "0.75") for label in y.tolist()]
         keys = {colour: str(labels.classes[label])[:24] for label, colour in palette.items()}
         keys |= {"0.75": "other or none"} if "0.75" in colours else {}

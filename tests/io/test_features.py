@@ -37,6 +37,13 @@ def test_a_first_row_without_a_header_is_kept_though_its_node_has_no_edges():
     assert features_of(read(features="z,7,8\na,1,2\nb,3,4\nc,5,6\n"))["z"] == [7, 8]
 
 
+def test_saved_row_numbers_are_not_taken_for_ids():
+    text = ",user,%\n0,1,10\n1,0,20\n"
+    with pytest.raises(ValueError, match="ids may be in column 1 or in column 'user'"):
+        read("0,1\n", features=text)
+    assert features_of(read("0,1\n", features=text, id_column="user")) == {"0": [20], "1": [10]}
+
+
 def test_years_above_numbers_are_a_header():
     data = read(features="gene,2019,2020,2021\na,1,2,3\nb,1,2,3\nc,1,2,3\n")
     assert data.feature_names == ["2019", "2020", "2021"]
@@ -139,6 +146,7 @@ def test_a_npy_matrix_stays_in_its_file_and_its_ids_are_row_numbers(dtype, tmp_p
 
 def test_feature_ids_name_the_rows_of_a_matrix():
     x = np.array([[5, 6], [1, 2], [3, 4]], np.float32)
+    assert features_of(read(features=x, feature_ids=["c", "a", "b"])) == WIDE
     for text in ("c\na\nb\n", "id\nc\na\nb\n"):
         assert features_of(read(features=x, feature_ids=saved("ids.txt", text))) == WIDE
     for text, message in (("c\na\n", "has 2 ids, but .* 3 rows"), ("c\na\na\n", "'a' repeatedly")):

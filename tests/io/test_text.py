@@ -30,6 +30,7 @@ from tests.io.files import TRIANGLE, TRIANGLE_EDGES, cases, edges_of, features_o
         "title above words": "My three friends\na b\nb c\nc a\n",
         "title, no header": "Friends\na,b\nb,c\nc,a\n",
         "metadata": "Exported,2024-05-01\nSource,CRM\n" + TRIANGLE,
+        "metadata with a number": "Year,2024\n" + TRIANGLE,
         "sep line": "sep=;\n" + TRIANGLE.replace(",", ";"),
         "no header": "a,b\nb,c\nc,a\n",
         "other case": TRIANGLE.replace("source,target", "SOURCE,Target"),
@@ -74,6 +75,8 @@ def test_a_published_edge_list_reads_as_the_clean_one(text):
         "missing-value words": ("source,target\nNA,null\nNone,true\n", "NA None null true"),
         "dates": ("source,target\n2024-1-2,01/02/03\n", "01/02/03 2024-1-2"),
         "column names": ("source,water\nwater,id\nid,source\n", "id source water"),
+        "like column names": ("node1,node2\nnode2,node3\n", "node1 node2 node3"),
+        "letters": ("x,u\nu,v\nv,w\n", "u v w x"),
         "other scripts": ("source,target\n北京,Zoë\n", "Zoë 北京"),
     }
 )
@@ -134,6 +137,10 @@ def test_header_option_or_another_file_settles_an_ambiguous_first_row():
 )
 def test_a_likely_slip_is_read_as_it_stands_with_a_warning(text, expected):
     read(text, warns=expected)
+
+
+def test_a_header_of_numbers_takes_no_edge_with_it():
+    assert edges_of(read("0,1\n2,0\n0,1\n", header=True, directed=True)) == [("0", "1"), ("2", "0")]
 
 
 def test_skipped_rows_are_in_the_summary():

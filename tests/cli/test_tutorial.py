@@ -1,0 +1,25 @@
+import re
+from pathlib import Path
+
+from tests.cli.helpers import read_rows
+
+TUTORIAL = Path(__file__).parents[2] / "docs" / "tutorial.md"
+
+
+def test_the_tutorial_runs_from_top_to_bottom(run):
+    names, printed = {}, ""
+    text = TUTORIAL.read_text(encoding="utf-8")
+    for language, code in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
+        if language == "python":
+            exec(code, names)
+        for line in code.replace("\\\n", " ").splitlines() if language == "sh" else ():
+            result = run(line.removeprefix("pyg-sage "))
+            printed += result.err + result.out
+
+    # What the page shows of the summary, which no rounding can change.
+    for line in re.search(r"```text\n(Read .*?)```", text, re.DOTALL)[1].splitlines():
+        assert line in printed
+    rows = read_rows("predictions.csv")
+    assert [row["id"] for row in rows] == Path("new.txt").read_text().split()
+    assert sum(row["label"] == names["topic"][row["id"]] for row in rows) >= 0.9 * len(rows)
+    assert Path("run.png").read_bytes().startswith(b"\x89PNG")
