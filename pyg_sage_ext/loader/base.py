@@ -105,9 +105,8 @@ class Loader(_Base):
 
     def collate_fn(self, index: Any) -> Any:
         """Sample around the inputs at the positions `index`."""
-        indices, key = index if isinstance(index, Ticket) else (index, new_key(self.generator))
-        with keyed(key):
-            return super().collate_fn(indices)
+        with keyed(index.key if isinstance(index, Ticket) else new_key(self.generator)):
+            return super().collate_fn(index)
 
     def filter_fn(self, out: Output) -> Any:
         """Join a sampler's output with the graph's attributes."""

@@ -2,18 +2,19 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from pyg_sage_ext.loader.keys import derive, new_key
 
 
-class Ticket(NamedTuple):
-    """What the main process asks of a worker."""
+class Ticket(list):
+    """A batch's indices with its key. It is a list, as a subclass's `collate_fn` expects."""
 
-    indices: Any
-    key: int
+    def __init__(self, indices: Any, key: int) -> None:
+        super().__init__(indices.tolist() if torch.is_tensor(indices) else indices)
+        self.key = key
 
 
 class Tickets:

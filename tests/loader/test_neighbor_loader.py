@@ -95,6 +95,15 @@ def test_samplers_of_indices_and_direct_calls_work():
     assert [batch.n_id.tolist() for batch in loader] == [[9, 8]]
 
 
+def test_a_subclass_collates_a_plain_list_of_indices():
+    class Listing(NeighborLoader):
+        def collate_fn(self, index):
+            return index, super().collate_fn(index).n_id.tolist()
+
+    loader = Listing(random_graph(), [], batch_sampler=[torch.tensor([3, 1])])
+    assert first(loader) == ([3, 1], [3, 1])
+
+
 def test_pygs_zip_loader_joins_two_of_ours():
     data = random_graph()
     parts = [NeighborLoader(data, [2], torch.arange(start, start + 4)) for start in (0, 10)]
