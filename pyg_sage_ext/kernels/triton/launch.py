@@ -17,7 +17,7 @@ BLOCK = 512  # entries per program in the kernels over index vectors
 
 # Without a stated limit, ptxas saves registers by using each load before it issues the next, or by
 # spilling. Triton's default for fused multiply-adds changes between versions.
-_OPTIONS = {"maxnreg": 255, "enable_fp_fusion": True}
+_OPTIONS = {"enable_fp_fusion": True} | ({} if torch.version.hip else {"maxnreg": 255})
 
 
 def kernel(*matrices: str) -> Callable[[Callable], Any]:
@@ -39,7 +39,7 @@ def kernel(*matrices: str) -> Callable[[Callable], Any]:
     return declare
 
 
-def launch(function: Any, programs: int, first: Tensor, *args: Any, **constants: Any) -> None:
+def launch(function: Any, programs: int, first: Tensor, /, *args: Any, **constants: Any) -> None:
     """Run `function` on the device of `first`, its first argument, in that device's stream."""
     if programs == 0:
         return
