@@ -1,6 +1,5 @@
 """The paper's LSTM aggregator."""
 
-import contextlib
 from typing import Any, NoReturn, Optional
 
 import torch
@@ -9,8 +8,9 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.rnn import PackedSequence
 from torch_geometric.typing import Adj, OptPairTensor, OptTensor, Size
 
+from ..kernels import scatter
 from ..ops.adjacency import Adjacency
-from ..ops.backend import needs_plain_torch, use_backend
+from ..ops.backend import needs_plain_torch
 from ..ops.checks import check_same_device
 from ..ops.dense import dense
 from ..ops.edges import is_matrix, to_edge_list
@@ -100,13 +100,13 @@ class LSTMSAGEConv(Layer):
         """Each message becomes a source with one edge."""
         assert dim_size is not None
         inputs, count = inputs.movedim(self.node_dim, -2), index.size(0)
-        edges = torch.stack([torch.arange(count, device=index.device), index.long()])
-        with use_backend("scatter") if needs_plain_torch(inputs) else contextlib.nullcontext():
-            adjacency = Adjacency.from_edge_index(edges, count, dim_size)
-            if self._has_kernels():
-                out = self._reduce(self._send(inputs, False), adjacency, None)
-            else:
-                out = self._through_module(inputs, adjacency)
+        sources = torch.arange(count, device=index.device)
+        rowptr, col, _ = scatter.compress(sources, index, dim_size, torch.long, False, False)
+        adjacency = Adjacency(rowptr, col, count)
+        if self._has_kernels():
+            out = self._reduce(self._send(inputs, False), adjacency, None)
+        else:
+            out = self._through_module(inputs, adjacency)
         return out.movedim(-2, self.node_dim)
 
     def _through_module(self, inputs: Tensor, adjacency: Adjacency) -> Tensor:

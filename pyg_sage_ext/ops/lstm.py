@@ -50,7 +50,9 @@ def schedule(adjacency: Adjacency, shuffle: bool) -> Schedule:
         places = _shuffled_places(adjacency).index_select(0, places)
     weight = None if adjacency.weight is None else adjacency.weight.index_select(0, places)
     edges = Adjacency(numbers, col.index_select(0, places), adjacency.num_sources, weight)
-    return Schedule(edges, sizes.tolist(), targets)
+    # Under torch.func, older versions of torch have no tolist.
+    listed = list(map(int, sizes)) if needs_plain_torch(sizes) else sizes.tolist()
+    return Schedule(edges, listed, targets)
 
 
 def _shuffled_places(adjacency: Adjacency) -> Tensor:
@@ -58,8 +60,8 @@ def _shuffled_places(adjacency: Adjacency) -> Tensor:
     col, count = adjacency.col, adjacency.num_edges
     places = torch.randperm(count, device=col.device)
     owners = scatter.owners(adjacency.rowptr, count).index_select(0, places)
-    compress = kernels(backend_name(col.device)).compress
-    return compress(places, owners, adjacency.num_targets, col.dtype, False, False)[1]
+    launchers = scatter if needs_plain_torch(col) else kernels(backend_name(col.device))
+    return launchers.compress(places, owners, adjacency.num_targets, col.dtype, False, False)[1]
 
 
 def last_states(projected: Tensor, plan: Schedule, weight_hh: Tensor, bias: Tensor) -> Tensor:

@@ -1,4 +1,5 @@
 import copy
+import functools
 import itertools
 
 import pytest
@@ -234,6 +235,14 @@ def test_function_transforms_give_eagers_values():
     )
 
 
+def test_function_transforms_shuffle_as_eager_mode_does():
+    (x, edge_index), conv = random_graph(), lstm_layer(5, 4).train()
+    torch.manual_seed(1)
+    out, _ = torch.func.vjp(lambda x: conv(x, edge_index), x)
+    torch.manual_seed(1)
+    torch.testing.assert_close(out, conv(x, edge_index))
+
+
 @pytest.mark.parametrize("path", ["fused", "propagate"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("autocast", [False, True])
@@ -261,7 +270,12 @@ def test_compiled_layer_gives_eagers_values_on_graphs_of_any_size():
 
 
 @pytest.mark.parametrize(
-    "record", [lambda module, _: torch.jit.script(module), torch.jit.trace, torch.export.export]
+    "record",
+    [
+        lambda module, _: torch.jit.script(module),
+        torch.jit.trace,
+        functools.partial(torch.export.export, strict=False),
+    ],
 )
 def test_recording_the_layer_is_refused_with_the_reason(record):
     for module in (lstm_layer(5, 4), ext.GraphSAGE(5, 4, 2, variant="lstm").double()):

@@ -5,6 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import pyg_sage_ext as ext
+from benchmarks.workloads import real_graph
 from pyg_sage_ext.kernels.numba import lstm, threads
 from tests.kernels.triton.waits import recorded_waits
 
@@ -100,3 +101,19 @@ def test_host_waits_three_times_however_many_steps_there_are():
     with ext.use_backend("triton"), recorded_waits() as waits:
         conv(x, edge_index).sum().backward()
     assert len(waits) == 3, waits
+
+
+@pytest.mark.slow
+def test_whole_photo_runs(shared_data):
+    data = real_graph("Photo", shared_data)
+    conv = ext.LSTMSAGEConv(data.num_features, 8, lstm_channels=64).eval()
+    degree = data.edge_index[1].bincount(minlength=data.num_nodes)
+    out = conv(data.x, data.edge_index)
+    out.sum().backward()
+    assert all(parameter.grad.isfinite().all() for parameter in conv.parameters())
+    for node in (degree.argmax(), degree.argmin()):
+        sources = data.edge_index[0, data.edge_index[1] == node]
+        own = torch.stack([sources, torch.zeros_like(sources)])
+        torch.testing.assert_close(
+            out[node], node_by_node(conv, (data.x, data.x[node][None]), own)[0]
+        )
