@@ -3,11 +3,12 @@
 from typing import Any, Optional
 
 import torch
+import torch_geometric.utils
 from torch import Tensor
 from torch_geometric.typing import Adj, OptPairTensor, OptTensor, Size
 
 from ..ops.adjacency import Adjacency
-from ..ops.edges import is_matrix, to_edge_list
+from ..ops.edges import to_edge_list
 from ..ops.features import is_sparse
 from .layer import Activation, Channels, Layer, both_sides
 
@@ -69,8 +70,8 @@ class GCNSAGEConv(Layer):
     ) -> Tensor:
         if not torch.jit.is_scripting():
             self._count_targets(x, edge_index, size)
-            if is_matrix(edge_index):
-                edge_index, edge_weight = to_edge_list(edge_index)
+        if torch_geometric.utils.is_sparse(edge_index):
+            edge_index, edge_weight = to_edge_list(edge_index)
         target = x[1]
         assert target is not None and isinstance(edge_index, Tensor)
         index = edge_index[1].long()

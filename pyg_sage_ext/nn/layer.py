@@ -92,6 +92,7 @@ class Layer(FusedSteps, WatchedPassing):
                 return self._run(x[0], x[1], self._adjacency(x, edge_index, size, edge_weight))
             x = self._checked(x, edge_index, size, edge_weight)
 
+        refuse_second_weight(edge_index, edge_weight)
         out = self.lin_l(self._propagated(x, edge_index, size, edge_weight))
         target = x[1]
         if hasattr(self, "lin_r"):  # noqa: SIM102
@@ -134,7 +135,6 @@ class Layer(FusedSteps, WatchedPassing):
 
     def _checked(self, x: Any, edge_index: Any, size: Any, edge_weight: Any) -> Any:
         """`x`, made dense for propagate, after the checks that the fused path makes."""
-        refuse_second_weight(edge_index, edge_weight)
         if needs_plain_torch(x[0]) or torch.compiler.is_compiling():
             return x
         if self._follows(x, edge_index):

@@ -10,6 +10,7 @@ from .backend import needs_plain_torch
 from .checks import FLOATS, check_edge_index, check_edge_weight
 from .edges import (
     agreed_size,
+    as_count,
     is_matrix,
     refuse_second_weight,
     stated_sizes,
@@ -51,10 +52,10 @@ def aggregate(
         raise ValueError(f"x must be a dense float tensor [sources, width], but is {found}.")
     num_sources, num_targets = stated_sizes(edge_index)
     num_sources = agreed_size(num_sources, x.size(-2), "x")
-    if dim_size is not None:
-        num_targets = agreed_size(num_targets, dim_size, "The output of dim_size")
-    elif num_targets is None:
-        num_targets = num_sources
+    if num_targets is None:
+        num_targets = num_sources if dim_size is None else as_count(dim_size)
+    elif dim_size is not None and dim_size != num_targets:
+        raise ValueError(f"dim_size is {dim_size}, but the adjacency has {num_targets} targets.")
     if not needs_plain_torch(x):
         adjacency = to_adjacency(edge_index, x, (num_sources, num_targets), edge_weight)
         return reduce_rows(x, adjacency, reduce)

@@ -33,6 +33,8 @@ def check_edge_index(edge_index: Tensor) -> Tensor:
 def check_edge_weight(weight: Tensor | None, edge_index: Tensor) -> None:
     if weight is None:
         return
+    if not isinstance(weight, Tensor):
+        raise ValueError(f"edge_weight must be a tensor, but is a {type(weight).__name__}.")
     num_edges = edge_index.size(1)
     if weight.dim() not in (1, 2) or weight.size(0) != num_edges or weight.numel() != num_edges:
         raise ValueError(

@@ -1,22 +1,26 @@
 """Every kind of adjacency that PyG's layers take, turned into an `Adjacency`."""
 
+import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch_geometric import EdgeIndex
-from torch_geometric.typing import SparseTensor
+from torch_geometric.typing import Adj, OptTensor, SparseTensor
+from torch_geometric.utils import is_sparse
 
 from .adjacency import Adjacency
 from .checks import check_same_device
-from .features import as_adjacency, from_compressed, is_sparse
+from .features import as_adjacency, from_compressed, to_csr
 
 Sizes = tuple[int | None, int | None]
 
 
 def is_matrix(edges: Any) -> bool:
     """Whether `edges` is a sparse matrix of targets by sources."""
-    return is_sparse(edges) if isinstance(edges, Tensor) else isinstance(edges, SparseTensor)
+    if isinstance(edges, Tensor):
+        return edges.layout != torch.strided
+    return isinstance(edges, SparseTensor)
 
 
 def holds_vectors(matrix: Any) -> bool:
@@ -29,8 +33,17 @@ def stated_sizes(edges: Any, size: Sizes | None = None) -> Sizes:
     if isinstance(edges, EdgeIndex):
         return edges.num_rows, edges.num_cols
     if is_matrix(edges):
+        if edges.dim() < 2:
+            to_csr(edges)  # which names the fault
         return edges.size(1), edges.size(0)
-    return (None, None) if size is None else (size[0], size[1])
+    return (None, None) if size is None else (as_count(size[0]), as_count(size[1]))
+
+
+def as_count(size: Any) -> Any:
+    """`size`, perhaps a NumPy or tensor integer, as a plain one. A traced size stays as it is."""
+    if size is None or isinstance(size, (int, torch.SymInt)) or torch.jit.is_tracing():
+        return size
+    return operator.index(size)
 
 
 def agreed_size(stated: int | None, rows: int, name: str) -> int:
@@ -41,8 +54,8 @@ def agreed_size(stated: int | None, rows: int, name: str) -> int:
     return rows
 
 
-def refuse_second_weight(edges: Any, edge_weight: Tensor | None) -> None:
-    if edge_weight is not None and is_matrix(edges):
+def refuse_second_weight(edges: Adj, edge_weight: OptTensor) -> None:
+    if edge_weight is not None and is_sparse(edges):
         raise ValueError(
             "edge_weight goes with an edge_index. Put the weights of a sparse adjacency in the "
             "values of a torch sparse matrix."
@@ -74,10 +87,12 @@ def to_adjacency(
     return adjacency
 
 
-def to_edge_list(matrix: Any) -> tuple[Tensor, Tensor | None]:
+def to_edge_list(matrix: Adj) -> tuple[Tensor, OptTensor]:
     """A sparse adjacency as an edge_index and its weights, by torch's own operations."""
     if isinstance(matrix, SparseTensor):
         target, source, _ = matrix.coo()
         return torch.stack([source, target]), None
-    entries = matrix.to_sparse_coo().coalesce()
+    if not torch.jit.is_scripting():
+        matrix = to_csr(matrix)
+    entries = matrix.to_sparse().coalesce()
     return entries.indices().flip(0), entries.values()

@@ -23,10 +23,12 @@ def to_csr(x: Tensor) -> Tensor:
             f"A sparse matrix must have two sparse dimensions, but is {list(x.shape)}."
         )
     if x.layout == torch.sparse_csr:
+        _check_values(x, x.col_indices())
         check_compressed(x.crow_indices(), x.col_indices(), x.size(0), x.size(1))
         return x
     # Torch builds sparse tensors unchecked, and its conversions trust them.
     if x.layout == torch.sparse_csc:
+        _check_values(x, x.row_indices())
         check_compressed(x.ccol_indices(), x.row_indices(), x.size(1), x.size(0))
     elif x.layout == torch.sparse_coo:
         for axis, index in enumerate(x._indices()):
@@ -38,6 +40,14 @@ def to_csr(x: Tensor) -> Tensor:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
         return x.to_sparse_csr()
+
+
+def _check_values(matrix: Tensor, index: Tensor) -> None:
+    if matrix.values().shape != index.shape:
+        raise ValueError(
+            f"The sparse matrix has {len(index)} indices, but its values have shape "
+            f"{list(matrix.values().shape)}."
+        )
 
 
 def check_range(name: str, index: Tensor, size: int, holder: str) -> None:
@@ -79,6 +89,7 @@ def as_adjacency(matrix: Tensor) -> Adjacency:
     if matrix.layout != torch.sparse_csr or matrix.dim() != 2:
         matrix = to_csr(matrix)
     pointers, index = matrix.crow_indices(), matrix.col_indices()
+    _check_values(matrix, index)
     return from_compressed(pointers, index, matrix.shape, matrix.values())
 
 
