@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import results, sections
+from benchmarks import ROOT, results, sections
 from benchmarks.environment import environment
 from benchmarks.run import Run
 from benchmarks.tables import line
@@ -42,7 +42,7 @@ def main(arguments: list[str] | None = None) -> None:
         parser.error(f"--only {options.only!r} is not a regular expression: {error}")
 
     options.out.mkdir(parents=True, exist_ok=True)
-    data = None if options.quick else options.data
+    data = options.data.resolve() if options.data and not options.quick else None
     for name in options.sections or sections.NAMES:
         _run(Run(name, options.quick, data, options.only, options.effort), options.out)
 
@@ -51,10 +51,10 @@ def _run(run: Run, out: Path) -> None:
     section = importlib.import_module(f"benchmarks.sections.{run.section}")
     variables = getattr(section, "ENVIRONMENT", {})
     if not variables.items() <= os.environ.items():
-        command = [sys.executable, "-m", "benchmarks", run.section, f"--out={out}"]
+        command = [sys.executable, "-m", "benchmarks", run.section, f"--out={out.resolve()}"]
         command += [f"--only={run.only}", f"--effort={run.effort}"]
         command += ["--quick"] * run.quick + [f"--data={run.data}"] * bool(run.data)
-        subprocess.run(command, env=os.environ | variables, check=True)
+        subprocess.run(command, env=os.environ | variables, cwd=ROOT, check=True)
         return
 
     # A quick run has a file of its own, so that it can never replace real figures.

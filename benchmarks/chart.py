@@ -37,7 +37,7 @@ _COLOURS = {OURS: _BLUE, "layer swapped": "#8db8e8", PRODUCTS_ALONE: "#33373d"}
 def draw(rows: list[Row], path: Path) -> None:
     cases = by_case(row for row in rows if row.contender != FLOOR)
     chart = Figure(figsize=(11, 6.6), layout="constrained")
-    upper, lower = chart.subfigures(2, 1, hspace=0.05)
+    upper, lower = chart.subfigures(2, 1, squeeze=False, hspace=0.05).flat
     upper.suptitle("One training step, in ms (shorter is better)", fontweight="bold")
     for axes, name in zip(upper.subplots(1, len(_STEPS), sharey=True), _STEPS, strict=True):
         _bars(axes, name, cases.get(("step", name), []))

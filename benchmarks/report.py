@@ -4,14 +4,13 @@ import argparse
 import re
 from pathlib import Path
 
-from benchmarks import results, sections, tables
+from benchmarks import ROOT, results, sections, tables
 from benchmarks.chart import draw
 from benchmarks.results import Row
 from pyg_sage_ext.io.atomic import replacing
 
-_ROOT = Path(__file__).parents[1]
-PUBLISHED = _ROOT / "docs" / "benchmarks" / "results.csv"
-PAGES = (_ROOT / "docs" / "performance.md", _ROOT / "README.md")
+PUBLISHED = ROOT / "docs" / "benchmarks" / "results.csv"
+PAGES = (ROOT / "docs" / "performance.md", ROOT / "README.md")
 
 _MARKED = re.compile(r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _SUMMARIES = {

@@ -54,7 +54,9 @@ def _graph(run: Run, name: str) -> Data:
 def _compare(run: Run, case: str, x: Tensor, edge_index: Tensor, reduce: str) -> list[Row]:
     peers = aggregation_peers(edge_index, len(x), len(x), reduce, x.dtype)
     grad = x.detach().flip(0)
-    ours = functools.partial(pyg_sage_ext.aggregate, edge_index=edge_index, reduce=reduce)
+    ours: Aggregator = functools.partial(
+        pyg_sage_ext.aggregate, edge_index=edge_index, reduce=reduce
+    )
     calls = {
         name: functools.partial(passes, aggregator, x, grad)
         for name, aggregator in {OURS: ours, **peers}.items()

@@ -17,7 +17,7 @@ from benchmarks.timing import check_equal
 from benchmarks.workloads import PRODUCTS
 
 # PyG pads every row to the largest degree, so its memory sets the number of seeds.
-_BATCHES = {"64 seeds, every row": (64, False), "256 seeds, target rows only": (256, True)}
+_BATCHES = {"32 seeds, every row": (32, False), "256 seeds, target rows only": (256, True)}
 _WIDTH = 128
 
 

@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
+from benchmarks import ROOT
 from benchmarks.peers.aggregation import PYG
 from benchmarks.results import OURS, Row, timed_rows
 from benchmarks.run import Run
@@ -23,7 +24,7 @@ def measure(run: Run) -> Iterator[list[Row]]:
         cache = {} if run.quick else {"NUMBA_CACHE_DIR": empty}
         for name in [OURS, PYG] if run.quick else [_COLD, *[OURS, PYG] * 3]:
             command = [sys.executable, "-m", "benchmarks.first_calls", PYG if name == PYG else OURS]
-            printed = subprocess.check_output(command, env=os.environ | cache)
+            printed = subprocess.check_output(command, env=os.environ | cache, cwd=ROOT)
             for case, ms in json.loads(printed).items():
                 times.setdefault(case, {OURS: []}).setdefault(name, []).append(ms)
     for case in filter(run.wants, times):
