@@ -17,7 +17,7 @@ def environment(device: torch.device | str = "cpu") -> dict[str, str]:
     """The columns that every row of results carries."""
     hardware = (
         f"{_processor()} ({torch.backends.cpu.get_cpu_capability()}), "
-        f"{torch.get_num_threads()} threads, {platform.system()}"
+        f"threads: {torch.get_num_threads()}, {platform.system()}"
     )
     packages: tuple[str, ...] = _PACKAGES
     if torch.device(device).type == "cuda":

@@ -12,7 +12,7 @@ from benchmarks.workloads import PRODUCTS, REDDIT
 ENVIRONMENT = {"GLIBC_TUNABLES": "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=17179869184"}
 
 _CASES = (
-    (PRODUCTS, "mean", (STOCK, EXPERT)),
+    (PRODUCTS, "mean", (EXPERT,)),
     (REDDIT, "mean", (STOCK, TRIMMED, EXPERT, SWAPPED)),
     (REDDIT, "meanpool", (EXPERT,)),
     (REDDIT, "maxpool", (EXPERT,)),
