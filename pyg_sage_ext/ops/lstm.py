@@ -9,7 +9,7 @@ from torch import Tensor
 from ..kernels import scatter
 from ..kernels.interface import accumulator
 from .adjacency import Adjacency
-from .backend import backend_name, kernels, needs_plain_torch, use_backend
+from .backend import backend_name, is_mapped, kernels, needs_plain_torch, use_backend
 from .reduce import reduce_rows
 
 
@@ -119,7 +119,7 @@ class _Fused(torch.autograd.Function):
         (edges, sizes, targets), needs = ctx.plan, ctx.needs_input_grad[2:]
         inputs = [projected, weight_hh, bias, weight]
         with torch.autocast("cpu", enabled=False):
-            if torch.is_grad_enabled():
+            if torch.is_grad_enabled() or is_mapped(grad):
                 return None, None, *_again(ctx.plan, grad, inputs, needs)
             launchers: Any = kernels("numba")
             # The gates are the largest tensor, so their gradient takes their place unless the
@@ -144,12 +144,12 @@ class _Fused(torch.autograd.Function):
 
 
 def _again(plan: Schedule, grad: Tensor, inputs: list[Any], needs: tuple[bool, ...]) -> list[Any]:
-    """The gradients of `_Fused` by way of `_unrolled`, so that they can be differentiated."""
-    # Through views, so that each derivative stays partial where one input was made from another.
-    inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
-    edges = Adjacency(plan.edges.rowptr, plan.edges.col, plan.edges.num_sources, inputs[3])
-    with use_backend("numba"):
+    """The gradients of `_Fused` by way of `_unrolled`, which can be differentiated or mapped."""
+    with use_backend("numba"), torch.enable_grad():
+        # Through views, so that each derivative stays partial where one input came from another.
+        inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+        edges = Adjacency(plan.edges.rowptr, plan.edges.col, plan.edges.num_sources, inputs[3])
         out = _unrolled(plan._replace(edges=edges), *inputs[:3])
     wanted = list(itertools.compress(inputs, needs))
-    found = iter(torch.autograd.grad(out, wanted, grad, create_graph=True))
+    found = iter(torch.autograd.grad(out, wanted, grad, create_graph=torch.is_grad_enabled()))
     return [next(found) if need else None for need in needs]
