@@ -10,8 +10,8 @@ from ..ops.adjacency import Adjacency
 from ..ops.dense import compute_dtype, dense, epilogue
 from ..ops.features import is_sparse, take_rows
 from ..ops.reduce import reduce_rows
-from .internals import give_width, is_lazy, is_plain
-from .linear import check_fits, is_bare, rectified
+from .internals import give_width, is_lazy, is_plain, own_weight
+from .linear import fitting, is_bare, rectified
 from .reductions import aggregate_width, combined, reduction, reductions
 
 _GATHER_COST = 16  # gathering an element takes about as long as this many multiply-adds
@@ -29,7 +29,7 @@ class FusedSteps:
         def __getattr__(self, name: str) -> Any: ...
 
     def _has_kernels(self) -> bool:
-        return None not in reductions(self.aggr_module)
+        return None not in reductions(self._modules.get("aggr_module"))
 
     def _pools(self) -> bool:
         """Whether a message is more than its source's features."""
@@ -40,22 +40,27 @@ class FusedSteps:
         return reduction(self.aggr_module) in ("sum", "mean") and self._is_bare()
 
     def _is_bare(self) -> bool:
-        return is_bare(self.lin_l) and (not self.root_weight or is_bare(self.lin_r))
+        modules = self._modules
+        return is_bare(modules["lin_l"]) and (not self.root_weight or is_bare(modules["lin_r"]))
 
     def _projects_early(self, x: Tensor, adjacency: Adjacency) -> bool:
-        if not self._is_linear():
+        if not is_bare(linear := self._modules["lin_l"]):
             return False
-        after, before = self.lin_l.weight.shape
+        after, before = own_weight(linear).shape
         if is_sparse(x) and not self._pools():
-            return True
-        if torch.compiler.is_compiling():  # a rule on the graph's size would recompile with it
-            return after < before
-        gathers, product = _GATHER_COST * adjacency.num_edges, before * after
-        early = adjacency.num_sources * product + gathers * after
-        return early < adjacency.num_targets * product + gathers * before
+            pays = True
+        elif torch.compiler.is_compiling():  # a rule on the graph's size would recompile with it
+            pays = after < before
+        else:
+            more_rows = adjacency.num_sources - adjacency.num_targets
+            saved = _GATHER_COST * adjacency.num_edges * (before - after)
+            pays = more_rows * before * after < saved
+        return pays and self._is_linear()
 
-    def _weight(self, name: str) -> Tensor:
-        weight = self._modules[name].weight
+    def _weight(self, name: str, x: Tensor) -> Tensor:
+        """The matrix of the bare ``lin_l`` or ``lin_r``, which is to multiply `x`."""
+        weight = own_weight(self._modules[name])
+        fitting("x" if name == "lin_l" else "The targets' x", x, weight)
         if not self._halves:
             return weight
         rows = weight.size(0)
@@ -67,18 +72,16 @@ class FusedSteps:
             x = rectified(self.lin, x)
         if not early:
             return x.to_dense()
-        check_fits("x", x, self.lin_l)
-        return dense([(x, self._weight("lin_l"))])
+        return dense([(x, self._weight("lin_l", x))])
 
     def _with_own(self, adjacency: Adjacency, own_rows: Tensor | None) -> Adjacency:
         """The edges to aggregate over, given each target's row among the sources (None: first)."""
         return adjacency
 
     def _reduce(self, messages: Tensor, adjacency: Adjacency, dtype: torch.dtype | None) -> Tensor:
-        names = reductions(self.aggr_module)
-        return combined(
-            self.aggr_module, [reduce_rows(messages, adjacency, n, dtype) for n in names]
-        )
+        module = self._modules["aggr_module"]
+        outs = [reduce_rows(messages, adjacency, name, dtype) for name in reductions(module)]
+        return combined(module, outs)
 
     def _receive(
         self,
@@ -93,32 +96,28 @@ class FusedSteps:
         """The targets' outputs. `dtype` is that of the aggregate, if not that of the messages."""
         target = target if self.root_weight else None
         out = self._reduce(messages, adjacency, dtype)
-        if not self._is_bare():
+        if not (early or self._is_bare()):
             out = self.lin_l(out)
             if target is not None:
                 own = self.lin_r(target.to_dense())
                 out = torch.cat([own, out], dim=-1) if self._halves else out + own
             out = out if self._act is None else self._act(out)
             return epilogue(epilogue(out, False, self.normalize, 0.0), relu, False, dropout)
-        terms = []
-        if not early:
-            check_fits("x", out, self.lin_l)
-            terms.append((out, self._weight("lin_l")))
+        terms = [] if early else [(out, self._weight("lin_l", out))]
         if target is not None:
-            check_fits("The targets' x", target, self.lin_r)
-            terms.append((target, self._weight("lin_r")))
+            terms.append((target, self._weight("lin_r", target)))
         return self._output(terms, out if early else None, relu, dropout)
 
     def _output(
         self, terms: list[tuple[Tensor, Tensor]], addend: Tensor | None, relu: bool, dropout: float
     ) -> Tensor:
-        bias, own_relu = self.lin_l.bias, is_plain(self._act, torch.nn.ReLU)
+        bias, own_relu = self._modules["lin_l"].bias, is_plain(self._act, torch.nn.ReLU)
         if self._act is not None and not own_relu:
             out = epilogue(self._act(dense(terms, bias, addend)), False, self.normalize, 0.0)
-        else:  # a ReLU commutes with the norm only if the layer's own came before it
-            if not (relu and self.normalize and not own_relu):
-                return dense(terms, bias, addend, relu or own_relu, self.normalize, dropout)
+        elif relu and self.normalize and not own_relu:  # the model's ReLU follows the norm
             out = dense(terms, bias, addend, normalize=True)
+        else:
+            return dense(terms, bias, addend, relu or own_relu, self.normalize, dropout)
         return epilogue(out, relu, False, dropout)
 
     def _give_widths(self, source: Tensor, target: Tensor | None) -> None:
@@ -156,10 +155,8 @@ class FusedSteps:
             x, own = (x if rows is None else take_rows(x, rows)).to(dtype), None
         if as_stored and self.root_weight and self._is_linear():
             # One product over [self | aggregate], and one pass back to both halves' sources.
-            check_fits("x", x, self.lin_l)
-            block, name = block.with_self(own, apart=True), self._reduction_name()
-            both = reduce_rows(x, block, name, compute_dtype(self.lin_l.weight))
-            weight = torch.cat([self._weight("lin_r"), self._weight("lin_l")], dim=1)
+            weight = torch.cat([self._weight("lin_l", x), self._weight("lin_r", x)][::-1], dim=1)
+            both = self._reduce(x, block.with_self(own, apart=True), compute_dtype(weight))
             return self._output([(both.view(count, 2 * x.size(1)), weight)], None, relu, dropout)
         target = None
         if self.root_weight:
@@ -167,9 +164,6 @@ class FusedSteps:
         messages, block = self._send(x, early), self._with_own(block, own)
         wider = dtype if as_stored else None
         return self._receive(messages, target, block, early, relu, dropout, wider)
-
-    def _reduction_name(self) -> str:
-        return reductions(self.aggr_module)[0]
 
     def _input_dtype(self, x: Tensor) -> torch.dtype:
         """The dtype to read `x` in: the weights', unless autocast narrows them to that of `x`."""

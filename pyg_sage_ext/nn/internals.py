@@ -33,10 +33,15 @@ def is_plain(module: Any, *kinds: type) -> bool:
     return type(module) in kinds and is_unhooked(module)
 
 
+def own_weight(module: Any) -> Any:
+    """The parameter "weight", or None; quicker than the attribute, which small graphs notice."""
+    return module._parameters.get("weight")
+
+
 def is_lazy(module: Any) -> bool:
     """Whether `module` is waiting for its first input, which no user's hook could change."""
     return len(module._forward_pre_hooks) == 1 and isinstance(
-        module._parameters.get("weight"), UninitializedParameter
+        own_weight(module), UninitializedParameter
     )
 
 

@@ -138,7 +138,7 @@ class Layer(FusedSteps, WatchedPassing):
         if needs_plain_torch(x[0]) or torch.compiler.is_compiling():
             return x
         if self._follows(x, edge_index):
-            self._adjacency(x, edge_index, size, edge_weight)
+            _ = self._adjacency(x, edge_index, size, edge_weight).col
         elif not is_matrix(edge_index):
             check_edge_weight(edge_weight, check_edge_index(edge_index))
         return x[0].to_dense(), None if x[1] is None else x[1].to_dense()

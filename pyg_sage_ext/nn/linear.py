@@ -8,28 +8,28 @@ from torch_geometric.nn import Linear
 
 from ..ops.checks import check_same_device
 from ..ops.dense import dense
-from .internals import is_plain
+from .internals import is_plain, own_weight
 
 
 def is_bare(linear: Any) -> bool:
     """Whether `linear` is only its weights: not lazy, pruned, wrapped, quantised or hooked."""
     kinds = (torch.nn.Parameter, Tensor)
-    return is_plain(linear, Linear, torch.nn.Linear) and type(linear.weight) in kinds
+    return is_plain(linear, Linear, torch.nn.Linear) and type(own_weight(linear)) in kinds
 
 
-def check_fits(name: str, x: Tensor, linear: Any) -> None:
-    weight = linear.weight
-    if x.size(-1) != weight.size(1):
+def fitting(name: str, x: Tensor, weight: Tensor) -> Tensor:
+    """`weight`, if it can multiply `x`."""
+    if x.shape[-1] != weight.shape[1]:
         raise ValueError(f"{name} has {x.size(-1)} columns, but the layer takes {weight.size(1)}.")
     check_same_device(name, x, "the layer", weight)
+    return weight
 
 
 def rectified(linear: Any, x: Tensor) -> Tensor:
     """``linear(x).relu()``"""
     if not is_bare(linear):
         return linear(x.to_dense()).relu()
-    check_fits("x", x, linear)
-    return dense([(x, linear.weight)], linear.bias, relu=True)
+    return dense([(x, fitting("x", x, own_weight(linear)))], linear.bias, relu=True)
 
 
 class LazySquare(torch.nn.LazyLinear):

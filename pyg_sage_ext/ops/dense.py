@@ -68,7 +68,7 @@ def _worth_fusing(factors: list[Tensor], addend: Tensor | None, dropout: float) 
         return False
     first = factors[0] if addend is None else addend
     width = factors[1].size(0) if addend is None else addend.size(-1)
-    if first.size(0) * width < _FEW and backend_name(first.device) == "numba":
+    if not dropout and first.size(0) * width < _FEW and backend_name(first.device) == "numba":
         return False
     # Anything else is left to torch to broadcast, promote or refuse.
     return first.dim() == 2 and all(
@@ -78,8 +78,12 @@ def _worth_fusing(factors: list[Tensor], addend: Tensor | None, dropout: float) 
 
 def _plain(factors: list[Tensor], bias: Tensor | None, out: Tensor | None) -> Tensor:
     for place in range(0, len(factors), 2):
-        product, bias = F.linear(factors[place], factors[place + 1], bias), None
-        out = product if out is None else out + product
+        x, weight = factors[place], factors[place + 1]
+        if out is not None and bias is None and x.dim() == out.dim() == 2:
+            out = torch.addmm(out, x, weight.t())
+        else:
+            product, bias = F.linear(x, weight, bias), None
+            out = product if out is None else out + product
     assert out is not None
     return out if bias is None else out + bias.to(out.dtype)
 

@@ -10,7 +10,9 @@ from torch_geometric.typing import Adj, OptTensor, SparseTensor
 from torch_geometric.utils import is_sparse
 
 from .adjacency import Adjacency
-from .checks import check_same_device
+from .backend import backend_name
+from .checks import check_edge_index, check_same_device
+from .edge_list import EdgeList
 from .features import as_adjacency, from_compressed, to_csr
 
 Sizes = tuple[int | None, int | None]
@@ -71,10 +73,14 @@ def to_adjacency(
     use_values: bool = True,
 ) -> Adjacency:
     """Check `edges` against the `sizes` of sources and targets, and the device of `x`. As in PyG, a
-    torch sparse matrix's values are weights (if `use_values`), and a SparseTensor's are not."""
+    torch sparse matrix's values are weights (if `use_values`), and a SparseTensor's are not. The
+    indices of an `EdgeList` are checked when they are first used."""
     if not is_matrix(edges):
         if isinstance(edges, Tensor):
             check_same_device("edge_index", edges, "x", x)
+        if edge_weight is None and not torch.compiler.is_compiling():  # noqa: SIM102
+            if backend_name(x.device) == "numba":
+                return EdgeList(check_edge_index(edges), sizes, flipped)
         return Adjacency.from_edge_index(edges, *sizes, edge_weight, flipped)
     refuse_second_weight(edges, edge_weight)
     if isinstance(edges, SparseTensor):

@@ -8,6 +8,7 @@ from torch import Tensor
 from ..kernels.interface import accumulator
 from .adjacency import Adjacency
 from .backend import backend_name, is_mapped, kernels
+from .edge_list import EdgeList
 
 REDUCTIONS = ("sum", "mean", "max", "min")
 
@@ -20,6 +21,8 @@ def reduce_rows(
         x = x.movedim(-2, 0)
         out = reduce_rows(x.flatten(1), adjacency, reduce, dtype)
         return out.unflatten(1, x.shape[1:]).movedim(0, -2).contiguous()
+    if type(adjacency) is EdgeList and dtype in (None, x.dtype) and adjacency.suits(x):
+        return adjacency.reduce(x, reduce)
     dtype, sums = dtype or x.dtype, accumulator(x.dtype)
     if accumulator(dtype) != sums:
         return reduce_rows(x, adjacency, reduce).to(dtype)

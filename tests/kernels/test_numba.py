@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from pyg_sage_ext import aggregate
+from pyg_sage_ext import aggregate, use_backend
 from pyg_sage_ext.kernels import scatter
 from pyg_sage_ext.kernels.interface import Epilogue
 from pyg_sage_ext.kernels.numba import launchers, products
+from pyg_sage_ext.ops.edge_list import EdgeList
 
 
 @pytest.fixture
@@ -61,3 +62,32 @@ def test_weight_gradient_that_skips_zeros_is_the_product(threads, count, height,
     assert products._is_mostly_zero(grad, x) and not products._is_mostly_zero(x, grad)
     got, expected = launchers.matmul(grad.t(), x, None), grad.t().double() @ x.double()
     torch.testing.assert_close(got.double(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max", "min"])
+@pytest.mark.parametrize(("edges", "width"), [(0, 3), (40, 0), (40, 1), (300, 47), (9000, 19)])
+def test_unsorted_edges_give_the_oracles_values_and_derivatives(threads, reduce, edges, width):
+    threads(2)
+    x = torch.randn(50, width, dtype=torch.float64).round(decimals=1)  # with ties
+    x[:3, :1] = torch.tensor([[torch.nan], [-torch.inf], [torch.inf]])
+    edge_index = torch.stack([torch.randint(50, (edges,)), torch.randint(69, (edges,))])
+    grad, second = torch.randn(70, width, dtype=x.dtype, requires_grad=True), torch.randn_like(x)
+    assert EdgeList(edge_index, (50, 70), False).suits(x.requires_grad_())
+    results = []
+    for backend in ("numba", "scatter"):
+        with use_backend(backend):
+            out = aggregate(x, edge_index, reduce, dim_size=70)
+        (first,) = torch.autograd.grad(out, x, grad, create_graph=True)
+        results.append((out, first, *torch.autograd.grad(first, grad, second)))
+    torch.testing.assert_close(*results, equal_nan=True)
+
+
+@pytest.mark.parametrize("reduce", ["mean", "max"])
+@pytest.mark.parametrize("value", [-1, 50, 2**32, -(2**63)])
+@pytest.mark.parametrize("place", [(0, 0), (1, 8999), (0, 1024)])
+def test_unsorted_edges_are_checked_wherever_the_bad_one_is(threads, reduce, value, place):
+    threads(2)
+    edge_index = torch.randint(50, (2, 9000))
+    edge_index[place] = value
+    with pytest.raises(IndexError, match=rf"edge_index\[{place[0]}, {place[1]}\] is {value}"):
+        aggregate(torch.randn(50, 16), edge_index, reduce)

@@ -2,6 +2,7 @@
 
 from .adjacency import compress, prepend, survey, transpose
 from .aggregation import edge_dots, reduce_rows, spread_rows
+from .edge_list import reduce_edges
 from .epilogue import finish, finish_backward
 from .lstm import lstm_backward, lstm_forward
 from .products import matmul
@@ -15,6 +16,7 @@ __all__ = [
     "lstm_forward",
     "matmul",
     "prepend",
+    "reduce_edges",
     "reduce_rows",
     "spread_rows",
     "survey",

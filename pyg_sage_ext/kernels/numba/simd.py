@@ -275,6 +275,7 @@ _define(operator.sub, "fsub", "sub")
 _define(operator.mul, "fmul", "mul")
 _define(operator.truediv, "fdiv", "")
 _define(operator.and_, "", "and_")
+_define(operator.or_, "", "or_")
 _define(operator.xor, "", "xor")
 _define(operator.rshift, "", "lshr")
 # As in Python, every comparison with NaN is false. `beats` is the one that lets NaN through.

@@ -1,0 +1,83 @@
+import contextlib
+import importlib.util
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+
+from pyg_sage_ext import SAGEConv, aggregate, use_backend
+from pyg_sage_ext.kernels.numba import launchers
+from pyg_sage_ext.ops import backend as choice
+from pyg_sage_ext.ops import dense
+from pyg_sage_ext.ops.backend import backend_name
+
+CPU, CUDA = torch.device("cpu"), torch.device("cuda")
+EDGES = torch.tensor([[0, 1], [2, 2]])
+
+
+@pytest.mark.parametrize("has_triton", [False, True])
+def test_auto_follows_the_device(monkeypatch, has_triton):
+    monkeypatch.setattr(choice, "_HAS_TRITON", has_triton)
+    names = [backend_name(device) for device in (CPU, CUDA, torch.device("mps"))]
+    assert names == ["numba", "triton" if has_triton else "scatter", "scatter"]
+
+
+def test_choice_nests_and_ends_with_its_block():
+    with use_backend("scatter"):
+        with contextlib.suppress(KeyError), use_backend("auto"):
+            assert backend_name(CPU) == "numba"
+            raise KeyError
+        assert backend_name(CPU) == "scatter"
+    assert backend_name(CPU) == "numba"
+
+
+def test_choice_belongs_to_its_thread():
+    with use_backend("scatter"), ThreadPoolExecutor(1) as pool:
+        assert pool.submit(backend_name, CPU).result() == "numba"
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize(("forward", "backward"), [("numba", "scatter"), ("scatter", "numba")])
+def test_backward_uses_the_backend_of_forward(monkeypatch, forward, backward, is_compiled):
+    torch.compiler.reset()
+    monkeypatch.setattr(dense, "_FEW", 0)
+    x, weight = torch.randn(3, 2, requires_grad=True), torch.rand(2, requires_grad=True)
+    conv, names = SAGEConv(2, 4, act="relu"), ["spread_rows", "edge_dots"]
+    names += [] if is_compiled else ["finish_backward"]
+    with use_backend(forward):
+        call = torch.compile(conv, backend="aot_eager", fullgraph=True) if is_compiled else conv
+        out = call(x, EDGES, edge_weight=weight)
+    spies = {name: mock.Mock(wraps=getattr(launchers, name)) for name in names}
+    with use_backend(backward), mock.patch.multiple(launchers, **spies):
+        out.sum().backward()
+    assert {spy.called for spy in spies.values()} == {forward == "numba"}
+
+
+def test_failing_kernel_is_an_error_not_a_switch_of_backend(monkeypatch):
+    for name in ("reduce_rows", "reduce_edges"):
+        monkeypatch.setattr(launchers, name, mock.Mock(side_effect=RuntimeError("broken")))
+    for call in (aggregate, SAGEConv(2, 2)):
+        with pytest.raises(RuntimeError, match="broken"):
+            call(torch.ones(3, 2), EDGES)
+
+
+def test_unknown_backend_is_refused_at_once():
+    with pytest.raises(ValueError, match=r"Unknown backend 'cuda'.*auto, scatter"):
+        use_backend("cuda")
+
+
+@pytest.mark.parametrize(("name", "package"), [("triton",) * 2, ("torch_scatter", "torch-scatter")])
+def test_missing_library_is_named(monkeypatch, name, package):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
+    with pytest.raises(ImportError, match=f"needs {package}"):
+        use_backend(name)
+
+
+def test_backend_on_the_wrong_device_is_named(monkeypatch):
+    with use_backend("numba"), pytest.raises(ValueError, match="runs on the CPU"):
+        backend_name(CUDA)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda _: True)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with use_backend("triton"), pytest.raises(ValueError, match="TRITON_INTERPRET=1"):
+        aggregate(torch.ones(3, 2), EDGES)
