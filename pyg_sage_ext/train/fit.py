@@ -52,6 +52,8 @@ def fit(data: Data, **options: Any) -> TrainedModel:
     with joined(device) as ranks, torch.enable_grad():
         backend = backend_name(ranks.device)
         network = _network(problem, settings).to(ranks.device)
+        if _belongs_on(ranks.device, problem, settings):
+            problem = problem.to(ranks.device)
         wants_untrained = settings.unsupervised and settings.baselines
         untrained = copy.deepcopy(network).eval() if wants_untrained else None
         task = Unsupervised if settings.unsupervised else Supervised
@@ -87,6 +89,14 @@ fit.__signature__ = inspect.signature(fit).replace(  # type: ignore[attr-defined
         *inspect.signature(Settings).parameters.values(),
     ]
 )
+
+
+def _belongs_on(device: torch.device, problem: Problem, settings: Settings) -> bool:
+    """Whether to move the graph to the GPU, which saves copying each batch. Half the free memory
+    is left for the steps."""
+    if device.type != "cuda" or settings.scratch is not None:
+        return False
+    return 2 * problem.bytes_needed(settings) < torch.cuda.mem_get_info(device)[0]
 
 
 def _network(problem: Problem, settings: Settings) -> Network:

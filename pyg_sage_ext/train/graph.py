@@ -51,6 +51,10 @@ class Graph:
         """The number of edges into each node."""
         return self.adjacency.rowptr.diff()
 
+    def to(self, device: torch.device) -> "Graph":
+        weight = None if self.edge_weight is None else self.edge_weight.to(device)
+        return Graph(self.edge_index.to(device), weight, self.num_nodes)
+
     def edges(self, which: Tensor) -> "Graph":
         """The edges that a mask or a list of positions selects."""
         weight = None if self.edge_weight is None else self.edge_weight[which]

@@ -64,7 +64,7 @@ def _epoch(
     # first epoch of a resumed run is no exception.
     module = ranks.synchronised(state.network.train())
     total, step, stopped = 0.0, 0, 0.0
-    with seeded(subkey(key, "dropout", ranks.rank), ranks.device), closing(batches):  # type: ignore[type-var]
+    with seeded(subkey(key, "dropout", ranks.rank), ranks.device), closing(batches):
         for step, batch in enumerate(batches, 1):
             state.optimizer.zero_grad()
             with torch.autocast(ranks.device.type, torch.bfloat16, settings.precision == "bf16"):

@@ -10,6 +10,7 @@ from torch_geometric.data import Data
 from pyg_sage_ext.nn.model import GraphSAGE
 from pyg_sage_ext.train.features import Features, degree_features
 from pyg_sage_ext.train.graph import Graph, check_fits
+from pyg_sage_ext.train.probe import probe_logits
 from pyg_sage_ext.train.schema import Schema
 from pyg_sage_ext.train.settings import Settings
 
@@ -75,6 +76,10 @@ class Network(torch.nn.Module):
             features = features.scaled(self.mean, self.scale)
         return View(graph, features)
 
+    def logits(self, out: Tensor) -> Tensor:
+        """Class scores from the model's outputs, which are embeddings if there is a probe."""
+        return out if self.probe is None else probe_logits(self.probe.to(out.device), out)
+
     def forward(self, batch: Data, x: Tensor | None) -> Tensor:
         return self.model.forward_batch(batch, x)
 
@@ -84,6 +89,12 @@ def raw_features(schema: Schema, data: Data, graph: Graph) -> Features:
     if schema.inputs == "degree":
         return degree_features(graph)
     return schema.features(data, graph.num_nodes)
+
+
+def finite(out: Tensor, view: View) -> Tensor:
+    if out.numel() and not torch.stack(out.aminmax()).isfinite().all():
+        raise not_finite("The model's output", view)
+    return out
 
 
 def not_finite(what: str, view: View) -> FloatingPointError:

@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from functools import partial
 
 from torch import Tensor
 from torch_geometric.data import Data
 
-from pyg_sage_ext.loader.neighbor_loader import NeighborLoader
+from pyg_sage_ext.train.batches import Batches
 from pyg_sage_ext.train.graph import Graph
-from pyg_sage_ext.train.network import Network
+from pyg_sage_ext.train.network import Network, View, finite
 from pyg_sage_ext.train.problem import Problem
 from pyg_sage_ext.train.randomness import subkey
 from pyg_sage_ext.train.ranks import Ranks
@@ -31,28 +32,24 @@ class Objective(ABC):
         self.whole = network.view(problem.data, problem.graph)
         self.seen = network.view(problem.data, problem.seen, like=self.whole)
         self.view = network.view(problem.data, graph, like=self.seen)
-        self.x = self.view.features.in_place(ranks.device)
-        if settings.neighbor_table:
-            graph = graph.neighbor_table(settings.neighbor_table, subkey(settings.seed, "table"))
-        self._loader = NeighborLoader(
-            Data(
-                edge_index=graph.edge_index,
-                edge_weight=graph.edge_weight,
-                num_nodes=graph.num_nodes,
-            ),
-            list(settings.num_neighbors),
-            # The paper's draws have a fixed size; a table has done that filling already.
-            replace=settings.resample and not settings.neighbor_table,
-            resample=settings.resample,
-        )
+        self._batches = {id(graph): Batches(self.view, network)}
+        self.x = self._batches[id(graph)].x
 
     def sample(self, seeds: Tensor, share: float, key: int) -> Data:
-        """This rank's batch, which holds its features unless the model reads `self.x` in place."""
-        batch = self._loader._batch(seeds, subkey(key, "rank", self.ranks.rank))
-        if self.x is None:
-            batch.x = self.view.features.rows(batch.n_id)
+        """This rank's training batch, whose loss has the weight `share`."""
+        key = subkey(key, "rank", self.ranks.rank)
+        batch = self._batches[id(self.view.graph)].draw(seeds, key)
         batch.share = share
         return batch
+
+    def outputs(self, network: Network, view: View, nodes: Tensor) -> Tensor:
+        """What scores are made from: exact outputs, unless the settings ask for sampled ones."""
+        if not self.settings.sampled_scores or len(nodes) == 0:
+            return self.scorer(network, view, nodes)
+        if id(view.graph) not in self._batches:
+            self._batches[id(view.graph)] = Batches(view, network)
+        outputs = partial(self._batches[id(view.graph)].outputs, network)
+        return finite(self.ranks.sharded(outputs, nodes), view)
 
     @abstractmethod
     def batches(self, key: int) -> Iterator[Data]:

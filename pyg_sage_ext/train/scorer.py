@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.nn.inference import infer
-from pyg_sage_ext.train.network import Network, View, not_finite
+from pyg_sage_ext.nn.inference import BATCH_SIZE, infer
+from pyg_sage_ext.train.network import Network, View, finite
 from pyg_sage_ext.train.ranks import Ranks
 
 _CHUNK_BYTES = 1 << 22
+_BATCH_VALUES = 1 << 22  # so that wide rows come in smaller batches
 
 
 @dataclass(frozen=True)
@@ -33,22 +34,21 @@ class Scorer:
 
         def compute(nodes: Tensor | None) -> Tensor:
             in_place = view.features.in_place(network.device) is not None
+            widest = max(view.features.row_size, network.settings.hidden_channels)
             return infer(
                 network.model,
                 view.features.x,
                 view.graph.adjacency,
                 nodes=nodes,
                 depth=network.embedding_depth if embed else None,
+                batch_size=min(BATCH_SIZE, _BATCH_VALUES // widest + 1),
                 allocate=None if self.scratch is None else self.matrix,
                 read_rows=None if in_place else view.features.rows,
             ).cpu()
 
         with torch.autocast(network.device.type, enabled=False):
             out = compute(None) if nodes is None else self.ranks.sharded(compute, nodes)
-        # After the gather, so that every rank raises the same error.
-        if out.numel() and not torch.stack(out.aminmax()).isfinite().all():
-            raise not_finite("The model's output", view)
-        return out
+        return finite(out, view)  # After the gather, so that every rank raises the same error.
 
     def matrix(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         """Room on the host. A scratch file has no name, so it goes with the tensor or process."""

@@ -24,6 +24,10 @@ def scores(network: Network, objective: Objective) -> dict[str, Any]:
         report = {"metric": "mrr", "val": val, "test": test, "mrr": test, "mrr_baselines": {}}
     if labels := objective.problem.labels:
         report |= _label_scores(network, objective, labels)
+        if objective.settings.sampled_scores:
+            nodes = objective.problem.split.test
+            logits = network.logits(objective.scorer(network, objective.whole, nodes))
+            report["exact_test"] = labels.score(logits, nodes)
     return report
 
 
@@ -42,14 +46,12 @@ def baselines(untrained: Network | None, objective: Objective) -> dict[str, Any]
 
 
 def _label_scores(network: Network, objective: Objective, labels: Labels) -> dict[str, Any]:
-    split, scorer = objective.problem.split, objective.scorer
-    out = scorer(network, objective.whole, torch.cat([split.val, split.test]))
+    split = objective.problem.split
+    out = objective.outputs(network, objective.whole, torch.cat([split.val, split.test]))
     if network.probe is not None:
-        embed = partial(scorer, network, objective.seen)
-        probe = fit_probe(embed, out.size(1), split.train, labels)
-        network.probe.copy_(probe)
-        out = probe_logits(probe, out)
-    val, test = out.split([len(split.val), len(split.test)])
+        embed = partial(objective.outputs, network, objective.seen)
+        network.probe.copy_(fit_probe(embed, out.size(1), split.train, labels))
+    val, test = network.logits(out).split([len(split.val), len(split.test)])
     return {
         "metric": labels.metric,
         "val": labels.score(val, split.val),

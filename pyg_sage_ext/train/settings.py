@@ -74,6 +74,9 @@ class Settings:
         "sample from a fixed table of this many neighbours per node (default: 0, none)",
         limits=(0, MAX_WIDTH),
     )
+    sampled_scores: bool = _setting(
+        None, bool, "score from sampled neighbours, as the authors did, and not from all of them"
+    )
     standardize: bool | None = _setting(
         None, bool, "scale features to mean 0 and variance 1 (default: if far from unit size)"
     )
@@ -93,7 +96,7 @@ class Settings:
         None, int, "unsupervised: walks per node and epoch (default: 1)", limits=(1, 1_000_000)
     )
     negatives: int = _setting(
-        None, int, "unsupervised: negatives shared by a batch (default: 20)", limits=(1, MAX_WIDTH)
+        None, int, "unsupervised: negatives for each pair (default: 1)", limits=(1, MAX_WIDTH)
     )
     seed: int = _setting(0, int, "seed of the split, weights and batches", limits=(0, 2**63 - 1))
     device: str | None = _setting(
@@ -173,9 +176,10 @@ _COMMON: dict[str, Any] = {
     "clip": 0.0,
     "resample": False,
     "neighbor_table": 0,
+    "sampled_scores": False,
     "inductive": False,
 }
-_WALKS: dict[str, Any] = {"walk_length": 5, "walks_per_node": 1, "negatives": 20}
+_WALKS: dict[str, Any] = {"walk_length": 5, "walks_per_node": 1, "negatives": 1}
 _PAPER: dict[str, Any] = {
     "hidden_channels": 256,
     "dropout": 0.0,
@@ -186,17 +190,19 @@ _AUTHORS: dict[str, Any] = _PAPER | {
     "epochs": 10,
     "patience": 0,
     "clip": 5.0,
+    "resample": False,  # Unlike Algorithm 2, their code uses a node's draw in every layer.
     "neighbor_table": 128,
+    "sampled_scores": True,
     "standardize": True,
     "inductive": True,
 }
-_UNSUPERVISED: dict[str, Any] = {"epochs": 20, "patience": 3, "lr": 0.001, "weight_decay": 0.0}
+_UNSUPERVISED: dict[str, Any] = {"epochs": 20, "patience": 3, "lr": 0.001}
 
 # Each recipe's changes to _COMMON, and its further changes when unsupervised.
 _RECIPES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "pyg": ({}, _UNSUPERVISED),
     "paper": (_PAPER, _UNSUPERVISED),
-    "authors": (_AUTHORS, {"epochs": 1, "lr": 1e-5, "walks_per_node": 50}),
+    "authors": (_AUTHORS, {"epochs": 1, "lr": 1e-5, "walks_per_node": 50, "negatives": 20}),
 }
 
 # The settings that say where and how a run happens, and are no part of the model.

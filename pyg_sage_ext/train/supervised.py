@@ -40,6 +40,6 @@ class Supervised(Objective):
         nodes = self.split.val
         if len(nodes) == 0:
             return None
-        logits = self.scorer(network, self.whole, nodes)
+        logits = self.outputs(network, self.whole, nodes)
         score = self.labels.score(logits, nodes) or 0.0
         return score, float(label_loss(logits, self.labels.y[nodes]))

@@ -15,7 +15,6 @@ from pyg_sage_ext.ops.features import check_range
 from pyg_sage_ext.train.archive import read_archive, write_archive
 from pyg_sage_ext.train.graph import Graph
 from pyg_sage_ext.train.network import Network
-from pyg_sage_ext.train.probe import probe_logits
 from pyg_sage_ext.train.randomness import seeded
 from pyg_sage_ext.train.ranks import Ranks
 from pyg_sage_ext.train.schema import Schema, positions_of
@@ -84,7 +83,7 @@ class TrainedModel:
         for rows, into in zip(
             out.split(_CHUNK_ROWS), probabilities.split(_CHUNK_ROWS), strict=True
         ):
-            logits = rows if probe is None else probe_logits(probe.cpu(), rows)
+            logits = self._network.logits(rows)
             into.copy_(logits.sigmoid() if multilabel else logits.softmax(1))
         ids = data.node_ids if "node_ids" in data else range(len(out))
         if positions is not None:

@@ -20,6 +20,7 @@ from pyg_sage_ext.train.randomness import subkey
 from pyg_sage_ext.train.ranks import Ranks
 
 RIVALS = 100  # Negatives that a held-out edge is ranked among.
+_LEAST_DRAWN = 20  # A batch shares its negatives, so a single one would be mostly noise.
 _MAX_HELD_OUT = 4096
 _CHUNK_VALUES = 1 << 22
 
@@ -54,6 +55,7 @@ class Unsupervised(Objective):
             walks_per_node=settings.walks_per_node,
         )
         self.negatives = DegreeNegatives(degree)
+        self.drawn = max(settings.negatives, _LEAST_DRAWN)
         self.rivals = self.negatives.draw(RIVALS, subkey(settings.seed, "rivals"))
         pairs = int((degree > 0).sum()) * settings.walks_per_node * (settings.walk_length - 1)
         self.steps = math.ceil(pairs / (settings.batch_size * ranks.size))
@@ -63,24 +65,30 @@ class Unsupervised(Objective):
         pairs = self.walks.pairs(self.settings.batch_size * self.ranks.size, subkey(key, "walks"))
         for step, pair in enumerate(pairs):
             mine, share = self.ranks.share(torch.stack(pair, dim=1))
-            negatives = self.negatives.draw(self.settings.negatives, subkey(key, "negatives", step))
+            negatives = self.negatives.draw(self.drawn, subkey(key, "negatives", step))
             yield self.sample(torch.cat([*mine.T, negatives]), share, subkey(key, step))
 
     def loss(self, out: Tensor, batch: Data) -> Tensor:
-        pairs = (len(out) - self.settings.negatives) // 2
-        return unsupervised_loss(*out.split([pairs, pairs, self.settings.negatives]))
+        pairs = (len(out) - self.drawn) // 2
+        return self._loss(*out.split([pairs, pairs, self.drawn]))
+
+    def _loss(self, z: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
+        """Equation 1, with its expectation taken over all the negatives given."""
+        without = unsupervised_loss(z, positive, negative[:0])
+        share = self.settings.negatives / len(negative)
+        return torch.lerp(without, unsupervised_loss(z, positive, negative), share)
 
     def validate(self, network: Network) -> tuple[float, float] | None:
         rows = self.embeddings(network, self.val_pairs)
         mrr = self.mrr(rows, self.val_pairs)
         if mrr is None:
             return None
-        return mrr, float(unsupervised_loss(*map(rows, (*self.val_pairs, self.rivals))))
+        return mrr, float(self._loss(*map(rows, (*self.val_pairs, self.rivals))))
 
     def embeddings(self, network: Network, pairs: Tensor) -> Callable[[Tensor], Tensor]:
         """A look-up of the embeddings that ranking `pairs` needs."""
         nodes = torch.cat([*pairs, self.rivals]).unique()
-        z = self.scorer(network, self.view, nodes)
+        z = self.outputs(network, self.view, nodes)
         return lambda wanted: z[torch.searchsorted(nodes, wanted.contiguous())]
 
     def mrr(self, rows: Callable[[Tensor], Tensor], pairs: Tensor) -> float | None:
