@@ -95,8 +95,9 @@ def _first_row(head: _Head, heads: list[_Head], options: Options) -> tuple[int, 
     named = [row for row, cells in head.rows if head.score(cells) > 1]
     for row, cells in head.rows:
         score = head.score(cells)
-        above_names = named and row < named[0] and _is_number(cells[-1])  # Such as Year,2024.
-        if score < 2 and _names_a_node(head, cells[:-1] or cells if above_names else cells, heads):
+        metadata = named and row < named[0] and len(cells) > 1 and _is_number(cells[-1])
+        is_data = _names_a_node(head, cells[:-1] if metadata else cells, heads)  # Not Year,2024.
+        if score < 2 and (is_data or _has_another_delimiter(head, cells, heads)):
             break
         scores.append(score)
     if any(scores) and (options.header is not False or max(scores) == 3):
@@ -114,14 +115,16 @@ def _first_row(head: _Head, heads: list[_Head], options: Options) -> tuple[int, 
     return place, place < len(scores) and _looks_like_names(head, place, options)
 
 
+def _has_another_delimiter(head: _Head, cells: list[str], heads: list[_Head]) -> bool:
+    """Whether one cell is a whole row or header, which must not pass for a title."""
+    words = re.split(r"[\s,;|]+", cells[0])
+    if len(cells) > 1 or not 1 < len(words) <= len(head.rows[-1][1]):
+        return False
+    ends = words[: len(head.ids)]
+    return head.score(words) > 1 or all(_names_a_node(head, [end], heads) for end in ends)
+
+
 def _names_a_node(head: _Head, cells: list[str], heads: list[_Head]) -> bool:
-    if len(cells) == 1 and len(words := re.split(r"[\s,;|]+", cells[0])) > 1:
-        # A row with another delimiter, which must not pass for a title.
-        ends = words[: len(head.ids)]
-        if len(words) <= len(head.rows[-1][1]) and all(
-            _names_a_node(head, [e], heads) for e in ends
-        ):
-            return True
     ids = [cells[column] for column in head.ids if column < len(cells) and cells[column]]
     if any(map(_is_number, ids)) and (head.table.delimiter != " " or _is_number(cells[0])):
         return True

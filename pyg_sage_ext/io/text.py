@@ -141,28 +141,39 @@ def _tidy(chunk: str, delimiter: str) -> str:
 def _delimiter(db: Database, lines: list[str], spaces: bool) -> str:
     if stated := re.fullmatch(r'"?sep=([,;|\t])"?', lines[0]):
         return stated[1]
-    if all(line.count('"') % 2 == 0 for line in lines) and all(map(_decimal_commas, lines)):
-        lines = [line.replace(",", "") for line in lines]
-    lines = [line for line in lines if line.count('"') % 2 == 0] or [lines[0].replace('"', "")]
-    # All rows agree in a clean file, the later ones below a title, and none in a ragged file.
+    # What is inside quotes says nothing about the delimiter.
+    masked = re.sub(r'(?<![^\s,;|])("[^"]*")+', "x", "\n".join(lines))
+    lines = masked.replace('"', "x").split("\n")
     later = lines[len(lines) // 2 :]
-    sample = db.new_file()
-    for part in (lines, later, later[:1], later[-1:]):
-        sample.write_text("\n".join(part) + "\n", encoding="utf-8")
-        try:
-            [(delimiter, width)] = db.rows(
-                f"SELECT Delimiter, len(Columns) FROM sniff_csv({literal(sample)}, {_DIALECT}, "
-                "skip = 0, all_varchar = true)"
-            )
-        except db.Error:
-            continue
-        if width > 1 and 2 * sum(delimiter in line for line in later) >= len(later):
-            even = len({len(line.split()) for line in lines}) == 1
-            mixed = delimiter == "\t" and even and not all("\t" in line for line in lines)
-            return " " if mixed and spaces else delimiter
+    words = {len(line.split()) for line in lines}
+    spaced = spaces and len(words) == 1 and words != {1}
+    # Cells such as "Lee, Ann" or gi|12|ref split evenly too, but tabs are seldom inside cells.
+    if all(re.search(r"(^|[^,;|\t])\t", line) for line in (lines if spaced else later)):
+        return "\t"
+    if all(map(_decimal_commas, later)):
+        lines, later = ([line.replace(",", "") for line in part] for part in (lines, later))
+    # All rows agree in a clean file, the later ones below a title, and none in a ragged file.
+    for part in (lines,) if spaced else (lines, later, later[:1], later[-1:]):
+        delimiter = _sniff(db, part)
+        if delimiter and 2 * sum(delimiter in line for line in later) >= len(later):
+            return delimiter
     return " " if spaces else _NO_DELIMITER
+
+
+def _sniff(db: Database, lines: list[str]) -> str | None:
+    """A delimiter that splits all of `lines` alike."""
+    sample = db.new_file()
+    sample.write_text("\n".join(lines) + "\n", encoding="utf-8")
+    try:
+        [(delimiter, width)] = db.rows(
+            f"SELECT Delimiter, len(Columns) FROM sniff_csv({literal(sample)}, {_DIALECT}, "
+            "skip = 0, all_varchar = true)"
+        )
+    except db.Error:  # None does.
+        return None
+    return delimiter if width > 1 else None
 
 
 def _decimal_commas(line: str) -> bool:
     """Whether `line` is like ``a;1,5;2,5``, which splits as evenly at its commas."""
-    return bool(re.match(r"[^,]*[;\t]|\d+ +\d+ ", line)) and not re.search(r",(?!\d)", line)
+    return bool(re.match(r"[^,]*;|\d+ +\d+ ", line)) and not re.search(r",(?!\d)", line)

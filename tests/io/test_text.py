@@ -42,6 +42,7 @@ from tests.io.files import TRIANGLE, TRIANGLE_EDGES, cases, edges_of, features_o
         "edge ids": "id,who,whom\n1,a,b\n2,b,c\n3,c,a\n",
         "joined files": "\ufeffsource,target\na,b\n\ufeffsource,target\nb,c\nc,a\n",
         "text in another column": 'source,target,note\na,b,"x, y"\nb,c,"1\n# 2"\nc,a,5" disc\n',
+        "long texts": 'source,target,note\na,b,x\nb,c,x\nc,a,"' + "a; b c\n" * 9 + '"\n',
         "NetworkX": "a b {}\nb c {}\nc a {}\n",
     }
 )
@@ -86,6 +87,12 @@ def test_ids_come_back_as_typed(text, expected):
     assert data.summary["edges"] == text.count("\n") - text.startswith("source,target")
 
 
+def test_tabs_or_a_header_outrank_marks_inside_the_ids():
+    assert read("Lee, A\tWu, B\nWu, B\tLee, A\n").node_ids == ["Lee, A", "Wu, B"]
+    assert read("source target\ngi|1|x gi|2|x\n").node_ids == ["gi|1|x", "gi|2|x"]
+    assert read("source,target\na;1;2,b;1;2\n").node_ids == ["a;1;2", "b;1;2"]
+
+
 def test_quotes_protect_delimiters():
     assert read('source,target\n"Lee, Ann","a ""b"""\n').node_ids == ["Lee, Ann", 'a "b"']
     assert read('"from" "to"\n"New  York"  "Rome"\n').node_ids == ["New  York", "Rome"]
@@ -101,6 +108,7 @@ def test_quotes_protect_delimiters():
         "stray quotes": ('source,target\n"a,b\nb",c\n', "row 2.*several lines"),
         "changing delimiter": (TRIANGLE + "a,c\nb;a\n", "row 6: it has 1 cell"),
         "first row of another kind": ("1;2\n2,3\n3,1\n1,4\n", "row 1: it has 1 cell"),
+        "header of another kind": ("target;source\n2,3\n3,1\n1,4\n", "row 1: it has 1 cell"),
         "rounded id": ("1,2\n1.45647E+17,2\n", "row 2.*rounded number"),
         "spreadsheet error": ("1,2\n2,3\n#REF!,2\n", "row 3.*holds #REF!"),
         "comment or node": ("a,#\n# ,a\na,b\n", "row 2: this may be a comment"),
