@@ -1,0 +1,34 @@
+import runpy
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def run(capsys):
+    def printed_lines(name):
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out.splitlines()
+
+    return printed_lines
+
+
+def test_every_example_is_run_here():
+    assert all(
+        f'run("{path.name}")' in Path(__file__).read_text() for path in EXAMPLES.glob("*.py")
+    )
+
+
+def test_swapped_import_finds_the_communities(run):
+    assert float(run("swap_import.py")[-1].removeprefix("test accuracy: ")) > 0.9
+
+
+def test_heterogeneous_model_ranks_held_out_links_first(run):
+    assert float(run("hetero_links.py")[-1].removeprefix("test AUC: ")) > 0.85
+
+
+def test_explanation_ranks_the_deciding_edge_first(run):
+    first, *others = run("explain.py")
+    assert "flagged" in first and len(others) == 4 and not any("flagged" in line for line in others)
