@@ -1,6 +1,6 @@
 """What the interpreter cannot show, read from machine code that is compiled without a GPU."""
 
-import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -13,14 +13,19 @@ MATRIX = [
 ]
 
 
+@pytest.fixture(scope="module")
+def compiling(request):
+    """Starts on all the selected groups, two at a time."""
+    ours = [item for item in request.session.items if item.path == request.path]
+    groups = dict.fromkeys(item.callspec.params["records"] for item in ours)
+    pool = ThreadPoolExecutor(2)
+    yield {group: pool.submit(compiled, *group) for group in groups}
+    pool.shutdown(cancel_futures=True)
+
+
 @pytest.fixture(params=[pytest.param((90, "one of each"), id="sm_90 one of each"), *MATRIX])
-def records(request):
-    return _records(*request.param)
-
-
-@functools.cache
-def _records(capability, group):
-    records = compiled(capability, group)
+def records(request, compiling):
+    records = compiling[request.param].result()
     assert records
     return records
 
