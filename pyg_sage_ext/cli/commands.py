@@ -10,6 +10,7 @@ from pyg_sage_ext.cli.arguments import checked_settings
 from pyg_sage_ext.cli.console import INTERRUPTED, rank, say, show
 from pyg_sage_ext.cli.outputs import check_outputs, check_plot, require
 from pyg_sage_ext.cli.sources import Source
+from pyg_sage_ext.io.atomic import naming
 
 if TYPE_CHECKING:
     from pyg_sage_ext.train.trained import TrainedModel
@@ -94,7 +95,8 @@ def _apply(arguments: Namespace, embeddings: bool) -> int:
         # A result that is bound for a file need never be in memory.
         beside = outputs[0].resolve().parent if outputs and outputs[0].suffix else None
         scratch = settings.get("scratch", beside)
-        write_embeddings(out, ids, trained.embed(data, nodes, scratch=scratch))
+        with naming(scratch):
+            write_embeddings(out, ids, trained.embed(data, nodes, scratch=scratch))
     else:
         result = trained.predict(data, nodes, scratch=settings.get("scratch"))
         write_predictions(out, ids, result.probabilities, result.classes, result.multilabel)

@@ -22,14 +22,26 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     temporary = _create_beside(target)
     try:
         mode = stat.S_IMODE((target if target.exists() else temporary).stat().st_mode)
-        yield temporary
-        with open(temporary, "rb+") as file:
-            os.fsync(file.fileno())
+        with naming(path):
+            yield temporary
+            with open(temporary, "rb+") as file:
+                os.fsync(file.fileno())
         temporary.chmod(mode)  # Some writers put a private file of their own in its place.
         temporary.replace(target)
         _sync_folder(target.parent)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def naming(path: str | os.PathLike[str] | None) -> Iterator[None]:
+    """Puts `path` in an error such as a full disk's, which does not say where it happened."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and error.filename is None and path is not None:
+            error.filename = os.fspath(path)
+        raise
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:

@@ -90,7 +90,9 @@ def _runs(ids: Sequence[Any], matrix: Tensor) -> Iterator[tuple[np.ndarray, np.n
 
 def _write_table(path: Destination, names: list[str], runs: Iterable[Columns]) -> None:
     if path is None:
-        _write_text(sys.stdout.buffer, ",", names, runs)
+        # Under `python -u`, sys.stdout.buffer may write a part of its bytes and not raise.
+        with open(sys.stdout.fileno(), "wb", closefd=False) as stdout:
+            _write_text(stdout, ",", names, runs)
         return
     with replacing(path) as temporary, ExitStack() as stack:
         file: Any = stack.enter_context(open(temporary, "wb"))
@@ -111,7 +113,6 @@ def _write_text(file: IO[bytes], delimiter: str, names: list[str], runs: Iterabl
         writer = csv.writer(text, delimiter=delimiter, lineterminator="\n", quoting=quoting)
         writer.writerows(zip(*map(_cells, columns), strict=True))
         file.write(text.getvalue().encode())
-    file.flush()
 
 
 def _cells(column: np.ndarray) -> list[str]:

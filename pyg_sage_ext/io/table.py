@@ -88,7 +88,8 @@ class Table:
         return ValueError(f"{self.origin}, row {row}: {message}")
 
     def note(self, message: str) -> None:
-        self.notes.append(f"{self.origin}: {message}")
+        if not self.is_array:  # An array has no names or titles to decide about.
+            self.notes.append(f"{self.origin}: {message}")
 
     def doubt(self, message: str) -> None:
         self.doubts.append(f"{self.origin}: {message}")

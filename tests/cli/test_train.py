@@ -41,6 +41,12 @@ def test_the_command_trains_the_model_that_fit_does(run):
     assert "Read 150 nodes" in result.err and "0 isolated nodes" in result.err
 
 
+def test_a_score_on_samples_is_printed_beside_the_exact_one(run):
+    write_graph()
+    out = run(f"{TRAIN} --sampled-scores --out model.sage").out
+    assert f"test is {TrainedModel.load('model.sage').report['exact_test']:.3f}" in out
+
+
 def test_a_guess_of_the_reader_is_one_line_of_warning(run):
     _, labels = write_graph()
     write_rows("labels.csv", [("id", "kind"), *labels.items(), ("ghost", "x")])

@@ -70,7 +70,7 @@ def test_a_failed_write_leaves_the_earlier_files(monkeypatch):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr("pyg_sage_ext.io.results._line", full)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(OSError, match=r"No space.*z\.ids\.txt"):
         write_embeddings("z.npy", ["b"], torch.zeros(1, 2))
     assert (np.load("z.npy").tolist(), Path("z.ids.txt").read_text()) == ([[1, 1]], "a\n")
     assert sorted(path.name for path in Path().iterdir()) == ["z.ids.txt", "z.npy"]
