@@ -59,6 +59,22 @@ def _is_generated(kind: Any) -> bool:
     )
 
 
+class _External:
+    """Tells torch.package, which refuses modules that it was not told of, to import this package
+    rather than copy it. Programs written for PyG name only PyG's."""
+
+    def __reduce_package__(self, exporter: Any) -> tuple[Any, tuple[()]]:
+        exporter.extern(f"{_PACKAGE}**")
+        return _nothing, ()
+
+    def __reduce__(self) -> tuple[Any, tuple[()]]:
+        return _nothing, ()
+
+
+def _nothing(*_: Any) -> None:
+    """What an `_External` becomes when it is loaded."""
+
+
 class WatchedPassing(MessagePassing):
     """A MessagePassing that can tell whether anyone has changed or watches its steps."""
 
@@ -70,6 +86,9 @@ class WatchedPassing(MessagePassing):
             cls.propagate = _PROPAGATE
         if cls.__module__.startswith(_PACKAGE):
             cls._shipped = tuple(getattr(cls, name) for name in ("forward", *_STEPS))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_external": _External()}
 
     def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
         # The first instance decides whether the class's propagate ever takes sparse input.

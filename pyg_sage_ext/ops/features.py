@@ -90,7 +90,9 @@ def as_adjacency(matrix: Tensor) -> Adjacency:
         matrix = to_csr(matrix)
     pointers, index = matrix.crow_indices(), matrix.col_indices()
     _check_values(matrix, index)
-    return from_compressed(pointers, index, matrix.shape, matrix.values())
+    values = matrix.values()  # a view of a sparse tensor, on which torch.compile fails
+    values = values.clone() if values.requires_grad else values.detach()
+    return from_compressed(pointers, index, matrix.shape, values)
 
 
 def row_entries(rowptr: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:

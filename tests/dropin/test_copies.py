@@ -39,6 +39,16 @@ def pickled(module):
 each_copier = pytest.mark.parametrize("copier", [copy.deepcopy, pickled, through_a_file])
 
 
+@pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")
+def test_package_that_names_only_pygs_modules_takes_our_model():
+    file, (ours, theirs) = io.BytesIO(), models(5, 6, 2)
+    with torch.package.PackageExporter(file) as exporter:
+        exporter.extern(["torch_geometric.**", "_operator"])
+        exporter.save_pickle("models", "model", ours)
+    loaded = torch.package.PackageImporter(io.BytesIO(file.getvalue())).load_pickle("models", "model")
+    assert_as_pyg((loaded, theirs), FUSED, *simple_graph())
+
+
 @each_copier
 @each_variant
 @pytest.mark.parametrize("recipe", ["pyg", "paper", "authors"])
