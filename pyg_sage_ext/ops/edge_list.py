@@ -1,4 +1,4 @@
-"""A user's unweighted edges on the CPU, left unsorted for as long as that is the faster way."""
+"""A user's unweighted edges on the CPU, left unsorted if they are too few to be worth it."""
 
 from functools import cached_property
 from typing import Any
@@ -9,8 +9,7 @@ from torch import Tensor
 from .adjacency import Adjacency
 from .backend import is_mapped, kernels
 
-_FEW = 1 << 17  # edges times width; up to here the number of calls decides the time
-_NARROW = 32  # up to this width, sorting an edge costs more than adding its row into memory
+_FEW = 1 << 18  # elements read and written; up to here the number of calls decides the time
 
 
 class EdgeList(Adjacency):
@@ -36,8 +35,8 @@ class EdgeList(Adjacency):
         return (
             (x.dtype is torch.float32 or x.dtype is torch.float64)
             and "_compressed" not in self.__dict__
-            and max(self.sizes) < 2**31 > self.sizes[1] >= 0
-            and (x.size(1) <= _NARROW or self.given.size(1) * x.size(1) <= _FEW)
+            and self.sizes[1] >= 0
+            and (self.given.size(1) + sum(self.sizes)) * (x.size(1) + 8) <= _FEW
         )
 
     def reduce(self, x: Tensor, reduce: str) -> Tensor:
@@ -60,19 +59,19 @@ class _Reduce(torch.autograd.Function):
         out, saved = edges._launch(x, reduce, divisor)
         ctx.form = edges.sizes, edges.flipped, divisor, saved if reduce == "mean" else None
         ctx.picks = reduce in ("max", "min")
-        ctx.save_for_backward(saved if ctx.picks else edges.given)
+        ctx.save_for_backward(torch.from_numpy(saved) if ctx.picks else edges.given)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         (saved,), (sizes, flipped, divisor, degree) = ctx.saved_tensors, ctx.form
         if ctx.picks:  # an extra row takes the gradients of targets without edges
-            total = grad.new_zeros(sizes[0] + 1, grad.size(1)).scatter_add(0, saved.long(), grad)
+            total = grad.new_zeros(sizes[0] + 1, grad.size(1)).scatter_add(0, saved, grad)
             return total[:-1], None, None, None
         # The same edges, reversed. What divided a target's sum now divides a source's message.
         reverse = EdgeList(saved, sizes[::-1], not flipped)
         if is_mapped(grad):
-            source, target = saved[int(flipped)], saved[int(not flipped)]
+            source, target = saved[int(flipped)].long(), saved[int(not flipped)].long()
             share = grad.index_select(0, target)
             for counts, end in ((degree, target), (divisor, source)):
                 share = share if counts is None else share / torch.from_numpy(counts)[end, None]

@@ -40,6 +40,25 @@ def reduce_rows(
     return _Partial.apply(_Form(adjacency, reduce, dtype, backend), _OUT, x, weight, None)
 
 
+def _spread(
+    grad: Tensor,
+    edges: Adjacency,
+    weight: Tensor | None,
+    mean: bool,
+    winner: Tensor | None,
+    backend: str,
+) -> Tensor:
+    """The gradient for x."""
+    launchers: Any = kernels(backend)
+    if winner is not None and backend == "numba":
+        return launchers.spread_winners(
+            grad, edges.rowptr, edges.col, edges.num_sources, weight, winner
+        )
+    return launchers.spread_rows(
+        grad, edges.rowptr, edges.transposed(backend), weight, mean, winner
+    )
+
+
 # With the winners fixed, ``(out * grad).sum()`` is linear in each of x, weight and grad. Its three
 # partial derivatives are the three kernels, so a derivative of any one of them is another of them.
 _X, _WEIGHT, _OUT = range(3)
@@ -58,8 +77,7 @@ class _Form(NamedTuple):
         launchers, mean = kernels(self.backend), self.reduce == "mean"
         rowptr, col = self.adjacency.rowptr, self.adjacency.col
         if wanted == _X:
-            transposed = self.adjacency.transposed(self.backend)
-            return launchers.spread_rows(grad, rowptr, transposed, weight, mean, winner), winner
+            return _spread(grad, self.adjacency, weight, mean, winner, self.backend), winner
         if wanted == _WEIGHT:
             return launchers.edge_dots(x, grad, rowptr, col, mean, winner), winner
         if winner is None:
@@ -152,8 +170,7 @@ def _spread_op(
     winner: Tensor | None,
     backend: str,
 ) -> Tensor:
-    transposed = kernels(backend).transpose(rowptr, col, num_sources)
-    return kernels(backend).spread_rows(grad, rowptr, transposed, weight, mean, winner)
+    return _spread(grad, Adjacency(rowptr, col, num_sources), weight, mean, winner, backend)
 
 
 @_spread_op.register_fake

@@ -14,5 +14,4 @@ def both_kernels(request, monkeypatch):
     """Small unweighted inputs skip the sort, which large ones cannot."""
     if request.param == "sorted":
         monkeypatch.setattr(edge_list, "_FEW", -1)
-        monkeypatch.setattr(edge_list, "_NARROW", -1)
     return request.param

@@ -10,6 +10,7 @@ from pyg_sage_ext.ops.backend import kernels
 F64 = torch.float64
 # Targets, sources, edges and width: empty sides, and widths around the vector sizes.
 SHAPES = [(0, 0, 0, 3), (4, 3, 0, 5), (3, 4, 9, 0), (1, 1, 3, 1), (7, 5, 30, 16), (9, 20, 45, 47)]
+SHAPES += [(5, 6, 40, 133)]
 
 
 @pytest.fixture(autouse=True)

@@ -65,9 +65,8 @@ def test_weight_gradient_that_skips_zeros_is_the_product(threads, count, height,
 
 
 @pytest.mark.parametrize("reduce", ["sum", "mean", "max", "min"])
-@pytest.mark.parametrize(("edges", "width"), [(0, 3), (40, 0), (40, 1), (300, 47), (9000, 19)])
-def test_unsorted_edges_give_the_oracles_values_and_derivatives(threads, reduce, edges, width):
-    threads(2)
+@pytest.mark.parametrize(("edges", "width"), [(0, 3), (40, 0), (40, 1), (300, 47), (900, 19)])
+def test_unsorted_edges_give_the_oracles_values_and_derivatives(reduce, edges, width):
     x = torch.randn(50, width, dtype=torch.float64).round(decimals=1)  # with ties
     x[:3, :1] = torch.tensor([[torch.nan], [-torch.inf], [torch.inf]])
     edge_index = torch.stack([torch.randint(50, (edges,)), torch.randint(69, (edges,))])
@@ -84,10 +83,9 @@ def test_unsorted_edges_give_the_oracles_values_and_derivatives(threads, reduce,
 
 @pytest.mark.parametrize("reduce", ["mean", "max"])
 @pytest.mark.parametrize("value", [-1, 50, 2**32, -(2**63)])
-@pytest.mark.parametrize("place", [(0, 0), (1, 8999), (0, 1024)])
-def test_unsorted_edges_are_checked_wherever_the_bad_one_is(threads, reduce, value, place):
-    threads(2)
-    edge_index = torch.randint(50, (2, 9000))
+@pytest.mark.parametrize("place", [(0, 0), (1, 899), (0, 77)])
+def test_unsorted_edges_are_checked_wherever_the_bad_one_is(reduce, value, place):
+    edge_index = torch.randint(50, (2, 900))
     edge_index[place] = value
     with pytest.raises(IndexError, match=rf"edge_index\[{place[0]}, {place[1]}\] is {value}"):
         aggregate(torch.randn(50, 16), edge_index, reduce)

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from ..interface import Transposed, accumulator
+from ..scatter import owners
 from .jit import inline
-from .memory import array, empty, optional, rows
+from .memory import array, empty, optional, rows, zeros
 from .simd import (
     beats,
     filled,
@@ -22,6 +23,7 @@ from .simd import (
     load,
     multiply_add,
     prefetch,
+    prefetch_lanes,
     select,
     store,
 )
@@ -38,10 +40,7 @@ def _stretch(step: int, width: int, lanes: Any) -> int:
 
 @inline
 def _fetch_ahead(x: Any, col: Any, edge: int, start: int, lanes: Any) -> None:
-    row = col[np.uint64(min(edge + _AHEAD, len(col) - 1))]
-    for offset in range(0, lane_count(lanes), 64 // x.itemsize):
-        prefetch(x, (row, start + offset))
-    prefetch(x, (row, start + lane_count(lanes) - 1))
+    prefetch_lanes(x, col[np.uint64(min(edge + _AHEAD, len(col) - 1))], start, lanes)
 
 
 @threaded
@@ -124,7 +123,9 @@ def reduce_rows(
 ) -> tuple[Tensor, Tensor | None]:
     shape = (rowptr.size(0) - 1, x.size(1))
     out, winner = empty(shape, dtype), empty(shape, col.dtype) if keep_winner else None
-    work, lanes = (col.size(0) + shape[0]) * shape[1], lanes_for(shape[1], x.element_size())
+    registers = 8 if reduce in ("sum", "mean") else 4  # a maximum needs as many again for winners
+    lanes = lanes_for(shape[1], x.element_size(), registers)
+    work = (col.size(0) + shape[0]) * shape[1]
     edges = (rows(x), array(rowptr), array(col), optional(weight))
     if reduce in ("sum", "mean"):
         _sum(work, *edges, reduce == "mean", array(out), lanes)
@@ -145,32 +146,44 @@ def _edge_factors(
 
 
 @threaded
-def _sum_won(
-    part: int,
-    parts: int,
-    grad: Any,
-    colptr: Any,
-    row: Any,
-    position: Any,
-    factor: Any,
-    winner: Any,
-    out: Any,
-    lanes: Any,
+def _add_to_winners(
+    part: int, parts: int, grad: Any, rowptr: Any, col: Any, weight: Any, winner: Any, out: Any
 ) -> None:
-    first, last = share_rows(colptr, part, parts)
+    """Here a thread owns some columns, and adds the targets' gradients in the targets' order."""
     width = grad.shape[1]
-    for source in range(first, last):
-        for step in range(0, width, lane_count(lanes)):
-            start = _stretch(step, width, lanes)
-            total = filled(grad, lanes, 0)
-            for edge in range(colptr[source], colptr[source + 1]):
-                _fetch_ahead(grad, row, edge, start, lanes)
-                _fetch_ahead(winner, row, edge, start, lanes)
-                target = row[np.uint64(edge)]
-                won = load(winner, target, start, lanes) == position[np.uint64(edge)]
-                part_won = select(won, load(grad, target, start, lanes), 0)
-                total = total + _scaled(part_won, 1, factor, edge)
-            store(out, source, start, total)
+    first, last = share(-(-width // 16), part, parts)
+    first, last = 16 * first, min(16 * last, width)
+    for row in range(len(winner)):
+        begin, end = rowptr[row], rowptr[row + 1]
+        if begin == end:
+            continue
+        if end - begin <= _AHEAD:  # of a longer row, few edges win in any one cache line
+            for edge in range(begin, end):
+                later = col[np.uint64(min(edge + _AHEAD, len(col) - 1))]
+                for start in range(first, last, 16):
+                    prefetch(out, (later, start))
+        for column in range(np.uint64(first), np.uint64(last)):
+            edge, value = np.uint64(winner[row, column]), grad[row, column]
+            if weight is not None:
+                value *= weight[edge]
+            out[np.uint64(col[edge]), column] += value
+
+
+def spread_winners(
+    grad: Tensor,
+    rowptr: Tensor,
+    col: Tensor,
+    num_sources: int,
+    weight: Tensor | None,
+    winner: Tensor,
+) -> Tensor:
+    """`spread_rows` for max and min, at one addition per element and with no transpose."""
+    wide = grad.to(accumulator(grad.dtype))
+    out, edges = zeros((num_sources, grad.size(1)), wide.dtype), (array(rowptr), array(col))
+    _add_to_winners(
+        4 * grad.numel(), rows(wide), *edges, optional(weight), rows(winner), array(out)
+    )
+    return out.to(grad.dtype)
 
 
 def spread_rows(
@@ -181,6 +194,9 @@ def spread_rows(
     mean: bool,
     winner: Tensor | None,
 ) -> Tensor:
+    if winner is not None:
+        sources = owners(transposed.colptr, len(transposed.row))[transposed.position.argsort()]
+        return spread_winners(grad, rowptr, sources, len(transposed.colptr) - 1, weight, winner)
     colptr, row, position = map(array, transposed)
     factor = None
     if mean or weight is not None:
@@ -189,10 +205,7 @@ def spread_rows(
     shape = (len(colptr) - 1, grad.size(1))
     out = empty(shape, grad.dtype)
     work, lanes = (len(row) + shape[0]) * shape[1], lanes_for(shape[1], grad.element_size())
-    if winner is None:
-        _sum(work, rows(grad), colptr, row, factor, False, array(out), lanes)
-    else:
-        _sum_won(work, rows(grad), colptr, row, position, factor, rows(winner), array(out), lanes)
+    _sum(work, rows(grad), colptr, row, factor, False, array(out), lanes)
     return out
 
 

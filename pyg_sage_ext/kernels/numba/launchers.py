@@ -1,7 +1,7 @@
 """The Numba backend. It is not in `__init__`, so that its helpers can be imported alone."""
 
 from .adjacency import compress, prepend, survey, transpose
-from .aggregation import edge_dots, reduce_rows, spread_rows
+from .aggregation import edge_dots, reduce_rows, spread_rows, spread_winners
 from .edge_list import reduce_edges
 from .epilogue import finish, finish_backward
 from .lstm import lstm_backward, lstm_forward
@@ -19,6 +19,7 @@ __all__ = [
     "reduce_edges",
     "reduce_rows",
     "spread_rows",
+    "spread_winners",
     "survey",
     "transpose",
 ]

@@ -9,6 +9,7 @@ from torch import Tensor
 # Numba has neither 16-bit float. Kernels see their bits, and tell them apart by the sign.
 _STAND_INS = {torch.bfloat16: torch.int16, torch.float16: torch.uint16}
 _HUGE = 1 << 22  # from this many bytes, NumPy asks the system for huge pages
+_FRESH = 1 << 25  # from this many, the C library never reuses freed memory
 _LINE = 64
 
 
@@ -17,9 +18,20 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     size = math.prod(shape) * dtype.itemsize
     if size < _HUGE:
         return torch.empty(shape, dtype=dtype, device="cpu")
-    raw = np.empty(size + _LINE, np.uint8)
+    return _aligned(np.empty(size + _LINE, np.uint8), shape, dtype)
+
+
+def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Like `empty`, but zero. A very large tensor is fresh from the system, which has zeroed it."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _FRESH:
+        return empty(shape, dtype).zero_()
+    return _aligned(np.zeros(size + _LINE, np.uint8), shape, dtype)
+
+
+def _aligned(raw: np.ndarray, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     start = -raw.ctypes.data % _LINE
-    storage = torch.from_numpy(raw[start : start + size]).untyped_storage()
+    storage = torch.from_numpy(raw[start : start + len(raw) - _LINE]).untyped_storage()
     # Not a view: autograd forbids in-place changes to a view made inside a custom function.
     out = torch.empty(0, dtype=dtype, device="cpu")
     return out.set_(storage, 0, shape)  # type: ignore[call-overload]

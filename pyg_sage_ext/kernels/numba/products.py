@@ -13,7 +13,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from torch import Tensor
 
 from .jit import inline
-from .memory import array, empty
+from .memory import array, empty, zeros
 from .simd import HAS_AVX512, lane_count, lanes_for, lanes_of, load, multiply_add, select, store
 from .threads import share, thread_count, threaded
 
@@ -94,7 +94,7 @@ def _outer_sums(
 
 def _skipping_zeros(grad: Tensor, x: Tensor) -> Tensor:
     slabs, height, width = thread_count(), grad.size(1), x.size(1)
-    sums = empty((slabs, -(-width // _LANES), height, _LANES), x.dtype).zero_()
+    sums = zeros((slabs, -(-width // _LANES), height, _LANES), x.dtype)
     tiles = empty((slabs, _TILE, _LANES), x.dtype)
     arrays = map(array, (grad, x, sums, tiles))
     _outer_sums(grad.numel() * width, *arrays, lanes_of(_LANES), lanes_for(1, 4))

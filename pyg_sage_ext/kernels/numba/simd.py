@@ -31,12 +31,15 @@ _I32 = ir.IntType(32)
 
 
 @functools.cache
-def lanes_for(width: int, element_size: int) -> np.ndarray:
-    """The argument that tells a kernel how many lanes to use on rows of this width."""
-    # Bytes: eight or four registers. Without AVX-512 masks are slow, so a row must fill them.
-    widest, least = (512, 129) if HAS_AVX512 else (128, 128)
+def lanes_for(width: int, element_size: int, registers: int = 8) -> np.ndarray:
+    """The argument that tells a kernel how many lanes to use on rows of this width.
+
+    They fill one cache line or up to that many `registers`. Masks are slow, so a row that is
+    longer than a cache line must fill them all.
+    """
     size = max(element_size, 4)
-    return lanes_of((widest if width * size >= least else 64) // size)
+    choices = [64 * count if HAS_AVX512 else 32 * count for count in (4, registers)]
+    return lanes_of(max(room for room in (64, *choices) if room <= max(width * size, 64)) // size)
 
 
 def lanes_of(count: int) -> np.ndarray:
@@ -178,13 +181,30 @@ def prefetch(typing: Any, array: Any, index: Any) -> Any:
         indices = [
             context.cast(builder, *pair, types.intp) for pair in zip(given, kinds, strict=True)
         ]
-        _, pointer = _address(context, builder, array, values[0], indices, check=False)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [builder.bitcast(pointer, kind.args[0]), _I32(0), _I32(3), _I32(1)])
+        _prefetch(builder, _address(context, builder, array, values[0], indices, check=False)[1])
         return context.get_dummy_value()
 
     return types.none(array, index), generate
+
+
+@intrinsic
+def prefetch_lanes(typing: Any, matrix: Any, row: Any, start: Any, lanes: Any) -> Any:
+    """Start fetching every cache line that `load` would read with these arguments."""
+    count, per_line = lanes.dtype.size, 512 // matrix.dtype.bitwidth
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        _, first = _address(context, builder, matrix, values[0], values[1:3], check=False)
+        for offset in (*range(0, count, per_line), count - 1):
+            _prefetch(builder, builder.gep(first, [_I32(offset)]))
+        return context.get_dummy_value()
+
+    return types.none(matrix, types.intp, types.intp, lanes), generate
+
+
+def _prefetch(builder: Any, pointer: Any) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [builder.bitcast(pointer, kind.args[0]), _I32(0), _I32(3), _I32(1)])
 
 
 @intrinsic
@@ -275,7 +295,6 @@ _define(operator.sub, "fsub", "sub")
 _define(operator.mul, "fmul", "mul")
 _define(operator.truediv, "fdiv", "")
 _define(operator.and_, "", "and_")
-_define(operator.or_, "", "or_")
 _define(operator.xor, "", "xor")
 _define(operator.rshift, "", "lshr")
 # As in Python, every comparison with NaN is false. `beats` is the one that lets NaN through.
