@@ -87,7 +87,7 @@ def reduce_messages(messages: Tensor, target: Tensor, num_targets: int, reduce: 
 
 def messages_of(x: Tensor, source: Tensor, weight: Tensor | None) -> Tensor:
     """The [edges, width] tensor that the fused backends avoid."""
-    messages = x.index_select(0, source).to(accumulator(x.dtype))
+    messages = x.index_select(0, source.long()).to(accumulator(x.dtype))
     return messages if weight is None else messages * weight.unsqueeze(1)
 
 

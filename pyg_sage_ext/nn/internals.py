@@ -111,6 +111,8 @@ def has_shipped_steps(layer: WatchedPassing) -> bool:
     """Whether propagate would do just what we wrote. Patches come at any time, so ask each time."""
     kind, own = type(layer), layer.__dict__
     _, message, aggregate, message_and_aggregate, update = kind._shipped
+    if torch.compiler.is_compiling():  # it notices a later patch only of what it has seen read
+        _ = layer.propagate, layer.message, layer.aggregate, layer.update
     return (
         kind.message is message
         and kind.aggregate is aggregate
