@@ -1,0 +1,72 @@
+"""Small graphs, short runs and real processes for the tests of training."""
+
+import multiprocessing
+from contextlib import contextmanager
+
+import torch
+
+from pyg_sage_ext import fit
+from pyg_sage_ext.io.generated import generated_graph
+
+QUICK = {"hidden_channels": 16, "epochs": 3, "progress": False, "baselines": False}
+DEADLINE = 300  # Seconds after which a process counts as hung.
+
+
+def small_graph(num_nodes=240, seed=0, **changes):
+    """Three communities, with the first 60% of the nodes to train on. None removes a field."""
+    data = generated_graph(num_nodes, num_classes=3, num_features=8, seed=seed)
+    part = torch.arange(num_nodes) * 5 // num_nodes
+    data.train_mask, data.val_mask, data.test_mask = part < 3, part == 3, part == 4
+    data.num_nodes = num_nodes
+    return changed(data, **changes)
+
+
+def changed(data, **changes):
+    data = data.clone()
+    for name, value in changes.items():
+        setattr(data, name, value)
+    return data
+
+
+def quick_fit(data, **options):
+    return fit(data, **QUICK | options)
+
+
+def weights(trained):
+    """Everything learned: the model, the scaling, the node table and the probe."""
+    return trained._network.state_dict()
+
+
+def same_weights(first, second):
+    first, second = weights(first), weights(second)
+    return first.keys() == second.keys() and all(torch.equal(first[k], second[k]) for k in first)
+
+
+def _child(target, *arguments):
+    torch.set_num_threads(1)  # As in the parent, whose weights it may have to match.
+    target(*arguments)
+
+
+@contextmanager
+def running(target, *argument_lists):
+    """One new process for each list of arguments. None outlives the block."""
+    context = multiprocessing.get_context("forkserver")
+    # Imported once, and not in each process. Optimizers load the second on first use.
+    context.set_forkserver_preload(["pyg_sage_ext.train.fit", "torch._dynamo", "pytest"])
+    processes = [context.Process(target=_child, args=(target, *rest)) for rest in argument_lists]
+    for process in processes:
+        process.start()
+    try:
+        yield processes
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+
+
+def exit_codes(target, *argument_lists):
+    """Runs the processes to their end. One that hangs has the code None."""
+    with running(target, *argument_lists) as processes:
+        for process in processes:
+            process.join(DEADLINE)
+        return [process.exitcode for process in processes]
