@@ -1,6 +1,5 @@
 """The graph that the flags name: the user's files, a data set, or the paper's file format."""
 
-import warnings
 from argparse import Namespace
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,7 +72,4 @@ class Source:
             learnt = {"directed": bool(schema.directed)}
             learnt |= {} if "weight_column" in self.options else {"weighted": schema.weighted}
         vocabulary = schema.feature_names if schema else None
-        data, doubts = read_files(Options(**learnt | self.options), vocabulary)
-        for doubt in doubts:
-            warnings.warn(doubt, stacklevel=1)
-        return data
+        return read_files(Options(**learnt | self.options), vocabulary)

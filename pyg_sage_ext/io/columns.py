@@ -67,7 +67,7 @@ def end_columns(table: Table, options: Options) -> tuple[int, int]:
     weight = table.find(options.weight_column) if options.weight_column else None
     usable = data_columns(table) if len(data_columns(table)) > 1 else table.columns
     free = [c for c in usable if c not in (*ends, weight, table.named(WEIGHT, usable))]
-    if len(free) > ends.count(None) and table.named(["id", "edgeid"], free[:1]) is not None:
+    if 0 < ends.count(None) < len(free) and _holds_edge_ids(table, free[0]):
         free.pop(0)
     if len(free) < ends.count(None) or ends[0] == ends[1] is not None:
         raise ValueError(
@@ -78,3 +78,16 @@ def end_columns(table: Table, options: Options) -> tuple[int, int]:
     table.check_ids(source)
     table.check_ids(target)
     return source, target
+
+
+def _holds_edge_ids(table: Table, column: int) -> bool:
+    """``id,who,whom`` starts with the edge's id, but ``id,friend,since`` with a node's."""
+    if table.named(["id"], [column]) is None:
+        return table.named(["edgeid"], [column]) is not None
+    if table.distinct(column) < table.count():
+        return False
+    table.doubt(
+        f"took {table.title(column)} for the edges' own ids. If it holds nodes, give it as "
+        "`source_column`."
+    )
+    return True

@@ -18,6 +18,7 @@ _CONFIG: dict[str, Any] = {
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
     "python_enable_replacements": False,
+    "pandas_analyze_sample": 2**62,  # From a sample, a lone "007" among numbers would become 7.
 }
 
 
@@ -75,6 +76,10 @@ def database() -> Iterator[Database]:
                 yield Database(connection, folder, duckdb.Error)
             except duckdb.OutOfMemoryException as error:
                 raise MemoryError(f"The tables do not fit in memory: {brief(error)}") from error
+            except RuntimeError as error:
+                if str(error) == "Query interrupted":  # What DuckDB makes of Ctrl-C.
+                    raise KeyboardInterrupt from error
+                raise
 
 
 def literal(text: object) -> str:

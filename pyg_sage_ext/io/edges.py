@@ -30,6 +30,13 @@ def add_edges(
         + (f"; left out {table.titles(unused)}" if unused else "")
     )
 
+    nameless = all(name.isdecimal() for name in table.names or ())
+    if nameless and len(unused) > 1 and not (options.source_column or options.weight_column):
+        table.doubt(
+            f"left out the columns {table.titles(unused)}. Each row must be one edge; "
+            "`weight_column` names its weight."
+        )
+
     if not options.directed:
         source, target = np.minimum(source, target), np.maximum(source, target)
     kept, clash = first_of_each(source * nodes.count + target, weight)

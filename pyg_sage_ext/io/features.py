@@ -48,6 +48,9 @@ def add_features(
             data.feature_names = list(vocabulary or ()) if chosen else _names(table, rest)
         _dense(data, table, node, nodes, read_numbers(table, rest, options.decimal, _IGNORE))
         layout = "a wide table"
+    if options.fill_features:
+        filled = nodes.count - table.distinct(node)
+        table.note(f"gave zeros to {counted(filled, 'node')} that it lacks")
     left_out = [column for column in table.columns if column != node and column not in rest]
     table.note(
         f"{layout}, ids in {table.title(node)}"
@@ -74,11 +77,8 @@ def _feature_column(table: Table, node: int, rest: list[int], options: Options) 
         return None
     if table.names:
         return column
-    ids, cells = table.text(node), table.text(column)
-    [(nodes, pairs)] = table.rows(
-        f"SELECT count(DISTINCT {ids}), count(DISTINCT ({ids}, {cells})) FROM {table.relation}"
-    )
-    return column if pairs >= 1.5 * nodes else None  # A wide table has one row for each id.
+    # A wide table has one row for each id.
+    return column if table.distinct(node, column) >= 1.5 * table.distinct(node) else None
 
 
 def _vocabulary_columns(table: Table, rest: list[int], vocabulary: Sequence[str]) -> list[int]:
@@ -133,6 +133,12 @@ def _long(
     cells = replace(table, relation=f"(FROM {table.relation} WHERE {filled})")
     values = read_numbers(cells, value, options.decimal)[:, 0] if value else None
     _sparse(data, cells, node, feature, nodes, values)
+    vague = not options.feature_id_column and table.named(["feature"], [feature]) is not None
+    if vague and cells.count() == cells.distinct(node):
+        table.doubt(
+            f"took {table.title(feature)} for the feature ids of a long table, though no node has "
+            "two rows. If it holds values, rename it."
+        )
     return f"a long table, features in {table.title(feature)}"
 
 
@@ -158,6 +164,11 @@ def _lists(data: Data, table: Table, node: int, column: int, nodes: Index) -> st
         _dense(data, table, node, nodes, read_numbers(cells, [1], None).reshape(-1, longest))
         return "vectors"
     _sparse(data, cells, 0, 1, nodes, None)
+    if shortest == longest > 1 and table.count() > 1:
+        table.doubt(
+            f"took the lists for feature ids, though all have {longest}. If they are vectors, "
+            "save them as floats (1.0 for 1)."
+        )
     return "lists of feature ids"
 
 

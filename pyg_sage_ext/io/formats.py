@@ -102,12 +102,13 @@ def _typed(db: Database, origin: str, relation: str, *, named: bool = True) -> T
 
 
 def _frame(db: Database, frame: Any, origin: str, role: str) -> Table:
-    names = None
+    names, guessed = None, False
     if hasattr(frame, "reset_index"):  # pandas, whose index DuckDB leaves out.
         frame = frame.to_frame() if frame.ndim == 1 else frame
         # Unnamed integers are what filtering leaves, unless there are no other ids.
         holds_ids = any(frame.index.names) or frame.index.dtype.kind not in "iu"
-        if holds_ids or (frame.shape[1] == 1 and role != "ids"):
+        guessed = not holds_ids and frame.shape[1] == 1 and role != "ids"
+        if holds_ids or guessed:
             frame = frame.reset_index(allow_duplicates=True)
         names = [str(name) for name in frame.columns]
         frame = frame.set_axis([f"c{column}" for column in range(len(names))], axis=1)
@@ -116,11 +117,13 @@ def _frame(db: Database, frame: Any, origin: str, role: str) -> Table:
         )
     try:
         table = _typed(db, origin, db.register(frame))
-    except db.Error as error:
+    except (db.Error, TypeError) as error:
         raise TypeError(
             f"`{role}` must be a path, a data frame or an array, not {type(frame).__name__}."
         ) from error
     table.names = names or table.names
+    if guessed:
+        table.doubt("took its unnamed index for the ids. Add a column of ids, or name the index.")
     return table
 
 
@@ -155,6 +158,10 @@ class _Fraction(str):
     """A JSON number that has a fraction, as it was typed."""
 
 
+class _Whole(int):
+    """A JSON number such as 2.0."""
+
+
 def _json(db: Database, path: Path, role: str) -> Table:
     """An object from an id to a value, to a list, or to an object from feature id to value."""
     with opened(path, "rt") as file:
@@ -183,7 +190,11 @@ def _json(db: Database, path: Path, role: str) -> Table:
     structure: dict[str, Any] = {"id": "VARCHAR", "value": "VARCHAR"}
     records = [{"id": node, "value": value} for node, value in pairs]
     if shape is list:
-        fractions = any(isinstance(item, _Fraction) for item in items)
+        # 2.0 may be an id that went through pandas, but not in lists that all have one length.
+        even = role == "features" and len({len(value) for _, value in pairs}) == 1
+        fractions = any(
+            type(item) is _Fraction or (even and type(item) is _Whole) for item in items
+        )
         numbers = not any(type(item) is str for item in items)
         structure["value"] = ["DOUBLE" if fractions and numbers else "VARCHAR"]
     elif shape:
@@ -193,8 +204,11 @@ def _json(db: Database, path: Path, role: str) -> Table:
             for node, value in pairs
             for feature, number in value or [(None, None)]
         ]
-    return _typed(db, str(path), db.records(records, structure))
+    try:
+        return _typed(db, str(path), db.records(records, structure))
+    except db.Error as error:
+        raise ValueError(f"Cannot read {path}: {brief(error)}") from error
 
 
-def _fraction(text: str) -> int | _Fraction:
-    return int(text[:-2]) if text.endswith(".0") else _Fraction(text)
+def _fraction(text: str) -> _Whole | _Fraction:
+    return _Whole(text[:-2]) if text.endswith(".0") else _Fraction(text)

@@ -1,5 +1,6 @@
 """`read_graph`: a user's files or data frames as one PyG graph."""
 
+import os
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from pyg_sage_ext.io.columns import end_columns, id_column
 from pyg_sage_ext.io.database import Database, database
 from pyg_sage_ext.io.edges import add_edges
 from pyg_sage_ext.io.features import add_features
-from pyg_sage_ext.io.formats import is_array, load_table, origin_of
+from pyg_sage_ext.io.formats import is_array, is_path, load_table, origin_of
 from pyg_sage_ext.io.header import find_headers
 from pyg_sage_ext.io.ids import ids_of, read_ids
 from pyg_sage_ext.io.index import Index
@@ -63,14 +64,11 @@ def read_graph(
     Raises:
         ValueError: for a malformed or ambiguous file, with its name, the row and the cause.
     """
-    data, doubts = read_files(Options(**locals()))
-    for doubt in doubts:
-        warnings.warn(doubt, stacklevel=2)
-    return data
+    return read_files(Options(**locals()))
 
 
-def read_files(options: Options, vocabulary: Sequence[str] | None = None) -> tuple[Data, list[str]]:
-    """The graph, and the guesses that the user should check. `vocabulary` is a model's features."""
+def read_files(options: Options, vocabulary: Sequence[str] | None = None) -> Data:
+    """Warns of the guesses that the user should check. `vocabulary` is a model's features."""
     data = Data()
     data.summary = {}
     matrix = is_array(options.features)
@@ -80,20 +78,21 @@ def read_files(options: Options, vocabulary: Sequence[str] | None = None) -> tup
         sources |= {} if matrix or options.features is None else {"features": options.features}
         sources |= {} if options.labels is None else {"labels": options.labels}
         tables = {role: load_table(db, source, role) for role, source in sources.items()}
-        find_headers(tables, options)
+        listed = None
+        if matrix:
+            data.x = read_matrix(options.features)
+            nodes, listed = _matrix_rows(db, len(data.x), options)
+        find_headers(tables, options, listed)
         edges, features, labels = (tables.get(role) for role in ("edges", "features", "labels"))
         assert edges is not None
         _check_id_column([table for table in (features, labels) if table], options)
         ends = end_columns(edges, options)
         in_edges = [(edges, column) for column in ends]
 
-        if matrix:
-            data.x = read_matrix(options.features)
-            nodes = _matrix_rows(db, len(data.x), options)
-        elif features:
+        if features:
             node = id_column(features, options)
             nodes = Index.of_cells((features, node), *(in_edges if options.fill_features else ()))
-        else:
+        elif not matrix:
             nodes = Index.of_cells(*in_edges)
         for table in tables.values():
             nodes.check_comments(table)
@@ -111,15 +110,20 @@ def read_files(options: Options, vocabulary: Sequence[str] | None = None) -> tup
         if reader:
             reader.add_to(data, nodes)
     data.summary["notes"] = [note for table in tables.values() for note in table.notes]
-    return data, [doubt for table in tables.values() for doubt in table.doubts]
+    for table in tables.values():
+        for doubt in table.doubts:
+            warnings.warn(doubt, stacklevel=3)
+    return data
 
 
 def _answers(features: Table, labels: LabelReader | None) -> list[int]:
     """The columns of `features` that hold the labels or the split, which a model must not see."""
     if labels is None:
         return []
-    options, table = labels.options, labels.table
-    if options.features is options.labels or features.origin == table.origin:
+    sources = labels.options.features, labels.options.labels
+    if sources[0] is sources[1] or (
+        all(map(is_path, sources)) and os.path.samefile(*map(os.path.expanduser, sources))
+    ):
         return labels.used
     # Names such as 0 and 1, or JSON's "value", are in both tables by chance.
     names = [name for name in labels.names() if not name.isdecimal() and name != "value"]
@@ -147,9 +151,12 @@ def _check_id_column(tables: list[Table], options: Options) -> None:
         tables[-1].require(name, "id_column")
 
 
-def _matrix_rows(db: Database, count: int, options: Options) -> Index:
+def _matrix_rows(
+    db: Database, count: int, options: Options
+) -> tuple[Index, tuple[Table, int] | None]:
+    """The nodes of a matrix of `count` rows, and the column that lists their ids, if any."""
     if options.feature_ids is None:
-        return Index(count)
+        return Index(count), None
     table, column = read_ids(db, options.feature_ids, lambda cells: len(cells) != count)
     ids = ids_of(table, column)
     if len(ids) != count:
@@ -157,4 +164,4 @@ def _matrix_rows(db: Database, count: int, options: Options) -> Index:
         raise ValueError(f"{table.origin} has {len(ids):,} ids, but {origin} has {count:,} rows.")
     if len(set(ids)) != count:
         raise ValueError(f"{table.origin} lists {Counter(ids).most_common(1)[0][0]!r} repeatedly.")
-    return Index.of_list(db, ids)
+    return Index.of_list(db, ids), (table, column)

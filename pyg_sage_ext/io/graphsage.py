@@ -11,6 +11,8 @@ from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.utils import coalesce, to_undirected
 
+from pyg_sage_ext.io.matrix import read_matrix
+
 
 def graphsage_files(prefix: str | os.PathLike[str]) -> list[Path]:
     parts = ("G.json", "id_map.json", "class_map.json", "feats.npy")
@@ -88,13 +90,13 @@ def _link_ends(ends: list[list[Any]], num_nodes: int, path: Path) -> Tensor:
 
 
 def _features(path: Path, rows: np.ndarray) -> Tensor:
-    matrix = np.load(path, mmap_mode="r")
-    if matrix.ndim != 2 or len(matrix) <= rows.max(initial=-1):
+    matrix = read_matrix(path)
+    if len(matrix) <= rows.max(initial=-1):
         raise ValueError(
-            f"{path} has shape {matrix.shape}, but the id map needs a matrix of "
+            f"{path} has shape {tuple(matrix.shape)}, but the id map needs a matrix of "
             f"{rows.max(initial=-1) + 1} rows or more."
         )
-    return torch.from_numpy(matrix[rows].astype(np.float32, copy=False))
+    return matrix[torch.from_numpy(rows)].float()
 
 
 def _labels(path: Path, ids: list[str]) -> tuple[Tensor, list[str]]:

@@ -41,10 +41,14 @@ class _Head:
         return bool(words & set(ID)) * (1 + bool(words & KNOWN))
 
 
-def find_headers(tables: dict[str, Table], options: Options) -> None:
-    """Names the columns of the text tables among `tables`, and leaves only data in them."""
-    heads = [_head(table, role, options) for role, table in tables.items()]
-    for head in heads:
+def find_headers(
+    tables: dict[str, Table], options: Options, listed: tuple[Table, int] | None
+) -> None:
+    """Names the columns of the text tables among `tables`, and leaves only data in them. `listed`
+    is a further column of the nodes' ids."""
+    own = [_head(table, role, options) for role, table in tables.items()]
+    heads = own + ([_Head(listed[0], "ids", [listed[1]], set(), [])] if listed else [])
+    for head in own:
         if head.table.delimiter is None:
             continue
         if not head.rows:
@@ -91,6 +95,8 @@ def _head(table: Table, role: str, options: Options) -> _Head:
 
 def _first_row(head: _Head, heads: list[_Head], options: Options) -> tuple[int, bool]:
     """The place in `head.rows` of the first row below any titles, and whether it is a header."""
+    if options.header is None and _has_pandas_header(head):
+        return 0, True
     scores = []
     named = [row for row, cells in head.rows if head.score(cells) > 1]
     for row, cells in head.rows:
@@ -113,6 +119,15 @@ def _first_row(head: _Head, heads: list[_Head], options: Options) -> tuple[int, 
     if options.header is not None:
         return place, options.header
     return place, place < len(scores) and _looks_like_names(head, place, options)
+
+
+def _has_pandas_header(head: _Head) -> bool:
+    """Whether the first row is 0, 1, ... above ids that are all words."""
+    table, (row, cells) = head.table, head.rows[0]
+    if cells != list(map(str, range(max(len(cells), 2)))) or len(head.rows) < 2:
+        return False
+    numbers = " OR ".join(f"TRY_CAST(c{column} AS DOUBLE) IS NOT NULL" for column in head.ids)
+    return not table.first(f"n > {row} AND ({numbers})")
 
 
 def _has_another_delimiter(head: _Head, cells: list[str], heads: list[_Head]) -> bool:
@@ -160,7 +175,7 @@ def _looks_like_names(head: _Head, place: int, options: Options) -> bool:
         same = f"{table.text(column)} = {literal(cells[column])}"
         if table.first(f"{same} AND NOT ({_same_cells(table, cells)})"):
             return False
-    if head.role == "edges" and options.features is None:
+    if head.role == "edges" and (options.features is None or options.fill_features):
         raise table.error(
             row,
             f"{quoted(cells)} may be column names or an edge. Say which with `header=True` or "

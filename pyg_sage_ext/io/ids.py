@@ -30,6 +30,8 @@ def read_ids(
             table.rows(f"DELETE FROM {table.relation} WHERE n = {row}")
         else:
             table.names = None
+            if len(top) == 1 and len(cells) > 1:
+                raise table.error(row, f"it has {len(cells)} cells. Put one id on each line.")
     column = table.named(ID[:3], table.columns) or 0
     if not table.first("true"):
         raise ValueError(f"{table.origin} lists no ids.")
@@ -51,5 +53,8 @@ def read_nodes(source: Any, data: Data) -> Tensor:
         positions = nodes.positions(table, column)
         if len(unknown := np.flatnonzero(positions < 0)):
             row, name = table.at(unknown[0], column)
-            raise table.error(row, f"node {name!r} is not in the graph.{nodes.hint(db, name)}")
+            hint = nodes.hint(db, name)
+            if unknown[0] == 0 and table.names is None:
+                hint = hint or " If this is a header, name the column id."
+            raise table.error(row, f"node {name!r} is not in the graph.{hint}")
     return torch.from_numpy(positions)

@@ -93,8 +93,11 @@ class Index:
 
 
 def loosely(cell: str) -> str:
-    """SQL for an id without its letter case, Unicode form, leading zeros and ".0"."""
-    return f"regexp_replace(lower(nfc_normalize({cell})), '^0*(\\d+)(\\.0*)?$', '\\1')"
+    """SQL for an id without its letter case, Unicode form, leading zeros, ".0", and the
+    apostrophe that keeps a formula text."""
+    return (
+        f"regexp_replace(ltrim(lower(nfc_normalize({cell})), chr(39)), '^0*(\\d+)(\\.0*)?$', '\\1')"
+    )
 
 
 def first_of_each(keys: np.ndarray, values: np.ndarray | None) -> tuple[np.ndarray, int | None]:

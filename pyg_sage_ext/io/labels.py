@@ -1,5 +1,6 @@
 """A table of labels into `y`, `class_names` and the masks of a split."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from pyg_sage_ext.io.classes import (
 )
 from pyg_sage_ext.io.columns import LABEL, SPLIT, data_columns
 from pyg_sage_ext.io.database import literal
+from pyg_sage_ext.io.formats import is_array
 from pyg_sage_ext.io.index import Index, first_of_each
 from pyg_sage_ext.io.options import Options
 from pyg_sage_ext.io.table import Table, counted, fold, quoted
@@ -56,7 +58,7 @@ class LabelReader:
 
     def add_to(self, data: Data, nodes: Index) -> None:
         table = self.table
-        positions = nodes.positions(table, self.node)
+        positions = self._by_row(nodes) if table.is_array else nodes.positions(table, self.node)
         if len(unknown := np.flatnonzero(positions < 0)):
             row, name = table.at(unknown[0], self.node)
             example = f"such as {name!r} in row {row}.{nodes.hint(table.db, name)}"
@@ -79,6 +81,24 @@ class LabelReader:
             f"ids in {table.title(self.node)}, labels in {table.titles(self.columns)}"
             + ("" if self.split is None else f", split in {table.title(self.split)}")
         )
+
+    def _by_row(self, nodes: Index) -> np.ndarray:
+        """An array has no ids. Its rows are those of the matrix, or else the nodes 0, 1, ..."""
+        table, rows = self.table, self.table.count()
+        if is_array(self.options.features):
+            if rows != nodes.count:
+                raise ValueError(
+                    f"{table.origin} has {counted(rows, 'row')}, but the features have "
+                    f"{nodes.count:,}. Give each node a row, with -1 for no label."
+                )
+            return np.arange(rows)
+        positions = nodes.positions(table, self.node)
+        if len(lacking := np.setdiff1d(np.arange(nodes.count), positions)):
+            raise ValueError(
+                f"{table.origin} labels the nodes 0 to {rows - 1} by its rows, but the graph has "
+                f"the node {nodes.name(lacking[0])!r}. Give a table of id and label instead."
+            )
+        return positions
 
     def _default(self, rest: list[int]) -> list[int]:
         table = self.table
@@ -154,6 +174,11 @@ class LabelReader:
             )
         given = [cell for cell in cells if cell not in missing]
         several = split_cells(given, self.options.multilabel) if given else None
+        amounts = all(re.fullmatch(r"\d+(,\d+)?", cell) for cell in given)
+        if several and amounts and self.options.multilabel is None:
+            table.doubt(
+                "took a comma to part two labels. If it is decimal, give `multilabel=False`."
+            )
         labels = dict(zip(given, several or ([cell] for cell in given), strict=True))
         uses: Counter[str] = Counter()
         for cell, parts in labels.items():

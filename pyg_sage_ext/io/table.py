@@ -74,6 +74,10 @@ class Table:
     def count(self, condition: str = "true") -> int:
         return self.rows(f"SELECT count(*) FROM {self.relation} WHERE {condition}")[0][0]
 
+    def distinct(self, *columns: int) -> int:
+        cells = ", ".join(map(self.text, columns))
+        return self.rows(f"SELECT count(DISTINCT ({cells})) FROM {self.relation}")[0][0]
+
     def first(self, condition: str, select: str = "n") -> tuple[Any, ...] | None:
         """The number of the first row that meets `condition`, and what `select` gives there."""
         found = self.rows(f"SELECT n, {select} FROM {self.relation} WHERE {condition} LIMIT 1")

@@ -24,6 +24,8 @@ def test_features_are_joined_by_id_and_ids_come_back_as_typed():
         "index beside the ids": "Unnamed: 0,ID,p,q\n0,c,5,6\n1,a,1,2\n2,b,3,4\n",
         "ids last": "p,q,node_id\n5,6,c\n1,2,a\n3,4,b\n",
         "repeated row": "id,p,q\nc,5,6\na,1,2\nb,3,4\na,1,2\n",
+        "pandas defaults": "0,1,2\nc,5,6\na,1,2\nb,3,4\n",
+        "whole floats in JSON": '{"c": [5.0, 6.0], "a": [1.0, 2.0], "b": [3.0, 4.0]}',
         "vectors in JSON": '{"c": [5.00, 6], "a": [1, 2], "b": [3, 4]}',
     }
 )
@@ -88,6 +90,16 @@ def test_lists_of_zeros_and_ones_are_vectors_and_not_feature_ids():
     assert features_of(data) == SPARSE
 
 
+@cases(
+    {
+        "lists of one length": ('{"a": [1, 0], "b": [0, 1], "c": [1, 0]}', "If they are vectors"),
+        "a column named feature": ("id,feature,age\na,1,30\nb,2,40\nc,1,50\n", "no node has two"),
+    }
+)
+def test_a_doubtful_layout_is_read_with_a_warning(text, expected):
+    assert read(features=text, warns=expected).x.layout == torch.sparse_csr
+
+
 def test_options_choose_the_columns():
     text = "n,who,p,city,q\n1,c,5,Rome,6\n2,a,1,Oslo,2\n3,b,3,Bern,4\n"
     data = read(features=text, id_column="who", ignore_columns=["n", "city"])
@@ -105,9 +117,14 @@ def test_labels_and_split_are_never_features(name, warns):
     assert labels_of(data) == {"a": "0", "b": "1", "c": "0"}
 
 
+def test_labels_are_not_features_under_another_path_to_their_file():
+    path = saved("nodes.csv", "a,1,2,0\nb,3,4,1\nc,5,6,0\n")
+    assert features_of(read(features=path, labels=path.resolve(), label_column=4)) == WIDE
+
+
 def test_a_models_vocabulary_picks_its_columns_from_a_wider_table():
     features = saved("f.csv", "id,Q,kind,P\na,2,x,1\nb,4,y,3\nc,6,x,5\n")
-    data, _ = read_files(Options(edges=saved("e.csv", TRIANGLE), features=features), ["p", "q"])
+    data = read_files(Options(edges=saved("e.csv", TRIANGLE), features=features), ["p", "q"])
     assert (features_of(data), data.feature_names) == (WIDE, ["p", "q"])
 
 
@@ -120,6 +137,7 @@ def test_a_models_vocabulary_picks_its_columns_from_a_wider_table():
         "total": ("id,p\na,1\nb,2\nc,3\nTotal,6\n", "row 5: 'Total' .* a total"),
         "first row NaN": ("a,NaN,NaN\nb,3,4\nc,5,6\n", "row 1: column 2 holds 'NaN'"),
         "cut JSON": ('{"a": [1], "b": [', "features.json is not valid JSON"),
+        "half an emoji": (r'{"a": ["\ud83d"], "b": [], "c": []}', "Cannot read features.json"),
         "nested JSON": ('{"a": [[1]], "b": [2], "c": []}', "value of 'a' is nested"),
         "mixed JSON": ('{"a": [1], "b": 2, "c": []}', "value of 'b'"),
         "null in JSON": ('{"a": [1], "b": [null], "c": []}', "row 2: .*needs an id"),

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import signal
 import threading
 from dataclasses import fields
 from pathlib import Path
@@ -99,6 +100,30 @@ def test_npy_edges_may_lie_either_way_and_npy_labels_go_by_row(transposed):
     assert (data.y.tolist(), data.class_names) == ([1, -1, 0, 1], ["0", "5"])
 
 
+def test_an_array_of_labels_follows_the_rows_of_the_matrix():
+    y = np.array([20, 0, 10])
+    data = read("0,1\n1,2\n", features=np.eye(3), feature_ids=[2, 0, 1], labels=y)
+    assert labels_of(data) == {"2": "20", "0": "0", "1": "10"}
+    with pytest.raises(ValueError, match="has 3 rows, but the features have 4"):
+        read("0,1\n", features=np.eye(4), labels=y)
+
+
+def test_an_array_of_labels_is_not_shifted_onto_ids_from_one():
+    with pytest.raises(ValueError, match=r"labels the nodes 0 to 2 .* has the node '3'"):
+        read("1,2\n2,3\n", labels=np.array([7, 8, 9]))
+
+
+def test_row_numbers_of_a_series_are_ids_only_with_a_warning(pd):
+    labels = pd.Series(["x", "y"])
+    assert labels_of(read("0,1\n", labels=labels, warns="unnamed index")) == {"0": "x", "1": "y"}
+    assert labels_of(read("0,1\n", labels=labels.rename_axis("id"))) == {"0": "x", "1": "y"}
+
+
+def test_one_text_id_among_a_frames_numbers_stays_as_typed(pd):
+    edges = pd.DataFrame({"s": [1] * 5001 + ["007"] + [1] * 5000, "t": 2})
+    assert read(edges).node_ids == ["1", "2", "007"]
+
+
 def test_a_matrix_of_labels_is_multi_label():
     y = np.array([[1, 0], [-1, -1], [1, 1]])
     assert read("0,1\n1,2\n", labels=y).y.tolist() == y.tolist()
@@ -133,6 +158,16 @@ def test_duckdb_sees_no_other_folder_and_installs_nothing(tmp_path):
     assert not db.folder.exists()
 
 
+def test_ctrl_c_during_a_query_is_a_keyboard_interrupt():
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt), database() as db:
+            threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
+            db.rows("SELECT sum(hash(i)) FROM range(30000000000) t(i)")
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
 def test_a_url_is_refused():
     with pytest.raises(ValueError, match="only local files"):
         read_graph(f"file://{saved('edges.csv', TRIANGLE).resolve()}")
@@ -156,5 +191,6 @@ def test_a_file_that_is_not_what_its_name_says_is_refused(name, message):
 def test_a_missing_file_and_an_object_that_is_no_table_are_named():
     with pytest.raises(FileNotFoundError, match=r"nowhere\.csv"):
         read_graph("nowhere.csv")
-    with pytest.raises(TypeError, match="`edges` must be a path, a data frame or an array"):
-        read_graph([("a", "b")])
+    for edges in ([("a", "b")], None):
+        with pytest.raises(TypeError, match="`edges` must be a path, a data frame or an array"):
+            read_graph(edges)

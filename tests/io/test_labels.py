@@ -64,6 +64,12 @@ def test_multilabel_option_gathers_rows_or_keeps_cells_whole():
     assert labels_of(read(labels='{"a": ["x"], "b": []}')) == {"a": {"x"}, "b": set()}
 
 
+def test_a_comma_that_may_be_decimal_parts_labels_with_a_warning():
+    text = "id;y\na;0,5\nb;0\nc;5\n"
+    assert labels_of(read(labels=text, warns="If it is decimal"))["a"] == {"0", "5"}
+    assert labels_of(read(labels=text, multilabel=False))["a"] == "0,5"
+
+
 def test_missing_label_option_says_which_text_is_missing():
     text = "id,y\na,NA\nb,-1\nc,0\n"
     assert labels_of(read(labels=text, missing_label=-1)) == {"a": "NA", "c": "0"}

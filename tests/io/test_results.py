@@ -99,3 +99,17 @@ def test_listed_nodes_keep_their_order_and_repeats(name, text):
 def test_a_listed_node_that_is_not_in_the_graph_is_named():
     with pytest.raises(ValueError, match=r"ids\.txt, row 2: node 'z' is not in the graph"):
         read_nodes(saved("ids.txt", "a\nz\n"), read())
+
+
+@pytest.mark.parametrize(
+    "text, message", [("a,b,c\n", "one id on each line"), ("user\na\n", "name the column id")]
+)
+def test_a_list_of_ids_in_another_shape_is_refused(text, message):
+    with pytest.raises(ValueError, match=rf"ids\.csv, row 1: .*{message}"):
+        read_nodes(saved("ids.csv", text), read())
+
+
+def test_an_id_that_was_kept_text_is_pointed_out_when_read_back():
+    write_embeddings("z.csv", ["@a", "b"], torch.ones(2, 1))
+    with pytest.raises(ValueError, match="""is "'@a" meant"""):
+        read("source,target\n@a,b\n", features=Path("z.csv"))

@@ -81,6 +81,13 @@ def test_bad_files_of_the_papers_format_are_refused_with_their_cause(changes, me
         graphsage(**changes)
 
 
+def test_a_damaged_matrix_of_the_papers_format_is_named():
+    graphsage()
+    Path("g-feats.npy").write_text("1\n2\n3\n")
+    with pytest.raises(ValueError, match=r"g-feats\.npy is not a whole"):
+        read_graphsage("g")
+
+
 def test_toy_ppi_is_read_whole(shared_data):
     with tarfile.open(shared_data / "toy-ppi.tar.xz") as archive:
         for member in filter(tarfile.TarInfo.isfile, archive):

@@ -2,6 +2,7 @@
 
 import gzip
 
+import numpy as np
 import pytest
 
 from tests.io.files import TRIANGLE, TRIANGLE_EDGES, cases, edges_of, features_of, read, saved
@@ -39,7 +40,8 @@ from tests.io.files import TRIANGLE, TRIANGLE_EDGES, cases, edges_of, features_o
         "trailing separator, no header": "a,b,\nb,c,\nc,a,\n",
         "pandas index": ",source,target\n0,a,b\n1,b,c\n2,c,a\n",
         "pandas defaults": ",0,1\n0,a,b\n1,b,c\n2,c,a\n",
-        "edge ids": "id,who,whom\n1,a,b\n2,b,c\n3,c,a\n",
+        "pandas defaults, no index": "0,1\na,b\nb,c\nc,a\n",
+        "edge ids": "edge_id,who,whom\n1,a,b\n2,b,c\n3,c,a\n",
         "joined files": "\ufeffsource,target\na,b\n\ufeffsource,target\nb,c\nc,a\n",
         "text in another column": 'source,target,note\na,b,"x, y"\nb,c,"1\n# 2"\nc,a,5" disc\n',
         "long texts": 'source,target,note\na,b,x\nb,c,x\nc,a,"' + "a; b c\n" * 9 + '"\n',
@@ -135,11 +137,21 @@ def test_header_option_or_another_file_settles_an_ambiguous_first_row():
     assert read(text, labels="id,label\nann,x\n").summary["edges"] == 2
 
 
+def test_a_first_edge_between_nodes_that_no_table_repeats_is_not_dropped():
+    text, ids = "ann,bob\nc,d\n", ["ann", "bob", "c", "d"]
+    assert read(text, features=np.eye(4), feature_ids=ids).summary["edges"] == 2
+    assert read("who,whom\nc,d\n", features=np.eye(4), feature_ids=ids).summary["edges"] == 1
+    with pytest.raises(ValueError, match="may be column names or an edge"):
+        read(text, features="id,f\nc,1\nd,2\n", fill_features=True)
+
+
 @cases(
     {
         "commented-out row": ("1,2\n#2,3\n3,1\n4,1\n", "took row 2 for a comment"),
         "stray word": ("1,2\n2,3\n3,NA\n", "all ids but 1 are numbers. Is 'NA' a node"),
         "other case": (TRIANGLE + "A,b\n", "'A' and 'a' are two nodes"),
+        "edge ids or nodes": ("id,who,whom\n1,a,b\n2,b,c\n", "took column 'id' for the edges' own"),
+        "edges in columns": ("0,1,2,3\n1,2,3,0\n", "left out the columns '3', '4'"),
         "other number form": ("1,2\n2,1.0\n", "'1' and '1.0' are two nodes"),
     }
 )
