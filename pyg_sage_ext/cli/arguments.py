@@ -2,6 +2,7 @@
 and defaults are those of `read_graph` and `fit`. Imports no torch."""
 
 import argparse
+import os
 import re
 from collections.abc import Collection
 from dataclasses import fields
@@ -30,6 +31,19 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"pyg-sage: error: {message}. See {self.prog} --help.\n")
 
 
+def _path(text: str) -> str:
+    """An unset shell variable must not pass for a flag that was left out."""
+    if not text:
+        raise argparse.ArgumentTypeError("it is empty")
+    return text
+
+
+def _file(text: str) -> str:
+    if _path(text).endswith(("/", os.sep)):  # pathlib would drop the slash.
+        raise argparse.ArgumentTypeError(f"{text} is a folder, but a file is needed")
+    return text
+
+
 def parser() -> argparse.ArgumentParser:
     root = _Parser(
         prog="pyg-sage",
@@ -49,7 +63,9 @@ def parser() -> argparse.ArgumentParser:
             **_style(_EXAMPLES[name]),
         )
         if name != "train":
-            added.add_argument("model", metavar="MODEL", help="a file that train --out wrote")
+            added.add_argument(
+                "model", type=_file, metavar="MODEL", help="a file that train --out wrote"
+            )
         return added
 
     graph = "--edges FILE [--features FILE]"
@@ -59,9 +75,12 @@ def parser() -> argparse.ArgumentParser:
         f"[{graph} --labels FILE | --dataset NAME] [--out FILE] [options]",
     )
     results = train.add_argument_group("results")
-    results.add_argument("--out", metavar="FILE", help="save the model here")
+    results.add_argument("--out", type=_file, metavar="FILE", help="save the model here")
     results.add_argument(
-        "--plot", metavar="FILE", help="draw learning curves and embeddings (.png, .svg or .pdf)"
+        "--plot",
+        type=_file,
+        metavar="FILE",
+        help="draw learning curves and embeddings (.png, .svg or .pdf)",
     )
     results.add_argument("--json", action="store_true", help="print the report as one JSON object")
     _add_graph(train, leave_out=())
@@ -73,9 +92,14 @@ def parser() -> argparse.ArgumentParser:
     ):
         use = command(name, text, f"MODEL {graph} [--nodes FILE] [--out FILE] [options]")
         results = use.add_argument_group("results")
-        results.add_argument("--out", metavar="FILE", help=f"{formats} (default: CSV on stdout)")
         results.add_argument(
-            "--nodes", metavar="FILE", help="only these ids, one on each line (default: all)"
+            "--out", type=_file, metavar="FILE", help=f"{formats} (default: CSV on stdout)"
+        )
+        results.add_argument(
+            "--nodes",
+            type=_file,
+            metavar="FILE",
+            help="only these ids, one on each line (default: all)",
         )
         _add_fields(results, Settings, ("device", "scratch"))
         _add_graph(use, leave_out=("labels", *NEEDS["labels"]))
@@ -141,11 +165,15 @@ def _add_graph(command: argparse.ArgumentParser, leave_out: Collection[str]) -> 
     _add_fields(group, Options, columns)
     other = command.add_argument_group("or another graph")
     other.add_argument(
-        "--dataset", metavar="NAME", help=f"{', '.join(DATASETS)}; PyG downloads all but the first"
+        "--dataset",
+        type=_path,
+        metavar="NAME",
+        help=f"{', '.join(DATASETS)}; PyG downloads all but the first",
     )
     other.add_argument("--root", metavar="DIR", help="where PyG keeps data sets (default: data)")
     other.add_argument(
         "--graphsage-prefix",
+        type=_path,
         metavar="P",
         help="the paper's file format: P-G.json, P-feats.npy, ...",
     )
@@ -163,7 +191,8 @@ def _add_fields(group: Any, owner: type, names: Collection[str]) -> None:
             keywords["action"] = "store_true" if plain else argparse.BooleanOptionalAction
             text += " (default: yes)" if spec.default else ""
         else:
-            keywords["type"] = about["type"]
+            paths = {"FILE": _file, "DIR": _path}
+            keywords["type"] = paths.get(about.get("metavar", ""), about["type"])
             keywords.setdefault("metavar", {int: "N", float: "X"}.get(about["type"]))
             text += "" if spec.default is None else f" (default: {spec.default})"
         group.add_argument(

@@ -2,13 +2,15 @@
 
 import json
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pyg_sage_ext.cli.arguments import checked_settings
 from pyg_sage_ext.cli.console import INTERRUPTED, rank, say, show
-from pyg_sage_ext.cli.outputs import check_outputs, check_plot, require
+from pyg_sage_ext.cli.outputs import check_id_list, check_outputs, check_plot, require, sparing
 from pyg_sage_ext.cli.sources import Source
 from pyg_sage_ext.io.atomic import naming
 
@@ -26,7 +28,7 @@ def train(arguments: Namespace) -> int:
     if plot is not None:
         check_plot(plot)
     if not rank():
-        check_outputs([Path(path) for path in (out, plot) if path is not None], source.files())
+        check_outputs([Path(path) for path in (out, plot) if path], source.files(), settings)
 
     from pyg_sage_ext.cli.report import score_lines
     from pyg_sage_ext.train.fit import fit
@@ -35,6 +37,10 @@ def train(arguments: Namespace) -> int:
     data = source.read()
     trained = fit(data, **settings)
     report = trained.report
+    if columns := source.edge_columns():
+        report["edge_columns"] = columns
+    if report["interrupted"]:
+        out, plot = (path and sparing(path) for path in (out, plot))
     if not rank():
         try:
             if out:
@@ -83,9 +89,11 @@ def _apply(arguments: Namespace, embeddings: bool) -> int:
 
     outputs = [] if out is None else result_files(out, embeddings=embeddings)
     inputs = [Path(path).expanduser() for path in (arguments.model, arguments.nodes) if path]
-    check_outputs(outputs, [*inputs, *source.files()])
+    check_outputs(outputs, [*inputs, *source.files()], settings)
+    check_id_list(outputs)
     trained = _load(arguments.model)
     trained._network.to(checked_device(settings.get("device", "cpu")))
+    source.doubt_edge_columns(trained.report.get("edge_columns", {}))
     data = source.read(trained._schema)
     nodes = None if arguments.nodes is None else read_nodes(arguments.nodes, data)
 
@@ -95,14 +103,25 @@ def _apply(arguments: Namespace, embeddings: bool) -> int:
         # A result that is bound for a file need never be in memory.
         beside = outputs[0].resolve().parent if outputs and outputs[0].suffix else None
         scratch = settings.get("scratch", beside)
-        with naming(scratch):
+        with naming(scratch), _applying(arguments.model, source):
             write_embeddings(out, ids, trained.embed(data, nodes, scratch=scratch))
     else:
-        result = trained.predict(data, nodes, scratch=settings.get("scratch"))
+        with naming(settings.get("scratch")), _applying(arguments.model, source):
+            result = trained.predict(data, nodes, scratch=settings.get("scratch"))
         write_predictions(out, ids, result.probabilities, result.classes, result.multilabel)
     if outputs:
         say(f"Wrote {counted(len(ids), 'node')} to {' and '.join(map(str, outputs))}.")
     return 0
+
+
+@contextmanager
+def _applying(model: str, source: Source) -> Iterator[None]:
+    """Names the files in a mismatch, since a model sees only a graph."""
+    try:
+        yield
+    except ValueError as error:
+        graph = " and ".join(map(str, source.files())) or source.arguments.dataset
+        raise ValueError(f"Cannot use {model} on {graph}. {error}") from error
 
 
 def _load(path: str) -> "TrainedModel":

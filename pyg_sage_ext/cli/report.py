@@ -75,6 +75,8 @@ def score_lines(report: dict[str, Any]) -> list[str]:
     title = _METRICS[report["metric"]] + (" of a probe" if probed else "")
     baselines = report["baselines"] or (not probed and report.get("mrr_baselines")) or {}
     lines += _table(title, model, report["val"], report["test"], baselines)
+    if report["test"] is None:
+        lines.append("No test score: the split leaves nothing to test on.")
     if report.get("exact_test") is not None:
         exact = report["exact_test"]
         lines.append(f"Scored on sampled neighbours. With all of them, test is {exact:.3f}.")

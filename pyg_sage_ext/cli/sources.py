@@ -1,5 +1,6 @@
 """The graph that the flags name: the user's files, a data set, or the paper's file format."""
 
+import warnings
 from argparse import Namespace
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,6 +46,20 @@ class Source:
             return graphsage_files(prefix)
         names = ("edges", "features", "labels", "feature_ids")
         return [Path(self.options[name]).expanduser() for name in names if name in self.options]
+
+    def edge_columns(self) -> dict[str, str]:
+        names = ("source_column", "target_column", "weight_column")
+        return {name: self.options[name] for name in names if name in self.options}
+
+    def doubt_edge_columns(self, in_training: dict[str, str]) -> None:
+        """Other columns give other edges, or reversed ones, and nothing else would show it."""
+        dropped = [f"{flag(k)} {v}" for k, v in in_training.items() if k not in self.options]
+        if self.options and dropped:
+            warnings.warn(
+                f"the model was trained with {' '.join(dropped)}. Give that again if "
+                f"{self.options['edges']} has the same columns.",
+                stacklevel=1,
+            )
 
     def read(self, schema: "Schema | None" = None) -> "Data":
         """Files are read as those of the model with `schema` were, unless a flag says otherwise."""

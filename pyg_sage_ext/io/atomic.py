@@ -16,7 +16,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     format by name work on it.
     """
     if _is_device(Path(path)):
-        yield Path(path)
+        with naming(path):
+            yield Path(path)
         return
     target = Path(path).resolve()  # A link stays a link.
     temporary = _create_beside(target)
@@ -60,6 +61,8 @@ def _create_beside(target: Path) -> Path:
         raise IsADirectoryError(f"Cannot write {target}: it is a folder. Give a file name.")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {target}: there is no folder {target.parent}.")
+    if target.exists() and not target.stat().st_mode & 0o222:  # A rename would not ask.
+        raise PermissionError(f"Will not write {target}: it is read-only. Choose another name.")
     temporary = target.with_name(f".{secrets.token_hex(6)}.{target.name[-50:]}")
     try:
         temporary.touch(exist_ok=False)

@@ -28,10 +28,7 @@ def write_archive(
         "sha256": _checksum(text, tensors),
     }
     with replacing(path) as temporary:
-        try:
-            temporary.write_bytes(save(tensors, metadata))
-        except OSError as error:  # Python's error for a full disk names no file.
-            raise OSError(error.errno, error.strerror, os.fspath(path)) from error
+        temporary.write_bytes(save(tensors, metadata))
 
 
 def read_archive(

@@ -49,7 +49,7 @@ class Checkpoint:
             return None
         if not self.resume:
             raise FileExistsError(
-                f"{self.path} holds an earlier run. Add resume to go on with it, or choose "
+                f"{self.path} holds an earlier run. Add `resume` to go on with it, or choose "
                 "another folder."
             )
         header, tensors = read_archive(self.path, "checkpoint")

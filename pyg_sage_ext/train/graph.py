@@ -87,7 +87,7 @@ class Graph:
         check_fits(
             len(degree) * size * _TABLE_BYTES,
             f"A table of {size} neighbours for {len(degree):,} nodes",
-            "Set neighbor_table lower, or to 0.",
+            "Set `neighbor_table` lower, or to 0.",
         )
         draws = generator(key)
         order = torch.randperm(self.edge_index.size(1), generator=draws)

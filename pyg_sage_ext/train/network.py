@@ -42,7 +42,7 @@ class Network(torch.nn.Module):
         check_fits(
             least * _BYTES_PER_WEIGHT,
             f"Training {least:,} weights or more",
-            "Lower hidden_channels, num_layers or node_table.",
+            "Lower `hidden_channels`, `num_layers` or `node_table`.",
         )
         self.model = _model(settings, schema)
         self.register_buffer("mean", torch.zeros(width) if schema.standardized else None)
@@ -103,7 +103,7 @@ def not_finite(what: str, view: View) -> FloatingPointError:
         return FloatingPointError(f"{what} is not finite, because {cell}. Fill in that feature.")
     return FloatingPointError(
         f"{what} is not finite, though every input is: the numbers overflowed. Train with a "
-        "lower lr, with standardize, or with smaller edge weights."
+        "lower `lr`, with `standardize`, or with smaller edge weights."
     )
 
 

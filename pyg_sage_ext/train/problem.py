@@ -32,7 +32,7 @@ class Problem:
         graph = Graph.of(data)
         labels = read_labels(data, graph.num_nodes)
         if labels is None and not settings.unsupervised:
-            raise ValueError("The graph has no labels (y). Give some, or train unsupervised.")
+            raise ValueError("The graph has no labels (y). Give some, or add `unsupervised`.")
         nobody = torch.zeros(graph.num_nodes, dtype=torch.bool)
         labelled = nobody if labels is None else labels.known()
         split = make_split(data, labelled, settings)

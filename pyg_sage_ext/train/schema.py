@@ -34,7 +34,7 @@ class Schema:
         """The schema of a training graph, with `standardized` yet to be decided."""
         names = ids = None
         if data.x is not None and settings.node_table:
-            raise ValueError("node_table is for graphs without features. Drop it, or drop them.")
+            raise ValueError("`node_table` is for graphs without features. Drop it, or drop them.")
         if data.x is not None:
             inputs, width = "features", Features.of(data.x, graph.num_nodes).width
             names = names_of(data, "feature_names", width)

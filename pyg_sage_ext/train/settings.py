@@ -136,7 +136,7 @@ class Settings:
                 f"{len(self.num_neighbors)} hops. Give one fan-out per layer."
             )
         if self.resume and self.checkpoint is None:
-            raise ValueError("resume needs checkpoint, the folder to go on from.")
+            raise ValueError("resume needs `checkpoint`, the folder to go on from.")
         if self.node_table and self.inductive:
             raise ValueError(
                 "node_table learns a row per node, so it cannot be inductive. Drop one of the two."
@@ -145,7 +145,9 @@ class Settings:
             raise ValueError("node_table has no features to standardize. Drop one of the two.")
         for name in ("walk_length", "walks_per_node", "negatives"):
             if getattr(self, name) is not None and not self.unsupervised:
-                raise ValueError(f"{name} has no effect on supervised training. Add unsupervised.")
+                raise ValueError(
+                    f"{name} has no effect on supervised training. Add `unsupervised`."
+                )
 
     def resolved(self) -> "Settings":
         """These settings, with the recipe's value for each one that was not given."""

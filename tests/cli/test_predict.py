@@ -43,7 +43,8 @@ def test_edges_are_read_as_they_were_in_training(run):
     edges = [(*row.values(), 1 + n % 3) for n, row in enumerate(read_rows("edges.csv"))]
     write_rows("edges.csv", [("source", "target", "km"), *edges])
     run(f"{TRAIN} --directed --weight-column km --out model.sage")
-    run(f"embed model.sage {GRAPH} --out z.npy")
+    assert "trained with --weight-column km" in run(f"embed model.sage {GRAPH} --out z.npy").err
+    assert "warning" not in run(f"embed model.sage {GRAPH} --weight-column km --out z.npy").err
     data = read_graph("edges.csv", features="features.csv", directed=True, weight_column="km")
     assert np.array_equal(np.load("z.npy"), TrainedModel.load("model.sage").embed(data).numpy())
     assert Path("z.ids.txt").read_text().split() == data.node_ids
@@ -80,12 +81,15 @@ def test_a_mismatch_or_a_bad_output_is_refused_and_writes_nothing(run, labels):
     Path("z.ids.txt").write_text("007\n7\n")
     before = {path: path.read_bytes() for path in Path().iterdir()}
     for line, message in {
-        "predict model.sage --edges edges.csv --out p.csv": "trained with node features",
+        "predict model.sage --edges edges.csv --out p.csv": (
+            "Cannot use model.sage on edges.csv. The model was trained with node features"
+        ),
         f"predict model.sage {GRAPH} --directed --out p.csv": "directed=False",
         f"predict model.sage {GRAPH} --nodes z.ids.txt --out p.csv": "row 2: node '7' is not in",
         f"predict model.sage {GRAPH} --out features.csv": "it is an input",
         f"predict model.sage {GRAPH} --out p.xlsx": "end its name in",
         f"embed model.sage {GRAPH} --nodes z.ids.txt --out z.npy": "z.ids.txt: it is an input",
+        f"embed model.sage {GRAPH} --out z.npy": "its ids would replace z.ids.txt",
         f"embed model.sage {GRAPH} --device cuda:99": "cuda:99",
     }.items():
         assert message in run(line, 1).err.splitlines()[-1]

@@ -3,6 +3,8 @@ import os
 import signal
 import subprocess
 import sys
+import threading
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -141,6 +143,24 @@ def test_ctrl_c_saves_the_best_model_so_far(run):
     report = TrainedModel.load("model.sage").report
     assert report["interrupted"] and report["test"] == json.loads(out)["test"]
     assert report["val"] == max(epoch["val"] for epoch in report["history"])
+
+
+def test_an_interrupted_run_leaves_the_earlier_model(run, monkeypatch):
+    write_graph()
+    run(f"{TRAIN} --out model.sage")
+    earlier, stop = Path("model.sage").read_bytes(), threading.Event()
+    stop.set()
+    monkeypatch.setattr("pyg_sage_ext.train.fit.deferred_interrupt", lambda: nullcontext(stop))
+    assert "model.interrupted.sage" in run(f"{TRAIN} --out model.sage", 130).err
+    assert Path("model.sage").read_bytes() == earlier
+    assert TrainedModel.load("model.interrupted.sage").report["interrupted"]
+
+
+def test_the_model_may_lie_in_a_new_checkpoint_folder_and_a_missing_score_is_explained(run):
+    _, labels = write_graph()
+    write_rows("labels.csv", [("id", "kind"), *list(labels.items())[:3]])
+    assert "No test score" in run(f"{TRAIN} --epochs 1 --checkpoint run --out run/m.sage").out
+    assert TrainedModel.load("run/m.sage").report["test"] is None
 
 
 def test_other_ranks_neither_print_nor_write(run, monkeypatch):

@@ -35,6 +35,12 @@ def test_an_unwritable_path_is_refused_with_its_cause(path, message):
         check_writable(path)
 
 
+def test_a_read_only_file_is_not_replaced():
+    Path("kept").touch(0o444)
+    with pytest.raises(PermissionError, match="kept: it is read-only"), replacing("kept"):
+        pass
+
+
 def test_checking_a_path_leaves_nothing_behind():
     check_writable("out.csv")
     assert os.listdir() == []

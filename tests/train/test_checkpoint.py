@@ -129,7 +129,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path):
 @pytest.mark.parametrize(
     ("change", "options", "error", "words"),
     [
-        ({}, {"resume": False}, FileExistsError, "Add resume"),
+        ({}, {"resume": False}, FileExistsError, "Add `resume`"),
         ({}, {"lr": 0.5}, ValueError, r"lr 0\.01, not 0\.5"),
         ({"x": torch.ones(240, 8)}, {}, ValueError, "other data"),
         ({"y": torch.arange(1, 241) % 3}, {}, ValueError, "other data"),

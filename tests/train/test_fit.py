@@ -220,5 +220,5 @@ def test_a_feature_that_is_not_finite_is_named(sparse, standardize):
 
 
 def test_an_overflow_stops_the_run_and_says_what_to_change():
-    with pytest.raises(FloatingPointError, match=r"loss at epoch 1, step \d.*lower lr"):
+    with pytest.raises(FloatingPointError, match=r"loss at epoch 1, step \d.*lower `lr`"):
         quick_fit(small_graph(), lr=1e30, batch_size=16)

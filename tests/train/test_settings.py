@@ -49,9 +49,9 @@ def test_depth_and_fan_outs_follow_each_other(depth):
         ({"lr": math.nan}, ValueError, "finite"),
         ({"lr": math.inf}, ValueError, "finite"),
         ({"dropout": 1.5}, ValueError, "from 0 to 1"),
-        ({"resume": True}, ValueError, "needs checkpoint"),
+        ({"resume": True}, ValueError, "needs `checkpoint`"),
         ({"node_table": 8, "inductive": True}, ValueError, "cannot be inductive"),
-        ({"negatives": 5}, ValueError, "Add unsupervised"),
+        ({"negatives": 5}, ValueError, "Add `unsupervised`"),
         ({"learning_rate": 0.1}, TypeError, "learning_rate"),
     ],
 )
