@@ -38,7 +38,7 @@ def forward_batch(model: Any, batch: Data, x: Tensor | None) -> Tensor:
         or any(map(mixes_rows, model.norms))
     ):
         x = x if rows is None else take_rows(x, rows).to(next(model.parameters()).dtype)
-        return model(x, edges, batch.edge_weight)[:seeds]
+        return model._forward(x, edges, batch.edge_weight)[:seeds]
     nodes = x if rows is None else x.new_empty(num_nodes, 0, layout=torch.strided)
     adjacency = conv._adjacency((nodes, nodes), edges, None, batch.edge_weight)
     return run_blocks(model, x, rows, trim(adjacency, seeds, model.num_layers))

@@ -10,7 +10,7 @@ from ..ops.adjacency import Adjacency
 from ..ops.dense import compute_dtype, dense, epilogue
 from ..ops.features import is_sparse, take_rows
 from ..ops.reduce import reduce_rows
-from .internals import give_width, is_lazy, is_plain, own_weight
+from .internals import give_width, has_bias, is_lazy, is_plain, own_weight
 from .linear import fitting, is_bare, rectified
 from .reductions import aggregate_width, combined, reduction, reductions
 
@@ -40,8 +40,11 @@ class FusedSteps:
         return reduction(self.aggr_module) in ("sum", "mean") and self._is_bare()
 
     def _is_bare(self) -> bool:
+        """Whether the output is only two matrices and the bias of ``lin_l``."""
         modules = self._modules
-        return is_bare(modules["lin_l"]) and (not self.root_weight or is_bare(modules["lin_r"]))
+        return is_bare(modules["lin_l"]) and (
+            not self.root_weight or (is_bare(modules["lin_r"]) and not has_bias(modules["lin_r"]))
+        )
 
     def _projects_early(self, x: Tensor, adjacency: Adjacency) -> bool:
         if not is_bare(linear := self._modules["lin_l"]):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.loader import NeighborLoader
+from torch_geometric.sampler.base import SubgraphType
 from tqdm import tqdm
 
 from ..kernels.interface import index_dtype
@@ -31,7 +32,8 @@ def sees_whole_graph(loader: Any) -> bool:
         isinstance(loader.data.edge_index, Tensor)
         and isinstance(loader.data.x, Tensor)
         and list(sampler.num_neighbors.get_values()) == [-1]
-        and sampler.subgraph_type.value == "directional"
+        and getattr(sampler, "sample_direction", None) == "forward"
+        and SubgraphType(sampler.subgraph_type) == SubgraphType.directional
         and not sampler.is_temporal
         and sampler.edge_weight is None
         and loader.transform is None

@@ -38,6 +38,10 @@ def own_weight(module: Any) -> Any:
     return module._parameters.get("weight")
 
 
+def has_bias(linear: Any) -> bool:
+    return linear._parameters.get("bias") is not None
+
+
 def is_lazy(module: Any) -> bool:
     """Whether `module` is waiting for its first input, which no user's hook could change."""
     return len(module._forward_pre_hooks) == 1 and isinstance(

@@ -14,7 +14,7 @@ from torch_geometric.utils import spmm
 from ..ops.adjacency import Adjacency
 from ..ops.aggregate import aggregate
 from ..ops.backend import needs_plain_torch
-from ..ops.checks import FLOATS, check_edge_index, check_edge_weight
+from ..ops.checks import FLOATS, check_edge_index, check_edge_weight, check_pair
 from ..ops.edges import (
     agreed_size,
     holds_vectors,
@@ -87,6 +87,8 @@ class Layer(FusedSteps, WatchedPassing):
         """
         if isinstance(x, Tensor):
             x = (x, x)
+        elif not torch.jit.is_scripting():
+            check_pair(x)
         if not torch.jit.is_scripting():
             if self._fuses(x[0]) and self._follows(x, edge_index):
                 return self._run(x[0], x[1], self._adjacency(x, edge_index, size, edge_weight))
@@ -137,6 +139,8 @@ class Layer(FusedSteps, WatchedPassing):
         """`x`, made dense for propagate, after the checks that the fused path makes."""
         if needs_plain_torch(x[0]) or torch.compiler.is_compiling():
             return x
+        if x[0].dim() < -self.node_dim:
+            raise ValueError(f"x must be [nodes, width], but has shape {list(x[0].shape)}.")
         if self._follows(x, edge_index):
             _ = self._adjacency(x, edge_index, size, edge_weight).col
         elif not is_matrix(edge_index):
@@ -198,6 +202,7 @@ class Layer(FusedSteps, WatchedPassing):
         if isinstance(name, str):  # noqa: SIM102
             if dim_size is not None and name in ["max", "min"]:
                 return first_best(inputs, index, dim_size, self.node_dim, name)
+        index = index.long()  # torch can scatter by an expanded 32-bit index wrongly
         return self.aggr_module(inputs, index, ptr=ptr, dim_size=dim_size, dim=self.node_dim)
 
     def message_and_aggregate(self, adj_t: Adj, x: OptPairTensor) -> Tensor:

@@ -121,6 +121,8 @@ class GraphSAGE(torch_geometric.nn.GraphSAGE):
                     outs.append(x)
         return self._head(x, outs)
 
+    _forward = forward  # for forward_batch, which a subclass's forward may be calling
+
     def _shares_adjacency(self, x: Any, edge_index: Any) -> bool:
         """Whether one conversion of `edge_index` can serve all layers."""
         first = self.convs[0]

@@ -10,6 +10,16 @@ FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 MAX_ROWS = 2**36  # the pointers alone would take 512 GiB
 
 
+def check_pair(x: object) -> None:
+    """For features that are not one tensor."""
+    if not (isinstance(x, (tuple, list)) and len(x) == 2 and isinstance(x[0], Tensor)):
+        found = [type(part).__name__ for part in x[:3]] if isinstance(x, (tuple, list)) else None
+        raise ValueError(
+            "x must be a tensor, or a pair of the sources' tensor and the targets', "
+            f"but is {found or type(x).__name__}."
+        )
+
+
 def check_edge_index(edge_index: Tensor) -> Tensor:
     """`edge_index` as a plain int32 or int64 tensor. Its values are left to `check_ends`."""
     if not isinstance(edge_index, Tensor):

@@ -44,7 +44,7 @@ def dense(
             addend = product if addend is None else addend + product
         else:
             factors += [x, weight] if dtype == weight.dtype else [x.to(dtype), weight.to(dtype)]
-    if not _worth_fusing(factors, addend, dropout):
+    if not _worth_fusing(factors, bias, addend, dropout):
         return epilogue(_plain(factors, bias, addend), relu, normalize, dropout)
     first = factors[0] if addend is None else addend
     if normalize and (dropout or torch.is_autocast_enabled(first.device.type)):
@@ -63,7 +63,9 @@ def epilogue(out: Tensor, relu: bool, normalize: bool, dropout: float) -> Tensor
     return F.dropout(out, dropout) if dropout else out
 
 
-def _worth_fusing(factors: list[Tensor], addend: Tensor | None, dropout: float) -> bool:
+def _worth_fusing(
+    factors: list[Tensor], bias: Tensor | None, addend: Tensor | None, dropout: float
+) -> bool:
     if torch.compiler.is_compiling() or dropout == 1:
         return False
     first = factors[0] if addend is None else addend
@@ -71,6 +73,8 @@ def _worth_fusing(factors: list[Tensor], addend: Tensor | None, dropout: float) 
     if not dropout and first.size(0) * width < _FEW and backend_name(first.device) == "numba":
         return False
     # Anything else is left to torch to broadcast, promote or refuse.
+    if bias is not None and bias.shape != (width,):
+        return False
     return first.dim() == 2 and all(
         x.dim() == 2 and x.size(0) == first.size(0) and x.dtype == first.dtype for x in factors[::2]
     )

@@ -38,7 +38,11 @@ def stated_sizes(edges: Any, size: Sizes | None = None) -> Sizes:
         if edges.dim() < 2:
             to_csr(edges)  # which names the fault
         return edges.size(1), edges.size(0)
-    return (None, None) if size is None else (as_count(size[0]), as_count(size[1]))
+    if size is None:
+        return None, None
+    if isinstance(size, Tensor) and size.is_floating_point():
+        raise ValueError("size must be two counts, but is a float tensor. Write edge_weight=.")
+    return as_count(size[0]), as_count(size[1])
 
 
 def as_count(size: Any) -> Any:

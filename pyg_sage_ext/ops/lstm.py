@@ -72,7 +72,9 @@ def last_states(projected: Tensor, plan: Schedule, weight_hh: Tensor, bias: Tens
     dtype = accumulator(projected.dtype)
     tensors = [tensor.to(dtype) for tensor in (projected, weight_hh, bias)]
     weight = None if plan.edges.weight is None else plan.edges.weight.to(dtype)
-    fuses = projected.dim() == 2 and not any(map(needs_plain_torch, tensors))
+    gates = (4 * weight_hh.size(1),)  # any other shape is left to torch to broadcast or refuse
+    fits = projected.shape[1:] == weight_hh.shape[:1] == bias.shape == gates
+    fuses = fits and not any(map(needs_plain_torch, tensors))
     with torch.autocast(projected.device.type, enabled=False):
         if fuses and backend_name(projected.device) == "numba":
             out = _Fused.apply(plan, torch.is_grad_enabled(), *tensors, weight)

@@ -45,7 +45,9 @@ def test_package_that_names_only_pygs_modules_takes_our_model():
     with torch.package.PackageExporter(file) as exporter:
         exporter.extern(["torch_geometric.**", "_operator"])
         exporter.save_pickle("models", "model", ours)
-    loaded = torch.package.PackageImporter(io.BytesIO(file.getvalue())).load_pickle("models", "model")
+    loaded = torch.package.PackageImporter(io.BytesIO(file.getvalue())).load_pickle(
+        "models", "model"
+    )
     assert_as_pyg((loaded, theirs), FUSED, *simple_graph())
 
 

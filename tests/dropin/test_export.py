@@ -11,7 +11,15 @@ from torch_geometric.utils import to_torch_csr_tensor
 import pyg_sage_ext as ext
 from tests.nn.common import F64, assert_same, layer, random_graph
 
-from .common import each_kernel_variant, layers, needs_torch_sparse, sequential, simple_graph, slow
+from .common import (
+    each_kernel_variant,
+    hooked,
+    layers,
+    needs_torch_sparse,
+    sequential,
+    simple_graph,
+    slow,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 MODELS = [
@@ -72,6 +80,13 @@ def test_scripted_layer_gives_pygs_numbers(options):
     (x, edge_index), (ours, theirs) = simple_graph(), layers(5, 4, **options)
     for conv in (ours, ext.accelerate(layers(5, 4, **options)[1])):
         torch.testing.assert_close(torch.jit.script(conv)(x, edge_index), theirs(x, edge_index))
+
+
+@pytest.mark.parametrize("aggr", ["mean", "max", "std"])
+def test_32_bit_edges_give_the_gradients_of_64_bit_ones_on_every_path(aggr):
+    (x, edge_index), (ours, theirs) = simple_graph(), layers(5, 4, aggr)
+    for conv in ours, hooked(ours), torch.jit.script(ours):
+        assert_same(conv(x, edge_index.int()), theirs(x, edge_index), [x])
 
 
 @pytest.mark.parametrize("aggr", ["max", "min"])

@@ -240,6 +240,22 @@ def test_wrapped_linear_trains_as_in_pyg_and_stays_fused(wrapper, name):
     assert_as_pyg(pair, FUSED, x, edge_index, inputs=[x])
 
 
+@pytest.mark.parametrize("aggr", ["mean", "max"])
+@pytest.mark.parametrize("tied", [False, True])
+def test_bias_of_a_replaced_or_tied_root_weight_counts(aggr, tied):
+    def build(library):
+        net = library.GraphSAGE(5, 8, 2, 2, aggr=aggr).eval()
+        for conv in net.convs:
+            conv.lin_r = conv.lin_l if tied else pyg.Linear(conv.in_channels, conv.out_channels)
+        return net
+
+    (x, edge_index), pair = simple_graph(), from_both(build)
+    assert_as_pyg(pair, FUSED, x, edge_index, inputs=[x])
+    data, expected = Data(x, edge_index, batch_size=3), pair[1](x, edge_index)
+    torch.testing.assert_close(pair[0].forward_batch(data), expected[:3])
+    torch.testing.assert_close(pair[0].inference(ext.NeighborLoader(data, [-1])), expected)
+
+
 @each_variant
 def test_pruning_reaches_forward_batch(variant):
     (x, edge_index), net = simple_graph(), ext.GraphSAGE(5, 6, 2, variant=variant).double().eval()

@@ -83,6 +83,25 @@ def test_inference_takes_a_loader_with_its_own_batches():
     torch.testing.assert_close(got, net(data.x, data.edge_index))
 
 
+def test_inference_follows_a_backward_sampler():
+    data = graph()
+    sampler = ext.NeighborSampler(data, [-1], sample_direction="backward")
+    loader = ext.NeighborLoader(data, [-1], neighbor_sampler=sampler, batch_size=16)
+    torch.testing.assert_close(*(net.eval().inference(loader) for net in models(6, 8, 2)))
+
+
+@pytest.mark.parametrize("norm", [None, "batch_norm"])
+def test_forward_of_a_subclass_may_call_forward_batch(norm):
+    class OnBatches(ext.GraphSAGE):
+        def forward(self, batch):
+            return self.forward_batch(batch)
+
+    net, theirs = OnBatches(6, 8, 2, norm=norm).double(), models(6, 8, 2, norm=norm)[1]
+    net.load_state_dict(theirs.state_dict())
+    batch = next(iter(ext.NeighborLoader(graph(), [3, 3], batch_size=4)))
+    torch.testing.assert_close(net(batch), theirs(batch.x, batch.edge_index)[:4])
+
+
 def test_inference_runs_a_subclasss_step():
     def build(library):
         class Shifted(library.GraphSAGE):

@@ -292,3 +292,14 @@ def test_bad_arguments_are_named(path):
         lstm_layer(5, 2, path=path)(x[:3], edge_index)
     with pytest.raises(ValueError, match="lstm_channels must be at least 1"):
         lstm_layer(5, 2, lstm_channels=0)
+
+
+@pytest.mark.parametrize(
+    "names", [["weight_ih_l0"], ["weight_hh_l0"], ["bias_ih_l0", "bias_hh_l0"]]
+)
+def test_weights_of_the_wrong_shape_never_reach_a_kernel(names):
+    conv = lstm_layer(5, 2)
+    for name in names:
+        getattr(conv.lstm, name).data = getattr(conv.lstm, name).data[:8]
+    with pytest.raises(RuntimeError, match="must match"):
+        conv(*random_graph())

@@ -35,3 +35,10 @@ def test_dense_has_right_values_and_two_derivatives(backend, device, relu, norma
 
 def test_dropout_of_one_leaves_zeros():
     assert not dense([(torch.ones(3, 2), torch.ones(4, 2))], dropout=1.0).any()
+
+
+def test_bias_of_another_length_is_broadcast_or_refused(backend, device):
+    terms = [(torch.ones(3, 2, device=device), torch.ones(4, 2, device=device))]
+    assert dense(terms, torch.ones(1, device=device)).tolist() == [[3] * 4] * 3
+    with pytest.raises(RuntimeError, match="size"):
+        dense(terms, torch.ones(3, device=device))
