@@ -1,7 +1,7 @@
 """The graph as the sampler reads it, from any of the containers that PyG's loaders take."""
 
 import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch_geometric.data.graph_store import EdgeLayout
 from torch_geometric.index import ptr2index
 from torch_geometric.typing import SparseTensor
 
-from pyg_sage_ext.loader.limits import check_num_nodes, checked_times
+from pyg_sage_ext.loader.limits import check_num_nodes, checked_times, checked_weights
 from pyg_sage_ext.loader.relation import Relation
 from pyg_sage_ext.ops.checks import MAX_ROWS, check_edge_index
 from pyg_sage_ext.ops.features import check_compressed
@@ -39,6 +39,14 @@ class Graph:
             return self.spare_slots.pop()
         except IndexError:
             return {kind: np.zeros(size, np.int32) for kind, size in self.num_nodes.items()}
+
+    def with_weights(self, weights: dict[Any, Any]) -> "Graph":
+        """The same edges with these sampling weights, by position, and no others."""
+        relations = {name: replace(r, weight=None) for name, r in self.relations.items()}
+        for name, weight in weights.items():
+            relation = relations[name]
+            relation.weight = checked_weights(weight, len(relation.col), "The edge weight")
+        return replace(self, relations=relations)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "spare_slots": []}

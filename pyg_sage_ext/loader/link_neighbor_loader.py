@@ -78,7 +78,7 @@ class LinkNeighborLoader(Loader, pyg.LinkNeighborLoader):
             is_sorted=is_sorted,
             directed=directed,
         )
-        check_edge_index(get_edge_label_index(data, edge_label_index)[1])
+        _check_links(data, edge_label_index)
         super().__init__(
             data,
             num_neighbors,
@@ -107,3 +107,13 @@ class LinkNeighborLoader(Loader, pyg.LinkNeighborLoader):
         if isinstance(sampler, NeighborSampler):
             for kind, nodes in zip(ends(inputs.input_type), (inputs.row, inputs.col), strict=True):
                 sampler._check_inputs(kind, nodes, inputs.time, "link end")
+
+
+def _check_links(data: Any, links: Any) -> None:
+    try:
+        index = get_edge_label_index(data, links)[1]
+    except AssertionError:  # PyG's own checks give no message
+        raise ValueError(
+            "This graph needs edge_label_index: one of its edge types, or (edge type, links)."
+        ) from None
+    check_edge_index(index)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import torch_geometric.loader as pyg
 from torch import Tensor
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 from torch_geometric.sampler import NodeSamplerInput
 from torch_geometric.sampler.base import SubgraphType
 
@@ -86,7 +86,7 @@ class NeighborLoader(Loader, pyg.NeighborLoader):
         super().__init__(
             data,
             num_neighbors,
-            input_nodes=_as_tensor(input_nodes, data),
+            input_nodes=_checked_inputs(input_nodes, data),
             input_time=input_time,
             time_attr=time_attr,
             transform=transform,
@@ -107,12 +107,28 @@ class NeighborLoader(Loader, pyg.NeighborLoader):
             return self.filter_fn(self.node_sampler.sample_from_nodes(inputs))
 
 
-def _as_tensor(nodes: Any, data: Any) -> Any:
-    """PyG would cast a list or an array to integers, and so take a mask for the ids 0 and 1."""
+def _checked_inputs(nodes: Any, data: Any) -> Any:
+    """`input_nodes` in a form that PyG reads rightly. Its own checks are bare assertions."""
+    if isinstance(nodes, str):
+        nodes = (nodes, None)
     if isinstance(nodes, tuple | list) and nodes and isinstance(nodes[0], str):
         if isinstance(data, Data):
             raise ValueError(f"input_nodes names the type {nodes[0]!r}, but data is homogeneous.")
-        return (nodes[0], *(_as_tensor(part, Data()) for part in nodes[1:]))
-    if nodes is None and not isinstance(data, Data):
+        if isinstance(data, HeteroData) and nodes[0] not in data.node_types:
+            raise ValueError(f"input_nodes names {nodes[0]!r}, not one of {data.node_types}.")
+        kind, seeds = nodes
+        return kind if seeds is None else (kind, _as_tensor(seeds))  # stores fail on (kind, None)
+    if isinstance(data, HeteroData) or (nodes is None and not isinstance(data, Data)):
         raise ValueError("This graph needs input_nodes: a node type, or (node type, seeds).")
-    return torch.tensor(nodes) if isinstance(nodes, tuple | list | np.ndarray) else nodes
+    return _as_tensor(nodes)
+
+
+def _as_tensor(nodes: Any) -> Any:
+    if isinstance(nodes, int | tuple | list | np.ndarray):
+        # PyG casts these to integers, and so takes a mask for the ids 0 and 1, and 0.5 for 0.
+        exact = torch.tensor(nodes)
+        is_ids = not exact.frac().any() if exact.is_floating_point() else exact.dtype != torch.bool
+        nodes = torch.tensor(nodes, dtype=torch.int64) if is_ids else exact
+    if isinstance(nodes, Tensor) and nodes.dim() != 1:
+        raise ValueError(f"input_nodes must have shape [n], but has shape {list(nodes.shape)}.")
+    return nodes

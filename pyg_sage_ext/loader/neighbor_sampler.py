@@ -48,7 +48,7 @@ class NeighborSampler(pyg.NeighborSampler):
     num_nodes: Any
     node_time: Any
     edge_time: Any
-    edge_weight: Any
+    _edge_weight: Any
     colptr: Tensor
     row: Tensor
 
@@ -118,7 +118,7 @@ class NeighborSampler(pyg.NeighborSampler):
             self.num_nodes = graph.num_nodes[None]
             self.colptr, self.row = graph.relations[None].rowptr, graph.relations[None].col
             self.node_time, self.edge_time = graph.node_time.get(None), times.get(None)
-            self.edge_weight = weights.get(None)
+            self._edge_weight = weights.get(None)
             return
         names = self.to_rel_type = {name: "__".join(name) for name in graph.relations}
         self.to_edge_type = {joined: name for name, joined in names.items()}
@@ -127,7 +127,7 @@ class NeighborSampler(pyg.NeighborSampler):
         self.row_dict = {names[name]: r.col for name, r in graph.relations.items()}
         self.node_time = graph.node_time or None
         self.edge_time = {names[name]: time for name, time in times.items()} or None
-        self.edge_weight = {names[name]: weight for name, weight in weights.items()} or None
+        self._edge_weight = {names[name]: weight for name, weight in weights.items()} or None
 
     @property
     def num_neighbors(self) -> NumNeighbors:
@@ -136,7 +136,22 @@ class NeighborSampler(pyg.NeighborSampler):
 
     @num_neighbors.setter
     def num_neighbors(self, value: Any) -> None:
+        if isinstance(value, range | np.ndarray | Tensor):
+            value = np.asarray(value).tolist()
         self._num_neighbors = value if isinstance(value, NumNeighbors) else NumNeighbors(value)
+
+    @property
+    def edge_weight(self) -> Any:
+        """The sampling weights, in the order of `perm`. New ones apply from the next batch on."""
+        return self._edge_weight
+
+    @edge_weight.setter
+    def edge_weight(self, value: Any) -> None:
+        if hasattr(self, "_graph"):  # PyG's constructor sets it earlier
+            names = self.to_edge_type if self.is_hetero else {None: None}
+            given = {} if value is None else by_type(value)
+            self._graph = self._graph.with_weights({names[key]: given[key] for key in given})
+        self._edge_weight = value
 
     @cached_property
     def perm(self) -> Any:

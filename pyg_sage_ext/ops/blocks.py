@@ -16,6 +16,9 @@ class Sample(NamedTuple):
     blocks: list[Adjacency] | None = None  # only when every layer has its own draw
 
 
+torch.serialization.add_safe_globals([Sample])  # so a saved batch loads wherever PyG's does
+
+
 def trim(adjacency: Adjacency, num_seeds: int, depth: int) -> list[Adjacency]:
     """The blocks, first layer first, that give the first `num_seeds` rows after `depth` layers.
 

@@ -169,6 +169,7 @@ def test_every_field_of_a_link_batch_equals_pygs(links, options, dtype):
     if "time_attr" in options:
         given["edge_label_time"] = (data[links] if links else data).edge_time
     given["is_sorted"] = "time_attr" not in options
-    assert plain(first(LinkNeighborLoader(data, **given))) == plain(
-        first(pyg.LinkNeighborLoader(data, **given))
-    )
+    theirs = first(pyg.LinkNeighborLoader(data, **given))
+    for store in theirs.edge_stores:  # PyG's may be int32, but only if is_sorted
+        store.e_id = store.e_id.long()
+    assert plain(first(LinkNeighborLoader(data, **given))) == plain(theirs)

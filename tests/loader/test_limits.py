@@ -35,6 +35,9 @@ def test_a_seed_outside_the_graph_is_named(seed):
         ({"input_nodes": torch.tensor([0.0, 1.0])}, "integer"),
         ({"input_nodes": [0.5]}, "integer"),
         ({"input_nodes": torch.zeros(2, 2).long()}, r"shape \[2, 2\]"),
+        ({"input_nodes": torch.ones(40, 2).bool()}, r"shape \[40, 2\]"),
+        ({"input_nodes": 3}, r"shape \[\]"),
+        ({"input_nodes": "paper"}, "homogeneous"),
         ({"input_nodes": ("paper", torch.arange(2))}, "homogeneous"),
         ({"subgraph_type": "all"}, "'all'"),
         ({"subgraph_type": "induced", "disjoint": True}, "'disjoint' sampling not supported"),
@@ -62,6 +65,8 @@ def test_an_option_that_cannot_be_honoured_is_refused_at_once(options, message):
     ("options", "message"),
     [
         ({"input_nodes": None}, "needs input_nodes"),
+        ({"input_nodes": torch.arange(2)}, "needs input_nodes"),
+        ({"input_nodes": "venue"}, "'venue'"),
         ({"input_nodes": ("venue", torch.arange(2))}, "'venue'"),
         ({"input_nodes": ("author", [20])}, "is 20, but the type 'author' has 20"),
         ({"num_neighbors": {WRITES: [2]}}, "Missing number of neighbors"),

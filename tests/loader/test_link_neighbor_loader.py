@@ -113,3 +113,9 @@ def test_a_users_own_negative_sampling_is_kept():
 def test_bad_links_and_negatives_are_refused(options, message):
     with pytest.raises((ValueError, IndexError), match=message):
         first(LinkNeighborLoader(random_graph(), [2], **options))
+
+
+@pytest.mark.parametrize("links", [None, torch.zeros(2, 1).long(), ("paper", "reads", "paper")])
+def test_a_graph_with_types_needs_an_edge_type_for_its_links(links):
+    with pytest.raises(ValueError, match="needs edge_label_index"):
+        LinkNeighborLoader(typed_graph(), [2], links)

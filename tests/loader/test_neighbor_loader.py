@@ -1,6 +1,7 @@
 import copy
 import inspect
 import pickle
+import pkgutil
 import warnings
 
 import numpy as np
@@ -67,6 +68,18 @@ def test_seeds_are_ids_or_a_mask_in_any_container(form, seeds):
     batch = first(NeighborLoader(three_nodes(), [], form(seeds), batch_size=3))
     assert batch.n_id.tolist() == [0, 2]
     assert batch.input_id.tolist() == ([0, 1] if len(seeds) == 2 else [0, 2])
+
+
+@pytest.mark.parametrize(
+    "seeds", [np.array([0, 2], np.uint32), [0.0, 2.0], range(0, 3, 2)], ids=str
+)
+def test_seeds_that_pyg_casts_to_ids_are_cast(seeds):
+    assert first(NeighborLoader(three_nodes(), [], seeds, batch_size=3)).n_id.tolist() == [0, 2]
+
+
+@pytest.mark.parametrize("fanouts", [(1, 2), np.array([1, 2]), torch.tensor([1, 2]), range(1, 3)])
+def test_fanouts_come_in_any_sequence(fanouts):
+    assert first(NeighborLoader(three_nodes(), fanouts, [2])).num_sampled_edges == [1, 0]
 
 
 def test_no_seeds_give_no_batches():
@@ -177,6 +190,29 @@ def test_options_changed_on_the_sampler_apply_to_the_next_batch():
     loader = NeighborLoader(three_nodes(), [1], [2])
     loader.node_sampler.num_neighbors, loader.node_sampler.replace = [5], True
     assert first(loader).num_edges == 5
+
+
+@pytest.mark.parametrize("typed", [False, True])
+def test_weights_assigned_to_the_sampler_apply_to_the_next_batch(typed):
+    data = three_nodes().to_heterogeneous() if typed else three_nodes()
+    loader = NeighborLoader(data, [8], ("0", [2]) if typed else [2], replace=True)
+
+    def drawn(weight):
+        loader.node_sampler.edge_weight = {"0__0__0": weight} if typed and weight else weight
+        return set(first(loader).edge_stores[0].e_id.tolist())
+
+    assert [drawn(weight) for weight in ([0, 1], [1, 0], None)] == [{1}, {0}, {0, 1}]
+    with pytest.raises(ValueError, match="must hold 2"):
+        drawn([1])
+
+
+def test_a_saved_batch_loads_once_pygs_classes_are_allowed(tmp_path):
+    batch = first(NeighborLoader(three_nodes(), [-1], [2]))
+    torch.save(batch, tmp_path / "batch")
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(tmp_path / "batch")
+    assert all(name.startswith("torch_geometric.") for name in names)
+    with torch.serialization.safe_globals([pkgutil.resolve_name(name) for name in names]):
+        assert plain(torch.load(tmp_path / "batch")) == plain(batch)
 
 
 def test_a_copied_or_pickled_loader_gives_the_same_batches():

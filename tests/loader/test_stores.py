@@ -48,6 +48,10 @@ def test_stores_give_the_same_link_batches():
     assert_same_draws(LinkNeighborLoader, data, stored(data), WRITES, neg_sampling="binary")
 
 
+def test_a_type_without_seeds_stands_for_all_its_nodes():
+    assert len(NeighborLoader(stored(typed_graph()), [2], ("author", None))) == 20
+
+
 def test_edge_times_in_a_store_need_no_sorting():
     data = typed_graph()
     features, graph = stored(data)
