@@ -12,7 +12,7 @@ from pyg_sage_ext.io.columns import FEATURE, data_columns
 from pyg_sage_ext.io.index import Index, first_of_each
 from pyg_sage_ext.io.numbers import read_numbers
 from pyg_sage_ext.io.options import Options
-from pyg_sage_ext.io.table import Table, counted, fold, quoted
+from pyg_sage_ext.io.table import Table, counted, fold, places, quoted
 from pyg_sage_ext.ops.features import to_csr
 
 _IGNORE = "Fill it in, or leave the column out with `ignore_columns`."
@@ -42,10 +42,11 @@ def add_features(
     elif (feature := _feature_column(table, node, rest, options)) is not None:
         layout = _long(data, table, node, feature, rest, nodes, options)
     else:
-        chosen = _vocabulary_columns(table, rest, vocabulary or ())
+        names = [table.names[column] for column in rest] if table.names else []
+        chosen = [rest[place] for place in places(vocabulary or (), names)]
         rest = chosen or rest
         if table.names:
-            data.feature_names = list(vocabulary or ()) if chosen else _names(table, rest)
+            data.feature_names = list(vocabulary or ()) if chosen else _distinct(table, names)
         _dense(data, table, node, nodes, read_numbers(table, rest, options.decimal, _IGNORE))
         layout = "a wide table"
     if options.fill_features:
@@ -81,17 +82,7 @@ def _feature_column(table: Table, node: int, rest: list[int], options: Options) 
     return column if table.distinct(node, column) >= 1.5 * table.distinct(node) else None
 
 
-def _vocabulary_columns(table: Table, rest: list[int], vocabulary: Sequence[str]) -> list[int]:
-    for same in (str, fold):
-        places = {same(table.names[column]): column for column in rest} if table.names else {}
-        distinct = len(places) == len(rest) and len(set(map(same, vocabulary))) == len(vocabulary)
-        if distinct and all(same(name) in places for name in vocabulary):
-            return [places[same(name)] for name in vocabulary]
-    return []
-
-
-def _names(table: Table, columns: list[int]) -> list[str]:
-    names = [table.names[column] for column in columns] if table.names else []
+def _distinct(table: Table, names: list[str]) -> list[str]:
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise ValueError(f"{table.origin} has several columns named {quoted(repeated)}.")
     return names

@@ -19,6 +19,16 @@ def fold(name: str) -> str:
     return re.sub(r"[\W_]+", "", name).casefold()
 
 
+def places(wanted: Sequence[str], names: Sequence[str]) -> list[int]:
+    """Where each of `wanted` is in `names`, exactly or else folded. Empty unless all are there."""
+    for same in (str, fold):
+        found = {same(name): place for place, name in enumerate(names)}
+        distinct = len(found) == len(names) and len(set(map(same, wanted))) == len(wanted)
+        if distinct and all(same(name) in found for name in wanted):
+            return [found[same(name)] for name in wanted]
+    return []
+
+
 def trimmed(cell: str) -> str:
     """SQL for a cell without the spaces and tabs around it. Naming them to `trim` is slow."""
     return f"trim(if(contains({cell}, chr(9)), trim({cell}, ' ' || chr(9)), {cell}))"

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from pyg_sage_ext.io.table import counted, places
 from pyg_sage_ext.ops.features import take_rows, to_csr
 from pyg_sage_ext.train.graph import Graph
 from pyg_sage_ext.train.randomness import at_most
@@ -89,6 +90,9 @@ class Features:
         """With its columns, called `names`, in the order of a model's `vocabulary`."""
         if list(names) == list(vocabulary):
             return self
+        if not self.sparse:  # Columns match in any letter case, as they do in the command.
+            spelt = dict(zip(places(vocabulary, names), vocabulary, strict=False))
+            names = [spelt.get(column, name) for column, name in enumerate(names)]
         known = {name: column for column, name in enumerate(vocabulary)}
         place = torch.tensor([known.get(name, -1) for name in names], device=self.x.device)
         # Sparse data lists only the features that occur, so there a missing one is a zero.
@@ -100,8 +104,8 @@ class Features:
             )
         if unknown := [name for name in names if name not in known]:
             warnings.warn(
-                f"Ignoring {len(unknown)} features that the model was not trained on, such as "
-                f"{unknown[0]!r}.",
+                f"Ignoring {counted(len(unknown), 'feature')} that the model was not trained on, "
+                f"such as {unknown[0]!r}.",
                 stacklevel=2,
             )
         if not self.sparse:

@@ -61,7 +61,8 @@ def fit(data: Data, **options: Any) -> TrainedModel:
 
         with deferred_interrupt() as stop:
             state, interrupted = train(network, objective, _checkpoint(objective, ranks), stop)
-            report = scores(network, objective) | {"baselines": {}}
+            report = scores(network, objective)
+            report["baselines"] = {}
             if settings.baselines and not ranks.any(stop.is_set()):
                 report |= baselines(untrained, objective)
 

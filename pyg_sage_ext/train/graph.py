@@ -28,7 +28,7 @@ class Graph:
         if not isinstance(data, Data):
             raise TypeError(
                 f"Expected one homogeneous torch_geometric Data, not {type(data).__name__}. "
-                "For a data set, pass dataset[0]."
+                "For a data set, pass dataset[0]; for files, what read_graph returns."
             )
         if not isinstance(data.edge_index, Tensor):
             raise ValueError("The graph has no edge_index tensor. Give one of shape [2, edges].")

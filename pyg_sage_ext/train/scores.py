@@ -1,5 +1,6 @@
 """The final scores of a run, and the baselines that give them meaning."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -71,10 +72,8 @@ def _label_baselines(objective: Objective, labels: Labels) -> dict[str, float | 
 
 
 def _edge_baselines(untrained: Network, objective: Unsupervised) -> dict[str, float | None]:
-    def constant(nodes: Tensor) -> Tensor:
-        return torch.ones(len(nodes), 1)
-
-    rows, pairs = {"constant": constant}, objective.test_pairs
+    pairs = objective.test_pairs
+    rows: dict[str, Callable[[Tensor], Tensor]] = {"constant": lambda n: torch.ones(len(n), 1)}
     if not objective.view.features.learned:
         rows["features"] = objective.view.features.rows
     rows["untrained"] = objective.embeddings(untrained, pairs)

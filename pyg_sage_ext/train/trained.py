@@ -149,7 +149,7 @@ def _positions(nodes: Any, data: Data, num_nodes: int) -> Tensor:
     if all(isinstance(node, str) for node in nodes):
         if ids is None and nodes:
             raise ValueError("The graph has no node_ids, so give nodes as positions, not as text.")
-        return positions_of(nodes, ids if nodes else (), "is not in the graph.")
+        return positions_of(nodes, () if ids is None else ids, "is not in the graph.")
     numbers = np.array(nodes)
     if numbers.dtype.kind not in "bi":
         raise TypeError(f"nodes must be all ids (text) or all positions, not {nodes[:3]}.")

@@ -36,6 +36,9 @@ def test_the_model_picks_its_own_columns_from_a_wider_table(run, labels):
     write_rows("wider.csv", [("ID", "note", *"SRQP"), *rows])
     wider = run("predict model.sage --edges edges.csv --features wider.csv")
     assert wider.out == run(f"predict model.sage {GRAPH}").out
+    model = TrainedModel.load("model.sage")
+    found = model.embed(read_graph("edges.csv", features="wider.csv", ignore_columns="note"))
+    torch.testing.assert_close(found, model.embed(read_graph("edges.csv", features="features.csv")))
 
 
 def test_edges_are_read_as_they_were_in_training(run):
