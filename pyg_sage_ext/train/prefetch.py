@@ -12,6 +12,7 @@ from torch import Tensor
 from torch_geometric.data import Data
 
 from pyg_sage_ext.ops.adjacency import Adjacency
+from pyg_sage_ext.ops.backend import backend_name, use_backend
 from pyg_sage_ext.ops.features import is_sparse
 
 T = TypeVar("T")
@@ -39,9 +40,11 @@ def prefetch(batches: Iterable[Data], device: torch.device) -> Generator[Data, N
 
     iterator, side = iter(batches), _side_stream(torch.cuda.current_stream(device).device)
     side.wait_stream(torch.cuda.current_stream(device))  # which may still be writing the graph
+    # A thread inherits no backend. It is not given "triton", which refuses a graph on the host.
+    backend = "auto" if backend_name(device) == "triton" else "scatter"
 
     def send_next() -> _Sent | None:
-        with torch.cuda.stream(side):
+        with torch.cuda.stream(side), use_backend(backend):
             batch = next(iterator, None)
             return None if batch is None else _send(batch, side)
 

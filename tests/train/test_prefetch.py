@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch_geometric.data import Data
 
-from pyg_sage_ext import NeighborLoader
+from pyg_sage_ext import NeighborLoader, use_backend
+from pyg_sage_ext.ops.backend import backend_name
 from pyg_sage_ext.train import prefetch as module
 from pyg_sage_ext.train.prefetch import prefetch
 
@@ -93,6 +94,16 @@ def test_host_batches_are_made_ahead_by_a_thread_that_ends_with_the_loop(calls):
         assert made[1] in prefetching()
     assert not prefetching()
     assert len(made) <= 2 + module._DEPTH
+
+
+def test_thread_keeps_off_triton_if_the_caller_does(calls):
+    def noted():
+        for batch in batches():
+            batch.backend = backend_name(CUDA)
+            yield batch
+
+    with use_backend("scatter"):
+        assert [batch.backend for batch in prefetch(noted(), CUDA)] == ["scatter"] * 5
 
 
 def test_samplers_error_arrives_after_the_batches_before_it(calls):
