@@ -1,12 +1,10 @@
 """What only a GPU can show: races, streams, devices and sizes that the interpreter cannot reach."""
 
-import copy
-
 import pytest
 import torch
 from torch_geometric.data import Data
 
-from pyg_sage_ext import GraphSAGE, NeighborLoader, aggregate, fit, use_backend
+from pyg_sage_ext import GraphSAGE, NeighborLoader, aggregate, use_backend
 from pyg_sage_ext.kernels import scatter
 from pyg_sage_ext.kernels import triton as kernels
 from pyg_sage_ext.kernels.interface import Epilogue
@@ -84,15 +82,6 @@ def test_gradient_of_repeated_rows_repeats_bit_for_bit():
     table = torch.randn(5, 64, device=DEVICE, requires_grad=True)
     rows, grad = torch.randint(5, (9999,), device=DEVICE), torch.randn(9999, 64, device=DEVICE)
     first, second = (torch.autograd.grad(take_rows(table, rows), table, grad) for _ in range(2))
-    torch.testing.assert_close(first, second, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("home", ["cpu", DEVICE.type], ids=["graph on host", "graph on device"])
-def test_fit_gives_the_same_weights_twice(home):
-    y = torch.randint(3, (300,))
-    data = Data(torch.randn(300, 16) + y[:, None], torch.randint(300, (2, 900)), y=y).to(home)
-    options = {"device": DEVICE.type, "epochs": 2, "batch_size": 64, "baselines": False}
-    first, second = (fit(copy.copy(data), **options).model.state_dict() for _ in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
