@@ -1,17 +1,20 @@
 """Whether the CUDA path is right: the tests, and equal bits from equal seeds at full size."""
 
 import os
+import re
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from subprocess import TimeoutExpired
 
 import torch
 from torch import Tensor
 
-from benchmarks.gpu.trial import Trial
+from benchmarks.gpu.trial import OUT_OF_TIME, Trial
 from benchmarks.peers.step import our_loader, our_step
 from benchmarks.results import OURS, Row
 from benchmarks.sections.aggregation import passes
@@ -29,29 +32,41 @@ _REPEATS = 3
 def tests(trial: Trial) -> Iterator[list[Row]]:
     """Compiling kernels takes nearly all of their time, so several processes share them."""
     paths = ["tests/kernels/triton/test_adjacency.py"] if trial.smoke else _FOLDERS + _FILES
-    listed = _pytest(["--collect-only", "-k", _ON_CUDA, *paths])
-    names = [name for name in listed.splitlines() if name.startswith("tests/") and "::" in name]
+    listed = _pytest([["--collect-only", "-k", _ON_CUDA, *paths]])
+    names = [name for name in listed if name.startswith("tests/") and "::" in name]
     count = 1 if trial.smoke else min(os.cpu_count() or 1, 12, len(names))
-    with ThreadPoolExecutor(count) as pool:
-        reports = list(pool.map(_pytest, [names[shard::count] for shard in range(count)]))
-    print(*(report.splitlines()[-1] for report in reports), sep="\n", file=sys.stderr)
-    yield [Row("check", "tests that passed or skipped", OURS, len(names), "tests")]
+    lines = _pytest([names[shard::count] for shard in range(count)])
+    totals = Counter[str]()
+    for number, outcome in re.findall(r"(\d+) (passed|skipped)\b", "\n".join(lines)):
+        totals[outcome] += int(number)
+    yield [Row("check", f"tests {outcome}", OURS, n, "tests") for outcome, n in totals.items()]
 
 
-def _pytest(arguments: list[str]) -> str:
-    done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *arguments],
+def _pytest(shards: list[list[str]]) -> list[str]:
+    """What pytest prints, given each shard's arguments in a process of its own."""
+    run = partial(
+        subprocess.run,
         cwd=Path(__file__).parents[2],
         env=os.environ | {"OMP_NUM_THREADS": "2"},
-        capture_output=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
         text=True,
         timeout=_TEST_SECONDS,
     )
-    if done.returncode:
-        print(done.stdout, done.stderr, file=sys.stderr)
-        failed = [line for line in done.stdout.splitlines() if line.startswith(("FAILED", "ERROR"))]
-        raise Mismatch(f"pytest exited with {done.returncode}. {' '.join(failed[:3])}")
-    return done.stdout
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+    with ThreadPoolExecutor(len(shards)) as pool:
+        runs = [pool.submit(run, command + shard) for shard in shards]
+    # The error of a run that is late would list every one of its tests.
+    done = [one.result() for one in runs if not isinstance(one.exception(), TimeoutExpired)]
+    lines = [line for one in done for line in one.stdout.splitlines()]
+    if failed := [one for one in done if one.returncode]:
+        print(*(one.stdout for one in failed), sep="\n", file=sys.stderr)
+        named = [line for line in lines if line.startswith(("FAILED", "ERROR"))]
+        status = failed[0].returncode
+        raise Mismatch(f"pytest exited with {status}. {len(named)} failed. {' '.join(named[:5])}")
+    if len(done) < len(runs):
+        raise TimeoutError(OUT_OF_TIME)
+    return lines
 
 
 def repeatability(trial: Trial) -> Iterator[list[Row]]:

@@ -21,6 +21,8 @@ from pyg_sage_ext import use_backend
 
 Part = Callable[["Trial"], Iterator[list[Row]]]
 
+OUT_OF_TIME = "out of time. Run again: what has been compiled is kept."
+
 _SECONDS = 420  # no case starts after this, which keeps the whole run under 8 minutes
 _SMOKE_NOTE = "Triton's interpreter on the CPU: the figures mean nothing"
 
@@ -85,4 +87,4 @@ class Trial:
                 return
             print(f"{elapsed:3.0f} s  {case[0].section}: {case[0].case}", file=sys.stderr)
             yield case
-        raise TimeoutError("out of time. Run again: what has been compiled is kept.")
+        raise TimeoutError(OUT_OF_TIME)

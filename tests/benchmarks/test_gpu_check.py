@@ -9,7 +9,7 @@ import pytest
 pytest.importorskip("triton")
 
 from benchmarks import results
-from benchmarks.gpu import sweep
+from benchmarks.gpu import checks, sweep
 from benchmarks.gpu.trial import Trial
 from benchmarks.results import OURS, Row
 from pyg_sage_ext.kernels.triton.tiles import TILES
@@ -40,6 +40,19 @@ def test_a_failing_part_sets_the_status_and_loses_no_rows(tmp_path, capsys):
 def test_what_does_not_start_in_time_counts_as_failed(capsys):
     assert Trial(True, time.monotonic() - 480).run([passing], None) == 1
     assert "out of time" in capsys.readouterr().out
+
+
+def test_failures_of_every_shard_are_named_even_if_another_is_late(monkeypatch):
+    def run(command, timeout, **options):
+        if command[-1] == "late":
+            raise subprocess.TimeoutExpired(command, timeout)
+        return subprocess.CompletedProcess(command, 1, f"FAILED {command[-1]}")
+
+    monkeypatch.setattr(subprocess, "run", run)
+    with pytest.raises(AssertionError, match=r"2 failed\. FAILED one FAILED two"):
+        checks._pytest([["late"], ["one"], ["two"]])
+    with pytest.raises(TimeoutError, match=r"^out of time"):
+        checks._pytest([["late"]])
 
 
 def test_table_and_sweep_keep_fewer_rows_than_threads():
