@@ -35,6 +35,15 @@ PAPER = {
 # Our own settings for PPI, which are not the paper's.
 BEST: dict[str, Any] = {
     "variant": "maxpool",
+    "hidden_channels": 512,
+    "layer_norm": True,
+    "num_neighbors": [-1, -1],
+    "dropout": 0.0,
+    "weight_decay": 0.0,
+    "lr": 0.005,
+    "epochs": 20,
+    "standardize": True,
+    "inductive": True,
 }
 
 
