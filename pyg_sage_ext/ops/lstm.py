@@ -135,7 +135,7 @@ class _Fused(torch.autograd.Function):
                 by_source = edges.transposed("numba")
                 grads[0] = launchers.spread_rows(grad, edges.rowptr, by_source, weight, False, None)
             if needs[1]:
-                grads[1] = grad[sizes[0] :].t() @ hidden  # all steps in one product
+                grads[1] = launchers.matmul(grad[sizes[0] :].t(), hidden, None)  # all steps at once
             if needs[2]:
                 grads[2] = grad.sum(0)
             if needs[3]:

@@ -6,7 +6,7 @@ import torch
 from pyg_sage_ext import aggregate, use_backend
 from pyg_sage_ext.kernels import scatter
 from pyg_sage_ext.kernels.interface import Epilogue
-from pyg_sage_ext.kernels.numba import launchers, products
+from pyg_sage_ext.kernels.numba import gemm, launchers, outer_sums, products
 from pyg_sage_ext.ops.edge_list import EdgeList
 
 
@@ -52,16 +52,52 @@ def test_threaded_epilogue_matches_the_oracle(threads):
 
 
 @pytest.mark.parametrize("count", [1, 2])
-@pytest.mark.parametrize(("height", "width"), [(128, 128), (139, 200), (256, 333)])
+@pytest.mark.parametrize(("height", "width"), [(64, 100), (128, 128), (139, 200), (256, 333)])
 def test_weight_gradient_that_skips_zeros_is_the_product(threads, count, height, width):
     threads(count)
     # Whole numbers make the product exact in any order.
     grad = torch.randint(-9, 9, (2500, height)) * (torch.rand(2500, height) < 0.25).float()
     grad[:200, 0], grad[:, 1], grad[77, 2] = 1, 0, torch.nan
     x = torch.randint(-9, 9, (2500, width)).float()
-    assert products._is_mostly_zero(grad, x) and not products._is_mostly_zero(x, grad)
+    assert outer_sums.is_mostly_zero(grad, x) and not outer_sums.is_mostly_zero(x, grad)
     got, expected = launchers.matmul(grad.t(), x, None), grad.t().double() @ x.double()
     torch.testing.assert_close(got.double(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (7, 47, 65), (200, 257, 41), (13, 600, 515)])
+@pytest.mark.parametrize("layout", ["forward", "input gradient", "weight gradient", "strided"])
+def test_own_product_is_the_product(threads, shape, layout):
+    height, depth, width = shape
+    a, b = (torch.randint(-9, 9, size).float() for size in ((height, depth), (depth, width)))
+    a[0, -1], b[0, -1] = torch.nan, torch.inf
+    if layout == "forward":
+        b = b.t().contiguous().t()
+    elif layout == "weight gradient":
+        a = a.t().contiguous().t()
+    elif layout == "strided":
+        a, b = a.repeat(1, 2)[:, :depth], b.repeat_interleave(2, 1)[:, ::2]
+    expected, addend = a.double() @ b.double(), torch.randint(-9, 9, (height, width)).float()
+    for count in (1, 2):
+        threads(count)
+        for adds in (False, True):
+            gemm.product(a, b, out := addend.clone(), adds)
+            got = (out - adds * addend).double()
+            torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_own_product_has_the_same_bits_on_any_number_of_threads(threads):
+    a, b, results = torch.randn(301, 300), torch.randn(300, 70), torch.empty(2, 301, 70)
+    for count, out in enumerate(results, 1):
+        threads(count)
+        gemm.product(a, b, out, False)
+    assert torch.equal(*results)
+
+
+@pytest.mark.parametrize(("inner", "addend"), [(63, None), (64, (4000, 63)), (64, (3999, 64))])
+def test_operands_that_do_not_fit_never_reach_our_product(monkeypatch, inner, addend):
+    monkeypatch.setattr(products, "_IS_AMD_AVX512", True)
+    with pytest.raises(RuntimeError, match=r"shape|size"):
+        products.matmul(torch.ones(4000, 64), torch.ones(inner, 64), addend and torch.ones(addend))
 
 
 @pytest.mark.parametrize("reduce", ["sum", "mean", "max", "min"])

@@ -8,7 +8,6 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from .jit import inline
 from .memory import array, empty, optional
+from .products import multiply
 from .simd import filled, lane_count, lanes_for, load, prefetch, select, store
 from .threads import share, threaded
 
@@ -163,7 +163,7 @@ def lstm_forward(
     for size, going_on in zip(sizes, [*sizes[1:], 0], strict=True):
         now = edge if keep else 0
         if edge > 0:
-            torch.mm(trace.hidden[after : after + size], factor, out=trace.gates[now : now + size])
+            multiply(trace.hidden[after : after + size], factor, trace.gates[now : now + size])
         after = now + size - sizes[0] if keep else 0
         _step(4 * size * width, *fixed, (edge, size, going_on), (before, now, after), lanes)
         edge, before = edge + size, now
@@ -219,5 +219,5 @@ def lstm_backward(
         edge -= size
         _step_back(4 * size * width, *fixed, grads, (edge, size, going_on), edge - earlier, lanes)
         if edge > 0:
-            torch.mm(gates[edge : edge + size], weight_hh, out=grad_hidden[:size])
+            multiply(gates[edge : edge + size], weight_hh, grad_hidden[:size])
         going_on = size
