@@ -132,7 +132,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add = parser.add_argument
     add("--quick", action="store_true", help="tiny graphs, only to show that the script runs")
     add("--folder", type=Path, help="where 4 GiB of temporary files go; not a RAM disk")
-    add("--out", type=Path, help="CSV to write (default: results/scale.csv; none with --quick)")
+    add("--out", type=Path, default=Path("benchmark-results/scale.csv"), help="the CSV to write")
     given = parser.parse_args(arguments)
 
     share = 0.005 if given.quick else 1
@@ -144,9 +144,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for row in rows:
         digits = 0 if row.unit == "MiB" else 2
         print(f"| {row.case} | {row.contender} | {row.value:,.{digits}f} {row.unit} |")
-    if given.out or not given.quick:
-        out = given.out or Path(__file__).parent / "results" / "scale.csv"
-        results.write(out, [replace(row, **environment()) for row in rows])
+    results.write(given.out, [replace(row, **environment()) for row in rows])
 
 
 if __name__ == "__main__":
