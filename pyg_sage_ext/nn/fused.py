@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..ops.adjacency import Adjacency
 from ..ops.dense import compute_dtype, dense, epilogue
-from ..ops.features import is_sparse, take_rows
+from ..ops.features import as_dense, is_sparse, take_rows
 from ..ops.reduce import reduce_rows
 from .internals import give_width, has_bias, is_lazy, is_plain, own_weight
 from .linear import fitting, is_bare, rectified
@@ -74,7 +74,7 @@ class FusedSteps:
         if self._pools():
             x = rectified(self.lin, x)
         if not early:
-            return x.to_dense()
+            return as_dense(x)
         return dense([(x, self._weight("lin_l", x))])
 
     def _with_own(self, adjacency: Adjacency, own_rows: Tensor | None) -> Adjacency:
@@ -102,7 +102,7 @@ class FusedSteps:
         if not (early or self._is_bare()):
             out = self.lin_l(out)
             if target is not None:
-                own = self.lin_r(target.to_dense())
+                own = self.lin_r(as_dense(target))
                 out = torch.cat([own, out], dim=-1) if self._halves else out + own
             out = out if self._act is None else self._act(out)
             return epilogue(epilogue(out, False, self.normalize, 0.0), relu, False, dropout)

@@ -9,7 +9,7 @@ from torch_geometric.typing import Adj, OptPairTensor, OptTensor, Size
 
 from ..ops.adjacency import Adjacency
 from ..ops.edges import to_edge_list
-from ..ops.features import is_sparse
+from ..ops.features import as_dense, is_sparse
 from .layer import Activation, Channels, Layer, both_sides
 
 _NEEDS_TARGETS = "GCNSAGEConv averages each target with its sources, so it needs targets' features"
@@ -59,7 +59,7 @@ class GCNSAGEConv(Layer):
             first, last = source.size(-2), source.size(-2) + target.size(-2)
             own_rows = torch.arange(first, last, device=source.device)
             sides = [
-                x.to_sparse_coo() if is_sparse(source) else x.to_dense() for x in (source, target)
+                x.to_sparse_coo() if is_sparse(source) else as_dense(x) for x in (source, target)
             ]
             source = torch.cat(sides, dim=-2)
             adjacency = Adjacency(adjacency.rowptr, adjacency.col, last, adjacency.weight)

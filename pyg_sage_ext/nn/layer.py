@@ -23,6 +23,7 @@ from ..ops.edges import (
     stated_sizes,
     to_adjacency,
 )
+from ..ops.features import as_dense
 from .fused import FusedSteps
 from .internals import WatchedPassing, has_shipped_steps
 from .reductions import aggregate_messages, first_best
@@ -145,7 +146,7 @@ class Layer(FusedSteps, WatchedPassing):
             _ = self._adjacency(x, edge_index, size, edge_weight).col
         elif not is_matrix(edge_index):
             check_edge_weight(edge_weight, check_edge_index(edge_index))
-        return x[0].to_dense(), None if x[1] is None else x[1].to_dense()
+        return as_dense(x[0]), None if x[1] is None else as_dense(x[1])
 
     def _propagated(
         self, x: OptPairTensor, edge_index: Adj, size: Size, edge_weight: OptTensor

@@ -8,6 +8,7 @@ from torch_geometric.nn import Linear
 
 from ..ops.checks import check_same_device
 from ..ops.dense import dense
+from ..ops.features import as_dense
 from .internals import is_plain, own_weight
 
 
@@ -28,7 +29,7 @@ def fitting(name: str, x: Tensor, weight: Tensor) -> Tensor:
 def rectified(linear: Any, x: Tensor) -> Tensor:
     """``linear(x).relu()``"""
     if not is_bare(linear):
-        return linear(x.to_dense()).relu()
+        return linear(as_dense(x)).relu()
     return dense([(x, fitting("x", x, own_weight(linear)))], linear.bias, relu=True)
 
 

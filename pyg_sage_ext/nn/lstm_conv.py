@@ -10,7 +10,7 @@ from torch_geometric.typing import Adj, OptPairTensor, OptTensor, Size
 
 from ..kernels import scatter
 from ..ops.adjacency import Adjacency
-from ..ops.backend import needs_plain_torch
+from ..ops.backend import is_exporting, needs_plain_torch
 from ..ops.checks import check_same_device
 from ..ops.dense import dense
 from ..ops.edges import is_matrix, to_edge_list
@@ -82,7 +82,7 @@ class LSTMSAGEConv(Layer):
     def _propagated(
         self, x: OptPairTensor, edge_index: Adj, size: Size, edge_weight: OptTensor
     ) -> Tensor:
-        if torch.jit.is_tracing() or torch.compiler.is_exporting():
+        if torch.jit.is_tracing() or is_exporting():
             raise NotImplementedError(_NOT_RECORDABLE)
         if is_matrix(edge_index):
             size = x[0].size(self.node_dim), self._count_targets(x, edge_index, size)

@@ -8,7 +8,7 @@ import torch_geometric.nn
 from torch import Tensor
 
 from ..ops.adjacency import Adjacency
-from ..ops.features import take_rows
+from ..ops.features import as_dense, take_rows
 from .internals import has_shipped_forward, has_shipped_steps, is_plain, is_unhooked
 from .reductions import is_row_wise
 
@@ -67,7 +67,7 @@ def call_on_block(conv: Any, source: Tensor, target: Tensor, block: Adjacency) -
     if conv.flow == "source_to_target":
         return conv((source.to(dtype), target.to(dtype)), block.edge_index(), **weights)
     # With the flow reversed PyG takes one node set, so the targets go in front of the sources.
-    count, nodes = target.size(0), torch.cat([target.to_dense(), source.to_dense()]).to(dtype)
+    count, nodes = target.size(0), torch.cat([as_dense(target), as_dense(source)]).to(dtype)
     sources, targets = block.edge_index()
     return conv(nodes, torch.stack([targets, sources + count]), **weights)[:count]
 

@@ -87,6 +87,18 @@ def is_mapped(grad: Tensor | None) -> bool:
     )
 
 
+def is_exporting() -> bool:
+    """Torch 2.7's own function is also true under torch.compile, so then ask the tracer."""
+    return torch.compiler.is_exporting() and (
+        torch.compiler._is_exporting_flag or _tracer_exports()
+    )
+
+
+@torch.compiler.assume_constant_result
+def _tracer_exports() -> bool:
+    return torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().export
+
+
 def needs_plain_torch(x: Tensor) -> bool:
     """Whether kernels cannot serve `x`: the call is being exported, traced or transformed, or `x`
     has no memory of its own to read."""
@@ -94,7 +106,7 @@ def needs_plain_torch(x: Tensor) -> bool:
         type(x) not in (Tensor, torch.nn.Parameter)
         or x.is_meta
         or torch.jit.is_tracing()
-        or torch.compiler.is_exporting()
+        or is_exporting()
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or (not torch.compiler.is_compiling() and get_proxy_mode() is not None)

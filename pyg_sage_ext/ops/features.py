@@ -16,6 +16,11 @@ def is_sparse(x: Tensor) -> bool:
     return x.layout != torch.strided
 
 
+def as_dense(x: Tensor) -> Tensor:
+    # Compiled by torch 2.7, the to_dense of a dense tensor silently drops its gradient.
+    return x.to_dense() if is_sparse(x) else x
+
+
 def to_csr(x: Tensor) -> Tensor:
     """A user's sparse matrix in compressed rows, with its indices checked."""
     if x.dim() != 2 or x.dense_dim() != 0:

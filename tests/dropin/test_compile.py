@@ -12,6 +12,8 @@ from tests.nn.common import F64, assert_same, layer, random_graph
 from .common import from_both, joined, simple_graph, slow
 from .test_containers import METADATA, TwoLayers, hetero_graph
 
+newer_torch = pytest.mark.skipif(torch.__version__ < "2.8", reason="PyG's layer fails there too")
+
 
 class Graphs:
     """A compiler that keeps the code of the graphs that it is given."""
@@ -74,7 +76,10 @@ def test_layer_compiles_whole(graphs, options, is_fused):
     assert graphs.are_fused() == is_fused
 
 
-@pytest.mark.parametrize("case", ["no targets", slow("batched"), "EdgeIndex", "gcn pair"])
+@pytest.mark.parametrize(
+    "case",
+    ["no targets", slow("batched"), pytest.param("EdgeIndex", marks=newer_torch), "gcn pair"],
+)
 def test_every_dense_input_compiles_whole(graphs, case):
     (x, edge_index), target = simple_graph(12, 7), torch.randn(7, 5, dtype=F64)
     inputs = {
@@ -140,13 +145,20 @@ def test_func_transform_compiles_to_the_right_derivative(graphs, transform):
     assert not graphs.are_fused()
 
 
-def test_compiled_layer_follows_the_backend_and_later_patches(graphs):
+def test_compiled_layer_follows_the_backend(graphs):
     (x, edge_index), conv = simple_graph(), layer("mean", 5, 4)
     compiled = torch.compile(conv, backend=graphs, fullgraph=True)
     compiled(x, edge_index)
     with ext.use_backend("scatter"):
         compiled(x, edge_index)
     assert ["'scatter'" in code for code in graphs.codes] == [False, True]
+
+
+@newer_torch
+def test_compiled_layer_follows_later_patches(graphs):
+    (x, edge_index), conv = simple_graph(), layer("mean", 5, 4)
+    compiled = torch.compile(conv, backend=graphs, fullgraph=True)
+    compiled(x, edge_index)
     conv.message = lambda x_j: x_j.square()
     torch.testing.assert_close(compiled(x, edge_index), conv(x, edge_index))
 
