@@ -19,7 +19,7 @@ from pyg_sage_ext.loader.graph import build_graph
 from pyg_sage_ext.loader.keys import next_key
 from pyg_sage_ext.loader.limits import check_batch, checked_fanouts, checked_nodes, checked_times
 from pyg_sage_ext.loader.outputs import Output, by_type, homogeneous, mapped, with_dtype
-from pyg_sage_ext.ops.backend import backend_name
+from pyg_sage_ext.ops.backend import index_backend
 from pyg_sage_ext.ops.features import check_range
 
 
@@ -212,7 +212,7 @@ class NeighborSampler(pyg.NeighborSampler):
         if self.is_hetero or plan.disjoint or plan.induced or self.edge_weight is not None:
             return False
         in_worker = torch.utils.data.get_worker_info() is not None  # which must not touch CUDA
-        return not in_worker and backend_name(self._graph.device) == "triton"
+        return not in_worker and index_backend(self._graph.device) == "triton"
 
     @cached_property
     def _device_sampler(self) -> Any:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ..kernels import scatter
 from ..kernels.interface import Transposed, index_dtype
-from .backend import backend_name, kernels
+from .backend import index_backend, kernels
 from .checks import check_edge_index, check_edge_weight, check_ends
 
 
@@ -35,7 +35,7 @@ class Adjacency:
         edge_index = check_edge_index(edge_index)
         check_edge_weight(weight, edge_index)
         compress = _compress_op if torch.compiler.is_compiling() else _compress
-        backend = backend_name(edge_index.device)
+        backend = index_backend(edge_index.device)
         rowptr, col, order = compress(
             edge_index, num_sources, num_targets, flipped, weight is not None, backend
         )
@@ -94,7 +94,7 @@ class Adjacency:
         dtype = index_dtype(self.num_sources, self.num_edges + count, 2 * count)
         if own_rows is None:
             own_rows = torch.arange(count, dtype=dtype, device=device)
-        launchers = scatter if torch.compiler.is_compiling() else kernels(backend_name(device))
+        launchers = scatter if torch.compiler.is_compiling() else kernels(index_backend(device))
         col = launchers.prepend(self.rowptr, self.col.to(dtype), own_rows.to(dtype).contiguous())
         weight = self.weight
         if weight is not None:

@@ -64,12 +64,24 @@ def backend_name(device: torch.device) -> str:
         )
     if name == "numba" and kind != "cpu":
         raise ValueError(f"The 'numba' backend runs on the CPU, but the tensors are on {device}.")
-    if name == "triton" and kind != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+    if name == "triton" and not _triton_serves(device):
         raise ValueError(
             f"The 'triton' backend runs on CUDA, but the tensors are on {device}. To run its "
             "kernels slowly on the CPU, set TRITON_INTERPRET=1 before starting Python."
         )
     return name
+
+
+def index_backend(device: torch.device) -> str:
+    """The backend that checks, sorts and samples edges on `device`. A graph may stay on the host
+    while the layers run on Triton."""
+    if _choice.name == "triton" and device.type == "cpu" and not _triton_serves(device):
+        return "numba"
+    return backend_name(device)
+
+
+def _triton_serves(device: torch.device) -> bool:
+    return device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
 
 
 @functools.cache

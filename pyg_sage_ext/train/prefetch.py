@@ -40,7 +40,7 @@ def prefetch(batches: Iterable[Data], device: torch.device) -> Generator[Data, N
 
     iterator, side = iter(batches), _side_stream(torch.cuda.current_stream(device).device)
     side.wait_stream(torch.cuda.current_stream(device))  # which may still be writing the graph
-    # A thread inherits no backend. It is not given "triton", which refuses a graph on the host.
+    # A thread inherits no backend, and must stay off Triton if the caller does.
     backend = "auto" if backend_name(device) == "triton" else "scatter"
 
     def send_next() -> _Sent | None:

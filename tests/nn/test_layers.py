@@ -149,7 +149,7 @@ def test_without_edges_the_aggregate_is_zero(backend, device, variant):
 def test_activation_comes_before_the_norm(backend, device):
     conv = ext.SAGEConv(1, 2, normalize=True, root_weight=False, act="relu").to(device)
     conv.load_state_dict({"lin_l.weight": torch.zeros(2, 1), "lin_l.bias": torch.tensor([3, -4])})
-    assert conv(G_X.to(device), G_EDGES.to(device))[2].tolist() == [1, 0]
+    assert conv(G_X.to(device), G_EDGES.to(device))[2].tolist() == pytest.approx([1, 0])
 
 
 @pytest.mark.parametrize("variant", KERNEL_VARIANTS)

@@ -5,11 +5,13 @@ from unittest import mock
 
 import pytest
 import torch
+from torch_geometric.data import Data
 
-from pyg_sage_ext import SAGEConv, aggregate, use_backend
+from pyg_sage_ext import NeighborLoader, SAGEConv, aggregate, use_backend
 from pyg_sage_ext.kernels.numba import launchers
 from pyg_sage_ext.ops import backend as choice
 from pyg_sage_ext.ops import dense
+from pyg_sage_ext.ops.adjacency import Adjacency
 from pyg_sage_ext.ops.backend import backend_name
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
@@ -81,3 +83,14 @@ def test_backend_on_the_wrong_device_is_named(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     with use_backend("triton"), pytest.raises(ValueError, match="TRITON_INTERPRET=1"):
         aggregate(torch.ones(3, 2), EDGES)
+
+
+def test_a_graph_may_stay_on_the_host_under_triton(monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda _: True)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    edges = torch.tensor([[1, 2, 0], [0, 0, 2]])
+    with use_backend("triton"):
+        batch = next(iter(NeighborLoader(Data(edge_index=edges, num_nodes=3), [-1])))
+        adjacency = Adjacency.from_edge_index(edges, 3, 3).with_self(None, apart=False)
+    assert batch.n_id.tolist() == [0, 1, 2]
+    assert adjacency.col.tolist() == [0, 1, 2, 1, 2, 0]
