@@ -35,13 +35,14 @@ PAPER = {
 # Our own settings for PPI, which are not the paper's.
 BEST: dict[str, Any] = {
     "variant": "maxpool",
-    "hidden_channels": 512,
+    "hidden_channels": 256,
     "layer_norm": True,
     "num_neighbors": [-1, -1],
     "dropout": 0.0,
     "weight_decay": 0.0,
     "lr": 0.005,
-    "epochs": 20,
+    "epochs": 30,
+    "batch_size": 1024,
     "standardize": True,
     "inductive": True,
 }
@@ -61,18 +62,19 @@ def run(data: Data, name: str, mode: str, options: dict[str, Any]) -> list[resul
     """The rows of one training run: its score, the paper's, and the baselines."""
     report = fit(data, **options).report
     variant, cap = options["variant"], options.get("steps_per_epoch")
+    section = f"{name} {mode}" + (f", {cap} steps" if cap else "")
     scores = {results.OURS: report["test"], **report["baselines"]}
     if "exact_test" in report:
         scores["ours, all neighbours"] = report["exact_test"]
     if mode != "best" and variant in PAPER[name.lower()]:
         scores["paper"] = PAPER[name.lower()][variant][MODES.index(mode)]
     note = f"seed {options['seed']}, {report['epochs']} epochs, {report['seconds']:.0f} s"
-    note += f", at most {cap} steps an epoch" if cap else ""
+    note += f", rate {report['settings']['lr']:g}"
     tables = {"micro-F1": scores}
     if mode == "unsupervised":
         tables["MRR"] = {results.OURS: report["mrr"], **report["mrr_baselines"]}
     return [
-        results.Row(f"{name} {mode}", f"{variant} {unit}", who, value, unit, note=noted, **machine)
+        results.Row(section, f"{variant} {unit}", who, value, unit, note=noted, **machine)
         for machine in [environment(report["device"])]
         for unit, table in tables.items()
         for who, value in table.items()
@@ -93,6 +95,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--modes", nargs="+", choices=MODES, default=MODES[:2], help="best: our own settings")
     add("--variants", nargs="+", choices=VARIANTS, default=VARIANTS)
     add("--steps", type=int, help="end each epoch after this many steps (default: whole epochs)")
+    add("--lr", type=float, help="in place of the recipe's rate, which suits whole epochs")
     add("--seed", type=int, default=0)
     add("--device", default="cpu")
     add("--out", type=Path, default=Path("benchmark-results/table1.csv"))
@@ -100,6 +103,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     data = load(given.dataset, given.root)
     common = {"seed": given.seed, "device": given.device, "steps_per_epoch": given.steps}
+    common |= {} if given.lr is None else {"lr": given.lr}
     for mode in given.modes:
         recipe = {"recipe": "authors", "unsupervised": mode == "unsupervised"}
         runs = [BEST] if mode == "best" else [recipe | {"variant": v} for v in given.variants]

@@ -16,9 +16,9 @@ def test_the_script_writes_our_scores_beside_the_papers(tmp_path):
         split=data.val_mask + 2 * data.test_mask,
     )
     where = ["--dataset", "ppi", "--root", str(tmp_path), "--out", str(out)]
-    table1.main([*where, "--variants", "gcn", "--steps", "1"])
+    table1.main([*where, "--variants", "gcn", "--steps", "2"])
     found = {(row.section, row.case, row.contender): row for row in results.read(out)}
-    assert found["ppi supervised", "gcn micro-F1", "paper"].value == 0.5
-    assert found["ppi supervised", "gcn micro-F1", "ours"].value > 0.5
-    assert "at most 1 steps" in found["ppi unsupervised", "gcn MRR", "ours"].note
-    assert ("ppi unsupervised", "gcn MRR", "untrained") in found
+    assert found["ppi supervised, 2 steps", "gcn micro-F1", "paper"].value == 0.5
+    assert found["ppi supervised, 2 steps", "gcn micro-F1", "ours"].value > 0.5
+    assert "rate 1e-05" in found["ppi unsupervised, 2 steps", "gcn MRR", "ours"].note
+    assert ("ppi unsupervised, 2 steps", "gcn MRR", "untrained") in found
