@@ -78,6 +78,7 @@ def database() -> Iterator[Database]:
                 raise MemoryError(f"The tables do not fit in memory: {brief(error)}") from error
             except RuntimeError as error:
                 if str(error) == "Query interrupted":  # What DuckDB makes of Ctrl-C.
+                    connection.interrupt()  # Its threads work on, and closing would wait for them.
                     raise KeyboardInterrupt from error
                 raise
 

@@ -163,7 +163,8 @@ def test_ctrl_c_during_a_query_is_a_keyboard_interrupt():
     try:
         with pytest.raises(KeyboardInterrupt), database() as db:
             threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
-            db.rows("SELECT sum(hash(i)) FROM range(30000000000) t(i)")
+            while True:  # DuckDB may finish a query before it looks for signals.
+                db.rows("SELECT sum(hash(i)) FROM range(100000000) t(i)")
     finally:
         signal.signal(signal.SIGINT, handler)
 
