@@ -82,3 +82,19 @@ torch.set_num_threads(1)
 print(is_right(), torch.get_num_threads(), numba.threading_layer())
 """
     assert output(start(script, NUMBA_THREADING_LAYER=layer)) == f"True 1 {layer}\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere torch's threads may be out of reach")
+def test_torchs_threads_serve_by_default_so_a_fork_may_still_use_numbas():
+    script = """
+import concurrent.futures, os, numba
+with concurrent.futures.ThreadPoolExecutor(4) as pool:
+    assert is_right() and all(pool.map(lambda _: is_right(), range(40)))
+if (child := os.fork()) == 0:
+    torch.set_num_threads(1)
+    numba.set_num_threads(1)
+    doubled = numba.njit(parallel=True)(lambda a: a + a)(x.numpy())
+    os._exit(not (is_right() and (doubled == 2 * x.numpy()).all()))
+print(os.waitpid(child, 0)[1])
+"""
+    assert output(start(script, NUMBA_THREADING_LAYER="default")) == "0\n"
