@@ -6,7 +6,7 @@ import torch
 from pyg_sage_ext import aggregate, use_backend
 from pyg_sage_ext.kernels import scatter
 from pyg_sage_ext.kernels.interface import Epilogue
-from pyg_sage_ext.kernels.numba import gemm, launchers, outer_sums, products
+from pyg_sage_ext.kernels.numba import gemm, launchers, memory, outer_sums, products
 from pyg_sage_ext.ops.edge_list import EdgeList
 
 
@@ -30,6 +30,16 @@ def test_result_has_the_same_bits_on_any_number_of_threads(threads, reduce):
         out = aggregate(x, edge_index, reduce, edge_weight=weight)
         results.append((out, *torch.autograd.grad(out.square().sum(), (x, weight))))
     torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("reduce", ["mean", "max"])
+@pytest.mark.parametrize("degrees", [[], [0, 0], [2, 0, 3], [0, 2, 0, 3, 0, 0]])
+def test_last_rows_without_edges_are_zero_in_fresh_memory(monkeypatch, reduce, degrees):
+    monkeypatch.setattr(memory, "_FRESH", 1)
+    x, rowptr = torch.randn(9, 20, dtype=torch.float64), torch.tensor([0, *degrees]).cumsum(0)
+    col = torch.randint(9, (sum(degrees),), dtype=torch.int32)
+    arguments = (x, rowptr, col, None, reduce, x.dtype, reduce == "max")
+    torch.testing.assert_close(launchers.reduce_rows(*arguments), scatter.reduce_rows(*arguments))
 
 
 def test_edges_sorted_in_chunks_keep_their_order(threads):

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..interface import Transposed, accumulator
 from ..scatter import owners
 from .jit import inline
-from .memory import array, empty, optional, rows, zeros
+from .memory import array, empty, is_fresh, optional, rows, zeros
 from .simd import (
     beats,
     filled,
@@ -122,7 +122,14 @@ def reduce_rows(
     keep_winner: bool,
 ) -> tuple[Tensor, Tensor | None]:
     shape = (rowptr.size(0) - 1, x.size(1))
-    out, winner = empty(shape, dtype), empty(shape, col.dtype) if keep_winner else None
+    winner = empty(shape, col.dtype) if keep_winner else None
+    if is_fresh(shape, dtype):  # In a sampled batch most rows, the last hop's, have no edges.
+        out, used = zeros(shape, dtype), int(np.searchsorted(array(rowptr), col.size(0)))
+        rowptr = rowptr[: used + 1]
+        if winner is not None:
+            winner[used:] = -1
+    else:
+        out = empty(shape, dtype)
     registers = 8 if reduce in ("sum", "mean") else 4  # a maximum needs as many again for winners
     lanes = lanes_for(shape[1], x.element_size(), registers)
     work = (col.size(0) + shape[0]) * shape[1]

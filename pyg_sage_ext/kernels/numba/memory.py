@@ -21,12 +21,16 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return _aligned(np.empty(size + _LINE, np.uint8), shape, dtype)
 
 
+def is_fresh(shape: tuple[int, ...], dtype: torch.dtype) -> bool:
+    """Whether such a tensor comes straight from the system, so that its zeros cost nothing."""
+    return math.prod(shape) * dtype.itemsize >= _FRESH
+
+
 def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Like `empty`, but zero. A very large tensor is fresh from the system, which has zeroed it."""
-    size = math.prod(shape) * dtype.itemsize
-    if size < _FRESH:
+    """Like `empty`, but zero."""
+    if not is_fresh(shape, dtype):
         return empty(shape, dtype).zero_()
-    return _aligned(np.zeros(size + _LINE, np.uint8), shape, dtype)
+    return _aligned(np.zeros(math.prod(shape) * dtype.itemsize + _LINE, np.uint8), shape, dtype)
 
 
 def _aligned(raw: np.ndarray, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
