@@ -119,7 +119,8 @@ def _shown(case: list[Row]) -> list[Row]:
     best = best_peer(case)
     if case[0].section != "aggregation" or best is None:
         return case
-    plain = [replace(row, target=None) for row in case if row.contender in (OURS, "PyG")]
+    plain = [row for row in case if row.contender.startswith(OURS) or row.contender == "PyG"]
+    plain = [replace(row, target=None) for row in plain]
     floor = [row for row in case if row.contender == FLOOR]
     return [*plain, replace(best, contender=f"best peer: {best.contender}"), *floor]
 

@@ -16,6 +16,7 @@ from benchmarks.timing import Mismatch, check_equal
 from benchmarks.workloads import HUBS, PRODUCTS, REAL
 
 _SAMPLED = "products batch"
+_SORTED = f"{OURS}, edges sorted"
 _INPUTS = (
     (_SAMPLED, 16, "float32"),
     (_SAMPLED, 128, "float32"),
@@ -54,12 +55,14 @@ def _graph(run: Run, name: str) -> Data:
 def _compare(run: Run, case: str, x: Tensor, edge_index: Tensor, reduce: str) -> list[Row]:
     peers = aggregation_peers(edge_index, len(x), len(x), reduce, x.dtype)
     grad = x.detach().flip(0)
-    ours: Aggregator = functools.partial(
-        pyg_sage_ext.aggregate, edge_index=edge_index, reduce=reduce
-    )
+    orders = {OURS: edge_index, _SORTED: edge_index[:, edge_index[1].argsort(stable=True)]}
+    ours: dict[str, Aggregator] = {
+        name: functools.partial(pyg_sage_ext.aggregate, edge_index=edges, reduce=reduce)
+        for name, edges in orders.items()
+    }
     calls = {
         name: functools.partial(passes, aggregator, x, grad)
-        for name, aggregator in {OURS: ours, **peers}.items()
+        for name, aggregator in (ours | peers).items()
     }
 
     exact = x.dtype == torch.float32
@@ -72,7 +75,7 @@ def _compare(run: Run, case: str, x: Tensor, edge_index: Tensor, reduce: str) ->
             for found, wanted in zip(calls[name](), expected, strict=False):
                 check_equal(name, found, wanted)
         except (Mismatch, RuntimeError) as error:
-            if name == OURS or exact:
+            if name in ours or exact:
                 raise
             absent.append(run.absent(case, name, str(error).splitlines()[0]))
             del calls[name]
