@@ -132,8 +132,13 @@ class _Dense(torch.autograd.Function):
         if grad is None and grad_norm is None:
             return (None,) * len(needs)
         is_plain = torch.is_grad_enabled() or is_mapped(grad_norm if grad is None else grad)
-        launchers = scatter if is_plain else kernels(ctx.backend)
+        launchers: Any = scatter if is_plain else kernels(ctx.backend)
         if grad is not None and ctx.options != Epilogue():
+            may_split = ctx.backend == "numba" and not (is_plain or needs[0]) and grad_norm is None
+            if may_split and launchers.suits_pieces(grad):
+                with torch.autocast("cpu", enabled=False):
+                    sums, rest = launchers.backward_in_pieces(grad, out, norm, ctx.options, factors)
+                return None, sums if needs[1] else None, None, None, *rest
             grad, grad_bias = launchers.finish_backward(grad, out, norm, ctx.options)
         if grad_norm is not None:
             through_norm = (grad_norm.unsqueeze(1) * out).to(out.dtype)

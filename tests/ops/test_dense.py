@@ -2,6 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from pyg_sage_ext import use_backend
+from pyg_sage_ext.kernels.numba import pieces
 from pyg_sage_ext.ops import dense as module
 from pyg_sage_ext.ops.dense import dense
 
@@ -31,6 +33,31 @@ def test_dense_has_right_values_and_two_derivatives(backend, device, relu, norma
     assert 0 < out.count_nonzero() <= expected.count_nonzero() - int(dropout > 0)
     assert torch.autograd.gradcheck(run, inputs, fast_mode=True)
     assert torch.autograd.gradgradcheck(run, inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize("frozen", [None, 0, 1, 4])
+@pytest.mark.parametrize("key", [3, 2**40 - 9])  # the second runs over its low half
+@pytest.mark.parametrize(
+    "options", [(True, False, 0.4), (False, False, 0.4), (True, True, 0), (False, True, 0)]
+)
+def test_backward_in_pieces_gives_the_oracles_gradients(monkeypatch, frozen, key, options):
+    sizes = []
+    monkeypatch.setattr(pieces, "is_fresh", lambda shape, _: sizes.append(shape) or True)
+    monkeypatch.setattr(pieces, "_PIECE", 0)
+    monkeypatch.setattr(pieces, "_LEAST_ROWS", 7)
+    monkeypatch.setattr(torch, "randint", lambda *_, **__: key)
+    shapes = [(30, 3), (19, 3), (30, 2), (19, 2), (19,)]
+    inputs = [
+        torch.randn(shape, dtype=torch.float64, requires_grad=place != frozen)
+        for place, shape in enumerate(shapes)
+    ]
+    grad, results = torch.randn(19, 30, dtype=torch.float64).t(), []
+    for backend in ("numba", "scatter"):
+        with use_backend(backend):
+            out = dense([inputs[:2], inputs[2:4]], inputs[4], None, *options)
+        results.append(torch.autograd.grad(out, [x for x in inputs if x.requires_grad], grad))
+    assert sizes == [(30, 19)]
+    torch.testing.assert_close(*results)
 
 
 def test_dropout_of_one_leaves_zeros():

@@ -5,9 +5,11 @@ from .aggregation import edge_dots, reduce_rows, spread_rows, spread_winners
 from .edge_list import reduce_edges
 from .epilogue import finish, finish_backward
 from .lstm import lstm_backward, lstm_forward
+from .pieces import backward_in_pieces, suits_pieces
 from .products import matmul
 
 __all__ = [
+    "backward_in_pieces",
     "compress",
     "edge_dots",
     "finish",
@@ -20,6 +22,7 @@ __all__ = [
     "reduce_rows",
     "spread_rows",
     "spread_winners",
+    "suits_pieces",
     "survey",
     "transpose",
 ]
