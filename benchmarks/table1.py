@@ -58,18 +58,20 @@ def load(name: str, root: Path) -> Data:
     return data
 
 
-def run(data: Data, name: str, mode: str, options: dict[str, Any]) -> list[results.Row]:
-    """The rows of one training run: its score, the paper's, and the baselines."""
+def run(
+    data: Data, name: str, mode: str, options: dict[str, Any], changes: dict[str, Any]
+) -> list[results.Row]:
+    """The rows of one training run: its score, the paper's, and the baselines. `changes` are the
+    options that depart from the recipe."""
     report = fit(data, **options).report
-    variant, cap = options["variant"], options.get("steps_per_epoch")
-    section = f"{name} {mode}" + (f", {cap} steps" if cap else "")
+    variant = options["variant"]
+    section = ", ".join([f"{name} {mode}", *(f"{key}={value}" for key, value in changes.items())])
     scores = {results.OURS: report["test"], **report["baselines"]}
     if "exact_test" in report:
         scores["ours, all neighbours"] = report["exact_test"]
     if mode != "best" and variant in PAPER[name.lower()]:
         scores["paper"] = PAPER[name.lower()][variant][MODES.index(mode)]
     note = f"seed {options['seed']}, {report['epochs']} epochs, {report['seconds']:.0f} s"
-    note += f", rate {report['settings']['lr']:g}"
     tables = {"micro-F1": scores}
     if mode == "unsupervised":
         tables["MRR"] = {results.OURS: report["mrr"], **report["mrr_baselines"]}
@@ -96,19 +98,21 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--variants", nargs="+", choices=VARIANTS, default=VARIANTS)
     add("--steps", type=int, help="end each epoch after this many steps (default: whole epochs)")
     add("--lr", type=float, help="in place of the recipe's rate, which suits whole epochs")
+    add("--negatives", type=int, help="unsupervised: in place of the recipe's 20")
     add("--seed", type=int, default=0)
     add("--device", default="cpu")
     add("--out", type=Path, default=Path("benchmark-results/table1.csv"))
     given = parser.parse_args(arguments)
 
     data = load(given.dataset, given.root)
-    common = {"seed": given.seed, "device": given.device, "steps_per_epoch": given.steps}
-    common |= {} if given.lr is None else {"lr": given.lr}
+    changes = {"steps_per_epoch": given.steps, "lr": given.lr, "negatives": given.negatives}
+    changes = {key: value for key, value in changes.items() if value is not None}
+    common = {"seed": given.seed, "device": given.device, **changes}
     for mode in given.modes:
         recipe = {"recipe": "authors", "unsupervised": mode == "unsupervised"}
         runs = [BEST] if mode == "best" else [recipe | {"variant": v} for v in given.variants]
         for options in runs:
-            rows = run(data, given.dataset, mode, options | common)
+            rows = run(data, given.dataset, mode, options | common, changes)
             results.update(given.out, rows, whole_sections=False)
             for (section, case), same in results.by_case(rows).items():
                 found = ", ".join(f"{row.contender} {row.value:.3f}" for row in same)

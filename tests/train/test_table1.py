@@ -18,7 +18,7 @@ def test_the_script_writes_our_scores_beside_the_papers(tmp_path):
     where = ["--dataset", "ppi", "--root", str(tmp_path), "--out", str(out)]
     table1.main([*where, "--variants", "gcn", "--steps", "2"])
     found = {(row.section, row.case, row.contender): row for row in results.read(out)}
-    assert found["ppi supervised, 2 steps", "gcn micro-F1", "paper"].value == 0.5
-    assert found["ppi supervised, 2 steps", "gcn micro-F1", "ours"].value > 0.5
-    assert "rate 1e-05" in found["ppi unsupervised, 2 steps", "gcn MRR", "ours"].note
-    assert ("ppi unsupervised, 2 steps", "gcn MRR", "untrained") in found
+    supervised, unsupervised = (f"ppi {un}supervised, steps_per_epoch=2" for un in ("", "un"))
+    assert found[supervised, "gcn micro-F1", "paper"].value == 0.5
+    assert found[supervised, "gcn micro-F1", "ours"].value > 0.5
+    assert {(unsupervised, "gcn MRR", who) for who in ("ours", "untrained")} <= found.keys()
