@@ -41,7 +41,10 @@ def draw(rows: list[Row], path: Path) -> None:
     upper.suptitle("One training step, in ms (shorter is better)", fontweight="bold")
     for axes, name in zip(upper.subplots(1, len(_STEPS), sharey=True), _STEPS, strict=True):
         _bars(axes, name, cases.get(("step", name), []))
-    lower.suptitle("Every case but start-up: the best peer's figure over ours (red: we lose)", fontweight="bold")
+    lower.suptitle(
+        "Every case but start-up: the best peer's figure over ours (red: we lose)",
+        fontweight="bold",
+    )
     _strips(lower.subplots(), cases)
     lower.supxlabel("; ".join(dict.fromkeys(row.hardware for row in rows)), fontsize=8)
     chart.savefig(path, dpi=110, metadata={"Software": None})
