@@ -170,10 +170,10 @@ def _add_to_winners(
                 for start in range(first, last, 16):
                     prefetch(out, (later, start))
         for column in range(np.uint64(first), np.uint64(last)):
-            edge, value = np.uint64(winner[row, column]), grad[row, column]
+            won, value = np.uint64(winner[row, column]), grad[row, column]
             if weight is not None:
-                value *= weight[edge]
-            out[np.uint64(col[edge]), column] += value
+                value *= weight[won]
+            out[np.uint64(col[won]), column] += value
 
 
 def spread_winners(

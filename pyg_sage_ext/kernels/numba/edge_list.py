@@ -28,10 +28,10 @@ def _add(x: Any, ends: Any, divisor: Any, mean: bool, out: Any, degree: Any) -> 
         factor = x.dtype.type(1 / divisor[source] if len(divisor) else 1)
         for column in range(x.shape[1]):
             out[target, column] += x[source, column] * factor
-    for target in range(len(out) if mean else 0):
-        edges = x.dtype.type(max(degree[target], 1))
+    for row in range(len(out) if mean else 0):
+        edges = x.dtype.type(max(degree[row], 1))
         for column in range(x.shape[1]):
-            out[target, column] /= edges
+            out[row, column] /= edges
     return True
 
 

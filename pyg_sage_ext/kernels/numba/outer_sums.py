@@ -32,7 +32,7 @@ def is_mostly_zero(grad: Tensor, x: Tensor) -> bool:
     ):
         return False
     sample = array(grad)[:: grad.size(0) // 64]
-    return np.count_nonzero(sample) < _MOST_NONZERO * sample.size
+    return int(np.count_nonzero(sample)) < _MOST_NONZERO * sample.size
 
 
 @inline
