@@ -44,11 +44,11 @@ def _winners(score: Tensor, rowptr: Tensor) -> Tensor:
     none = len(score)
     if score.numel() == 0:
         return rowptr.new_full((len(rowptr) - 1, score.size(1)), none)
-    # The library skips NaN, and names no winner among values at or below the least finite one.
+    # The library skips NaN, and its winner is wrong unless some value is above the least finite.
     _, winner = torch_scatter.segment_max_csr(score, rowptr)
-    rank = score.isnan() * 2.0 + (score > float("-inf"))
+    rank = score.isnan() * 3.0 + (score > float("-inf")) + (score > torch.finfo(score.dtype).min)
     top_rank, first = torch_scatter.segment_max_csr(rank, rowptr)
-    return torch.where((top_rank == 2) | (winner == none), first, winner)
+    return torch.where(top_rank == 2, winner, first)
 
 
 def reduce_rows(

@@ -84,8 +84,9 @@ def test_reduction_and_its_gradients_match_the_oracle(agree, reduce, weighted):
 @pytest.mark.parametrize("reduce", ["sum", "max", "min"])
 def test_nan_and_infinity_come_through(agree, reduce):
     rowptr, col = graph(12, 9, 30)
-    values = torch.tensor([torch.nan, torch.inf, -torch.inf, -torch.inf, 0.0, 1.0], dtype=F64)
-    x = values[torch.randint(6, (9, 19))]
+    ends = [torch.finfo(F64).min, torch.finfo(F64).max] * (reduce != "sum")  # a sum's order matters
+    values = torch.tensor([torch.nan, torch.inf, -torch.inf, -torch.inf, 0, 1, *ends], dtype=F64)
+    x = values[torch.randint(len(values), (9, 19))]
     agree("reduce_rows", x, rowptr, col, None, reduce, F64, reduce != "sum")
 
 
