@@ -98,3 +98,16 @@ if (child := os.fork()) == 0:
 print(os.waitpid(child, 0)[1])
 """
     assert output(start(script, NUMBA_THREADING_LAYER="default")) == "0\n"
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_before_the_first_kernel_does_not_wait_for_torchs_threads():
+    script = """
+import os, signal
+torch.ones(10**6).exp()  # starts them
+if (child := os.fork()) == 0:
+    signal.alarm(300)
+    os._exit(not is_right())
+print(os.waitpid(child, 0)[1])
+"""
+    assert output(start(script)) == "0\n"

@@ -71,6 +71,7 @@ def test_weight_gradient_that_skips_zeros_is_the_product(threads, count, height,
     x = torch.randint(-9, 9, (2500, width)).float()
     assert outer_sums.is_mostly_zero(grad, x) and not outer_sums.is_mostly_zero(x, grad)
     got, expected = launchers.matmul(grad.t(), x, None), grad.t().double() @ x.double()
+    assert got._base is None and got.is_contiguous()
     torch.testing.assert_close(got.double(), expected, rtol=0, atol=0, equal_nan=True)
 
 

@@ -90,4 +90,5 @@ def skipping_zeros(grad: Tensor, x: Tensor) -> Tensor:
     tiles = empty((slabs, _TILE, _LANES), x.dtype)
     arrays = map(array, (grad, x, sums, tiles))
     _outer_sums(grad.numel() * width, *arrays, lanes_of(_LANES), lanes_for(1, 4))
-    return sums.sum(0).transpose(0, 1).flatten(1)[:, :width].contiguous()
+    total = sums.sum(0).transpose(0, 1).flatten(1)[:, :width]
+    return total.clone(memory_format=torch.contiguous_format)  # never a view: see `memory._aligned`

@@ -1,17 +1,16 @@
 """Choosing the quickest way to a matrix product."""
 
-import llvmlite.binding
 import torch
 from torch import Tensor
 
 from .gemm import product
 from .memory import empty
 from .outer_sums import is_mostly_zero, skipping_zeros
-from .simd import HAS_AVX512
+from .simd import HAS_AVX512, IS_AMD
 from .threads import thread_count
 
 # Only there does torch's product, which is MKL's, leave much of the processor unused.
-_IS_AMD_AVX512 = HAS_AVX512 and llvmlite.binding.get_host_cpu_name().startswith("znver")
+_IS_AMD_AVX512 = IS_AMD and HAS_AVX512
 _LEAST_ROWS = 96  # per thread, each of which copies all of `b`
 _LEAST_WIDTH = 32
 

@@ -8,8 +8,6 @@ workers.
 
 import ctypes
 import functools
-import os
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +18,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from .. import pool_lock
 from .jit import cache_name, cached, inline, njit, renamed, serial
 
 _WORK_PER_THREAD = 1 << 15  # elements; below this, waking a thread costs more than it saves
@@ -27,12 +26,6 @@ _WORD, _INT = ir.IntType(64), ir.IntType(32)
 _TASK = ir.FunctionType(ir.VoidType(), [_WORD])
 # OpenMP's `GOMP_parallel(task, job, threads, flags)`: each thread of a team calls `task(job)`.
 _TEAM = ir.FunctionType(ir.VoidType(), [_WORD, _WORD, _INT, _INT])
-
-# One caller at a time uses the pool, since Numba's workqueue layer aborts on two. Others run on
-# their own thread. A forked child's pool has no threads, so there the lock is never free.
-_pool = threading.Lock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _pool.acquire(blocking=False))
 
 
 @functools.cache
@@ -147,12 +140,12 @@ def threaded(function: Callable[..., None]) -> Callable[..., None]:
 
     def launch(work: int, *arguments: Any) -> None:
         threads = thread_count() if work >= 2 * _WORK_PER_THREAD else 1
-        if threads == 1 or not _pool.acquire(blocking=False):
+        if threads == 1 or not pool_lock.acquire(blocking=False):
             return kernel(0, 1, *arguments)
         try:
             failures = _on_team(entry, min(threads, work // _WORK_PER_THREAD), arguments)
         finally:
-            _pool.release()
+            pool_lock.release()
         if failures:
             raise RuntimeError(f"The kernel {function.__name__} failed on {failures} thread(s).")
 
