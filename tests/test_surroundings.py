@@ -81,7 +81,9 @@ if hasattr(os, "fork"):
 torch.set_num_threads(1)
 print(is_right(), torch.get_num_threads(), numba.threading_layer())
 """
-    assert output(start(script, NUMBA_THREADING_LAYER=layer)) == f"True 1 {layer}\n"
+    # Numba's TBB layer may print a notice first, if a thread is still exiting at the fork.
+    lines = output(start(script, NUMBA_THREADING_LAYER=layer)).splitlines()
+    assert lines[-1] == f"True 1 {layer}"
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere torch's threads may be out of reach")
