@@ -75,13 +75,12 @@ def run(
     tables = {"micro-F1": scores}
     if mode == "unsupervised":
         tables["MRR"] = {results.OURS: report["mrr"], **report["mrr_baselines"]}
-    return [
-        results.Row(section, f"{variant} {unit}", who, value, unit, note=noted, **machine)
-        for machine in [environment(report["device"])]
-        for unit, table in tables.items()
-        for who, value in table.items()
-        for noted in [note if who == results.OURS else ""]
-    ]
+    rows, machine = [], environment(report["device"])
+    for unit, table in tables.items():
+        for who, value in table.items():
+            columns = machine | {"note": note if who == results.OURS else ""}
+            rows.append(results.Row(section, f"{variant} {unit}", who, value, unit, **columns))
+    return rows
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
