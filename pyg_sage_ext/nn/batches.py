@@ -8,7 +8,7 @@ from torch_geometric.data import Data
 
 from ..ops.adjacency import Adjacency
 from ..ops.backend import needs_plain_torch
-from ..ops.blocks import Sample, trim
+from ..ops.blocks import MiniBatch, Sample, trim
 from ..ops.checks import check_same_device
 from ..ops.features import check_range, is_sparse, take_rows, to_csr
 from .stages import is_local, mixes_rows, run_blocks
@@ -17,6 +17,9 @@ _LINK_FIELDS = ("edge_label_index", "src_index", "dst_pos_index", "dst_neg_index
 
 
 def forward_batch(model: Any, batch: Data, x: Tensor | None) -> Tensor:
+    if isinstance(batch, MiniBatch):
+        assert x is not None
+        return run_blocks(model, x, batch.rows.get(None), [each[None] for each in batch.blocks])
     if not isinstance(batch, Data):
         raise TypeError(
             f"forward_batch takes a homogeneous batch (Data), not a {type(batch).__name__}. "

@@ -1,11 +1,79 @@
-"""Blocks: one adjacency per layer, holding only the rows that the next layer reads."""
+"""Mini-batches as the layers read them: per layer, only the rows that the next layer needs.
 
+Everything is keyed by node type or edge type. A homogeneous graph has the one key None.
+"""
+
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .adjacency import Adjacency
+from pyg_sage_ext.ops.adjacency import Adjacency
+
+NodeType = str | None
+EdgeType = tuple[str, str, str] | None
+
+
+def ends(edge_type: EdgeType) -> tuple[NodeType, NodeType]:
+    """The node types of a relation's sources and of its targets."""
+    return (None, None) if edge_type is None else (edge_type[0], edge_type[-1])
+
+
+class Block(Adjacency):
+    """One layer's edges of one relation. A layer takes it in place of ``edge_index``.
+
+    The layer reads the first `num_sources` rows of the sources' features, and computes the first
+    `num_targets` rows of the targets. A block that was cut from a batch's ``edge_index`` knows its
+    edges' `places` among the `total` there, so that it can pick its own edge weights.
+    """
+
+    def __init__(
+        self,
+        rowptr: Tensor,
+        col: Tensor,
+        num_sources: int,
+        weight: Tensor | None = None,
+        places: Tensor | None = None,
+        total: int = 0,
+    ) -> None:
+        super().__init__(rowptr, col, num_sources, weight)
+        self.places, self.total = places, total
+
+    def to(self, device: torch.device | str) -> "Block":
+        """The same block on `device`."""
+        weight, places = (None if t is None else t.to(device) for t in (self.weight, self.places))
+        rowptr, col = self.rowptr.to(device), self.col.to(device)
+        return Block(rowptr, col, self.num_sources, weight, places, self.total)
+
+    def __repr__(self) -> str:
+        sizes = f"num_sources={self.num_sources}, num_targets={self.num_targets}"
+        return f"Block({sizes}, num_edges={self.num_edges})"
+
+
+@dataclass(frozen=True)
+class MiniBatch:
+    """A sampled batch, which the layers trust.
+
+    The nodes of each type are numbered so that every layer reads and writes a prefix of them.
+    Layer ``i`` reads the first ``sizes[i][type]`` nodes and, through ``blocks[i]``, computes the
+    first ``sizes[i + 1][type]``. So ``sizes[-1]`` counts the seeds. A type or a relation that
+    cannot reach a seed from some layer has no entry there. One that could, but drew nothing in
+    this batch, has an empty entry, so that the same weights get a gradient in every step.
+    """
+
+    rows: dict[NodeType, Tensor]  # each node's row in the whole graph
+    blocks: list[dict[EdgeType, Block]]
+    sizes: list[dict[NodeType, int]]
+
+    @property
+    def num_seeds(self) -> dict[NodeType, int]:
+        return self.sizes[-1]
+
+    def to(self, device: torch.device) -> "MiniBatch":
+        rows = {kind: nodes.to(device) for kind, nodes in self.rows.items()}
+        blocks = [{name: block.to(device) for name, block in each.items()} for each in self.blocks]
+        return MiniBatch(rows, blocks, self.sizes)
 
 
 class Sample(NamedTuple):
