@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..ops.adjacency import Adjacency
-from ..ops.dense import compute_dtype, dense, epilogue
+from ..ops.dense import Tail, apply_tail, compute_dtype, dense
 from ..ops.features import as_dense, is_sparse, take_rows
 from ..ops.reduce import reduce_rows
 from .internals import give_width, has_bias, is_lazy, is_plain, own_weight
@@ -15,6 +15,14 @@ from .linear import fitting, is_bare, rectified
 from .reductions import aggregate_width, combined, reduction, reductions
 
 _GATHER_COST = 16  # gathering an element takes about as long as this many multiply-adds
+
+
+def _tail(relu: bool, normalize: bool, dropout: float) -> Tail:
+    return Tail(None, "relu" if relu else None, normalize, dropout)
+
+
+def epilogue(out: Tensor, relu: bool, normalize: bool, dropout: float) -> Tensor:
+    return apply_tail(out, _tail(relu, normalize, dropout))
 
 
 class FusedSteps:
@@ -118,9 +126,9 @@ class FusedSteps:
         if self._act is not None and not own_relu:
             out = epilogue(self._act(dense(terms, bias, addend)), False, self.normalize, 0.0)
         elif relu and self.normalize and not own_relu:  # the model's ReLU follows the norm
-            out = dense(terms, bias, addend, normalize=True)
+            out = dense(terms, bias, addend, Tail(normalize=True))
         else:
-            return dense(terms, bias, addend, relu or own_relu, self.normalize, dropout)
+            return dense(terms, bias, addend, _tail(relu or own_relu, self.normalize, dropout))
         return epilogue(out, relu, False, dropout)
 
     def _give_widths(self, source: Tensor, target: Tensor | None) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch_geometric.nn import Linear
 
 from ..ops.checks import check_same_device
-from ..ops.dense import dense
+from ..ops.dense import Tail, dense
 from ..ops.features import as_dense
 from .internals import is_plain, own_weight
 
@@ -30,7 +30,7 @@ def rectified(linear: Any, x: Tensor) -> Tensor:
     """``linear(x).relu()``"""
     if not is_bare(linear):
         return linear(as_dense(x)).relu()
-    return dense([(x, fitting("x", x, own_weight(linear)))], linear.bias, relu=True)
+    return dense([(x, fitting("x", x, own_weight(linear)))], linear.bias, tail=Tail(act="relu"))
 
 
 class LazySquare(torch.nn.LazyLinear):

@@ -1,6 +1,6 @@
 """The dense half of a layer: a sum of matrix products, a bias and the epilogue, in one buffer."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +16,27 @@ from .reduce import reduce_rows
 _FEW = 1 << 16
 
 
+class LayerNorm(NamedTuple):
+    """A layer normalisation over each row."""
+
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+
+
+class Tail(NamedTuple):
+    """What follows a matrix multiplication and its bias, in this order."""
+
+    norm: LayerNorm | None = None
+    act: str | None = None  # "relu", "gelu" or "gelu_tanh"
+    normalize: bool = False  # to an L2 norm of 1
+    dropout: float = 0.0
+    residual: Tensor | None = None  # added last, and left unchanged
+
+
+NO_TAIL = Tail()
+
+
 def compute_dtype(tensor: Tensor) -> torch.dtype:
     """The dtype in which a product with `tensor` is formed: autocast's, if that applies."""
     kind = "cpu" if tensor.is_cpu else tensor.device.type
@@ -28,14 +49,15 @@ def dense(
     terms: list[tuple[Tensor, Tensor]],
     bias: Tensor | None = None,
     addend: Tensor | None = None,
-    relu: bool = False,
-    normalize: bool = False,
-    dropout: float = 0.0,
+    tail: Tail = NO_TAIL,
 ) -> Tensor:
-    """``addend + sum(x @ weight.T for x, weight in terms) + bias``, then the options in order.
+    """``addend + sum(x @ weight.T for x, weight in terms) + bias``, then the `tail`.
 
     An `x` may be sparse. `addend` may be overwritten, so nothing else may need it.
     """
+    if tail.norm is not None or tail.residual is not None or tail.act not in (None, "relu"):
+        return apply_tail(dense(terms, bias, addend), tail)
+    relu, normalize, dropout = tail.act == "relu", tail.normalize, tail.dropout
     factors = []
     for x, weight in terms:
         dtype = compute_dtype(weight)
@@ -45,22 +67,28 @@ def dense(
         else:
             factors += [x, weight] if dtype == weight.dtype else [x.to(dtype), weight.to(dtype)]
     if not _worth_fusing(factors, bias, addend, dropout):
-        return epilogue(_plain(factors, bias, addend), relu, normalize, dropout)
+        return apply_tail(_plain(factors, bias, addend), tail)
     first = factors[0] if addend is None else addend
     if normalize and (dropout or torch.is_autocast_enabled(first.device.type)):
         # Autocast has its own rule for the norm's dtype.
         out = _fused(factors, bias, addend, Epilogue(relu))
-        return epilogue(out, False, normalize, dropout)
+        return apply_tail(out, tail._replace(act=None))
     # The key comes from the CPU's generator, which is read without waiting for any device.
     key = int(torch.randint(2**63 - 1, (), device="cpu")) if dropout else 0
     return _fused(factors, bias, addend, Epilogue(relu, normalize, dropout, key))
 
 
-def epilogue(out: Tensor, relu: bool, normalize: bool, dropout: float) -> Tensor:
-    """The options of `dense`, by torch's own operations."""
-    out = out.relu() if relu else out
-    out = F.normalize(out, dim=-1) if normalize else out
-    return F.dropout(out, dropout) if dropout else out
+def apply_tail(out: Tensor, tail: Tail) -> Tensor:
+    """`tail` by torch's own operations, with torch's dropout masks."""
+    if tail.norm is not None:
+        out = F.layer_norm(out, out.shape[-1:], *tail.norm)
+    if tail.act == "relu":
+        out = out.relu()
+    elif tail.act is not None:
+        out = F.gelu(out, approximate="tanh" if tail.act == "gelu_tanh" else "none")
+    out = F.normalize(out, dim=-1) if tail.normalize else out
+    out = F.dropout(out, tail.dropout) if tail.dropout else out
+    return out if tail.residual is None else out + tail.residual
 
 
 def _worth_fusing(

@@ -5,7 +5,11 @@ import torch.nn.functional as F
 from pyg_sage_ext import use_backend
 from pyg_sage_ext.kernels.numba import pieces
 from pyg_sage_ext.ops import dense as module
-from pyg_sage_ext.ops.dense import dense
+from pyg_sage_ext.ops.dense import Tail, dense
+
+
+def tail_of(relu, normalize, dropout):
+    return Tail(None, "relu" if relu else None, normalize, dropout)
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +26,7 @@ def test_dense_has_right_values_and_two_derivatives(backend, device, relu, norma
     def run(x, weight, other, other_weight, bias, addend):
         torch.manual_seed(1)
         terms = [(x, weight), (other, other_weight)]
-        return dense(terms, bias, addend.clone(), relu, normalize, dropout)
+        return dense(terms, bias, addend.clone(), tail_of(relu, normalize, dropout))
 
     x, weight, other, other_weight, bias, addend = inputs
     expected = addend + x @ weight.T + other @ other_weight.T + bias
@@ -54,14 +58,14 @@ def test_backward_in_pieces_gives_the_oracles_gradients(monkeypatch, frozen, key
     grad, results = torch.randn(19, 30, dtype=torch.float64).t(), []
     for backend in ("numba", "scatter"):
         with use_backend(backend):
-            out = dense([inputs[:2], inputs[2:4]], inputs[4], None, *options)
+            out = dense([inputs[:2], inputs[2:4]], inputs[4], None, tail_of(*options))
         results.append(torch.autograd.grad(out, [x for x in inputs if x.requires_grad], grad))
     assert sizes == [(30, 19)]
     torch.testing.assert_close(*results)
 
 
 def test_dropout_of_one_leaves_zeros():
-    assert not dense([(torch.ones(3, 2), torch.ones(4, 2))], dropout=1.0).any()
+    assert not dense([(torch.ones(3, 2), torch.ones(4, 2))], tail=Tail(dropout=1.0)).any()
 
 
 def test_bias_of_another_length_is_broadcast_or_refused(backend, device):
