@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .loader.link_neighbor_loader import LinkNeighborLoader
     from .loader.neighbor_loader import NeighborLoader
     from .loader.neighbor_sampler import NeighborSampler
+    from .model.trained import TrainedModel
     from .nn.accelerate import accelerate
     from .nn.gcn_conv import GCNSAGEConv
     from .nn.loss import unsupervised_loss
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from .ops.aggregate import aggregate
     from .ops.backend import use_backend
     from .train.fit import fit
-    from .train.trained import TrainedModel
 
 __version__ = "0.1.0"
 
@@ -55,7 +55,7 @@ _HOMES = {
     "NeighborLoader": "loader.neighbor_loader",
     "NeighborSampler": "loader.neighbor_sampler",
     "SAGEConv": "nn.sage_conv",
-    "TrainedModel": "train.trained",
+    "TrainedModel": "model.trained",
     "accelerate": "nn.accelerate",
     "aggregate": "ops.aggregate",
     "fit": "train.fit",

@@ -15,7 +15,7 @@ from pyg_sage_ext.cli.sources import Source
 from pyg_sage_ext.io.atomic import naming
 
 if TYPE_CHECKING:
-    from pyg_sage_ext.train.trained import TrainedModel
+    from pyg_sage_ext.model.trained import TrainedModel
 
 
 def train(arguments: Namespace) -> int:
@@ -30,9 +30,9 @@ def train(arguments: Namespace) -> int:
     if not rank():
         check_outputs([Path(path) for path in (out, plot) if path], source.files(), settings)
 
+    from pyg_sage_ext.cli.plot import write_plot
     from pyg_sage_ext.cli.report import score_lines
     from pyg_sage_ext.train.fit import fit
-    from pyg_sage_ext.train.plot import write_plot
 
     data = source.read()
     trained = fit(data, **settings)
@@ -65,7 +65,7 @@ def embed(arguments: Namespace) -> int:
 
 def info(arguments: Namespace) -> int:
     from pyg_sage_ext.cli.report import model_lines, score_lines
-    from pyg_sage_ext.train.archive import VERSION
+    from pyg_sage_ext.model.archive import VERSION
 
     trained = _load(arguments.model)
     if arguments.json:
@@ -126,6 +126,6 @@ def _applying(model: str, source: Source) -> Iterator[None]:
 
 def _load(path: str) -> "TrainedModel":
     require("safetensors", "A model file")
-    from pyg_sage_ext.train.trained import TrainedModel
+    from pyg_sage_ext.model.trained import TrainedModel
 
     return TrainedModel.load(path)

@@ -11,7 +11,7 @@ from pyg_sage_ext.io.table import counted, quoted
 from pyg_sage_ext.train.settings import Settings
 
 if TYPE_CHECKING:
-    from pyg_sage_ext.train.trained import TrainedModel
+    from pyg_sage_ext.model.trained import TrainedModel
 
 _METRICS = {"accuracy": "Accuracy", "micro_f1": "Micro-F1", "mrr": "MRR of held-out edges"}
 _BASELINES = {

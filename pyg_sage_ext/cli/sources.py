@@ -14,7 +14,7 @@ from pyg_sage_ext.io.options import Options
 if TYPE_CHECKING:
     from torch_geometric.data import Data
 
-    from pyg_sage_ext.train.schema import Schema
+    from pyg_sage_ext.data.schema import Schema
 
 
 @dataclass

@@ -1,1 +1,1 @@
-"""Fitting, exact inference, scores, the model file and data-parallel training."""
+"""`fit`: its settings, the one loop, checkpoints and data-parallel training."""

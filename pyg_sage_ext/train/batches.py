@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
+from pyg_sage_ext.data.randomness import subkey
 from pyg_sage_ext.loader.neighbor_loader import NeighborLoader
-from pyg_sage_ext.train.network import Network, View
-from pyg_sage_ext.train.randomness import subkey
+from pyg_sage_ext.model.network import Network, View
 
 
 class Batches:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from pyg_sage_ext.io.atomic import check_writable
-from pyg_sage_ext.train.archive import read_archive, write_archive
-from pyg_sage_ext.train.network import View
+from pyg_sage_ext.model.archive import read_archive, write_archive
+from pyg_sage_ext.model.network import View
 from pyg_sage_ext.train.ranks import Ranks
 from pyg_sage_ext.train.settings import Settings
 from pyg_sage_ext.train.state import State

@@ -9,21 +9,21 @@ from typing import Any
 import torch
 from torch_geometric.data import Data
 
+from pyg_sage_ext.data.features import scaling
+from pyg_sage_ext.data.problem import Problem
+from pyg_sage_ext.data.randomness import seeded, subkey
+from pyg_sage_ext.data.schema import Schema
+from pyg_sage_ext.model.network import Network, raw_features
+from pyg_sage_ext.model.trained import TrainedModel
 from pyg_sage_ext.ops.backend import backend_name
+from pyg_sage_ext.tasks.classification import Supervised
+from pyg_sage_ext.tasks.task import Objective
+from pyg_sage_ext.tasks.walks import Unsupervised
 from pyg_sage_ext.train.checkpoint import Checkpoint, digest
-from pyg_sage_ext.train.features import scaling
 from pyg_sage_ext.train.loop import deferred_interrupt, train
-from pyg_sage_ext.train.network import Network, raw_features
-from pyg_sage_ext.train.objective import Objective
-from pyg_sage_ext.train.problem import Problem
-from pyg_sage_ext.train.randomness import seeded, subkey
 from pyg_sage_ext.train.ranks import Ranks, joined
-from pyg_sage_ext.train.schema import Schema
 from pyg_sage_ext.train.scores import baselines, scores
 from pyg_sage_ext.train.settings import Settings
-from pyg_sage_ext.train.supervised import Supervised
-from pyg_sage_ext.train.trained import TrainedModel
-from pyg_sage_ext.train.unsupervised import Unsupervised
 
 
 def fit(data: Data, **options: Any) -> TrainedModel:

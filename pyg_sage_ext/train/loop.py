@@ -11,11 +11,11 @@ from itertools import islice
 import torch
 from tqdm import tqdm
 
+from pyg_sage_ext.data.randomness import seeded, subkey
+from pyg_sage_ext.model.network import Network, not_finite
+from pyg_sage_ext.tasks.task import Objective
 from pyg_sage_ext.train.checkpoint import Checkpoint
-from pyg_sage_ext.train.network import Network, not_finite
-from pyg_sage_ext.train.objective import Objective
 from pyg_sage_ext.train.prefetch import prefetch
-from pyg_sage_ext.train.randomness import seeded, subkey
 from pyg_sage_ext.train.state import State
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.train.labels import Labels
-from pyg_sage_ext.train.network import Network
-from pyg_sage_ext.train.objective import Objective
-from pyg_sage_ext.train.probe import fit_probe, probe_logits
-from pyg_sage_ext.train.unsupervised import Unsupervised
+from pyg_sage_ext.data.labels import Labels
+from pyg_sage_ext.model.network import Network
+from pyg_sage_ext.tasks.probe import fit_probe, probe_logits
+from pyg_sage_ext.tasks.task import Objective
+from pyg_sage_ext.tasks.walks import Unsupervised
 
 
 def scores(network: Network, objective: Objective) -> dict[str, Any]:

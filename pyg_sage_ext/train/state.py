@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.train.network import Network
+from pyg_sage_ext.model.network import Network
 
 
 @dataclass

@@ -12,14 +12,14 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from pyg_sage_ext import TrainedModel
-from pyg_sage_ext.train import scorer
-from pyg_sage_ext.train.network import Network
-from pyg_sage_ext.train.problem import Problem
+from pyg_sage_ext.data.problem import Problem
+from pyg_sage_ext.data.schema import Schema
+from pyg_sage_ext.model import inference as scorer
+from pyg_sage_ext.model.network import Network
+from pyg_sage_ext.tasks.classification import Supervised
+from pyg_sage_ext.tasks.walks import Unsupervised
 from pyg_sage_ext.train.ranks import Ranks
-from pyg_sage_ext.train.schema import Schema
 from pyg_sage_ext.train.settings import Settings
-from pyg_sage_ext.train.supervised import Supervised
-from pyg_sage_ext.train.unsupervised import Unsupervised
 from tests.train.helpers import DEADLINE, exit_codes, quick_fit, same_weights, small_graph, weights
 
 pytest.importorskip("safetensors")

@@ -7,8 +7,8 @@ import torch
 from torch_geometric import EdgeIndex
 
 from pyg_sage_ext import GraphSAGE, fit, use_backend
+from pyg_sage_ext.data.problem import Problem
 from pyg_sage_ext.train.fit import _belongs_on
-from pyg_sage_ext.train.problem import Problem
 from pyg_sage_ext.train.settings import Settings
 from tests.train.helpers import changed, quick_fit, same_weights, small_graph, weights
 

@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch_geometric.data import Data
 
-from pyg_sage_ext.train.labels import Labels, label_loss, read_labels
-from pyg_sage_ext.train.metrics import micro_f1, reciprocal_ranks
-from pyg_sage_ext.train.probe import fit_probe, probe_logits
+from pyg_sage_ext.data.labels import Labels, label_loss, read_labels
+from pyg_sage_ext.data.split import make_split
+from pyg_sage_ext.tasks.metrics import micro_f1, reciprocal_ranks
+from pyg_sage_ext.tasks.probe import fit_probe, probe_logits
 from pyg_sage_ext.train.settings import Settings
-from pyg_sage_ext.train.split import make_split
 from tests.train.helpers import quick_fit, same_weights, small_graph
 
 

@@ -8,7 +8,7 @@ import torch
 from torch_geometric.data import Data
 
 from pyg_sage_ext import TrainedModel
-from pyg_sage_ext.train import archive
+from pyg_sage_ext.model import archive
 from tests.train.helpers import exit_codes, quick_fit, same_weights, small_graph
 
 safetensors = pytest.importorskip("safetensors.torch")

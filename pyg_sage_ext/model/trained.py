@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
+from pyg_sage_ext.data.graph import Graph
+from pyg_sage_ext.data.randomness import seeded
+from pyg_sage_ext.data.schema import Schema, positions_of
+from pyg_sage_ext.model.archive import read_archive, write_archive
+from pyg_sage_ext.model.inference import Scorer
+from pyg_sage_ext.model.network import Network
 from pyg_sage_ext.nn.model import GraphSAGE
 from pyg_sage_ext.ops.features import check_range
-from pyg_sage_ext.train.archive import read_archive, write_archive
-from pyg_sage_ext.train.graph import Graph
-from pyg_sage_ext.train.network import Network
-from pyg_sage_ext.train.randomness import seeded
 from pyg_sage_ext.train.ranks import Ranks
-from pyg_sage_ext.train.schema import Schema, positions_of
-from pyg_sage_ext.train.scorer import Scorer
 from pyg_sage_ext.train.settings import Settings
 
 Nodes = Tensor | Sequence[str] | Sequence[int] | None

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 from torch_geometric.data import Data
 
-from pyg_sage_ext.train.metrics import accuracy, micro_f1
+from pyg_sage_ext.tasks.metrics import accuracy, micro_f1
 
 MAX_CLASSES = 100_000
 

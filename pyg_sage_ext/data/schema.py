@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
-from pyg_sage_ext.train.features import DEGREE_FEATURES, Features
-from pyg_sage_ext.train.graph import Graph
-from pyg_sage_ext.train.labels import Labels
+from pyg_sage_ext.data.features import DEGREE_FEATURES, Features
+from pyg_sage_ext.data.graph import Graph
+from pyg_sage_ext.data.labels import Labels
 from pyg_sage_ext.train.settings import Settings
 
 

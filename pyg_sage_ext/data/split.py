@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
-from pyg_sage_ext.train.randomness import shuffled, subkey
+from pyg_sage_ext.data.randomness import shuffled, subkey
 from pyg_sage_ext.train.settings import Settings
 
 _MASKS = ("train_mask", "val_mask", "test_mask")

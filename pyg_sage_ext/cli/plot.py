@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
+from pyg_sage_ext.data.labels import read_labels
+from pyg_sage_ext.data.randomness import at_most
 from pyg_sage_ext.io.atomic import replacing
-from pyg_sage_ext.train.labels import read_labels
-from pyg_sage_ext.train.randomness import at_most
-from pyg_sage_ext.train.trained import TrainedModel
+from pyg_sage_ext.model.trained import TrainedModel
 
 _MOST_POINTS = 4000
 _COLOURS = (

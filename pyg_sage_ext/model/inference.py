@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyg_sage_ext.model.network import Network, View, finite
 from pyg_sage_ext.nn.inference import BATCH_SIZE, infer
-from pyg_sage_ext.train.network import Network, View, finite
 from pyg_sage_ext.train.ranks import Ranks
 
 _CHUNK_BYTES = 1 << 22

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from pyg_sage_ext.data.graph import Graph
+from pyg_sage_ext.data.randomness import at_most
 from pyg_sage_ext.io.table import counted, places
 from pyg_sage_ext.ops.features import take_rows, to_csr
-from pyg_sage_ext.train.graph import Graph
-from pyg_sage_ext.train.randomness import at_most
 
 DEGREE_FEATURES = 32
 _SCALING_ROWS = 100_000

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.train.labels import Labels, label_loss
-from pyg_sage_ext.train.randomness import at_most
+from pyg_sage_ext.data.labels import Labels, label_loss
+from pyg_sage_ext.data.randomness import at_most
 
 _MAX_ROWS = 20_000
 _MAX_VALUES = 1 << 26

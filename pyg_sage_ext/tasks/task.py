@@ -7,13 +7,13 @@ from functools import partial
 from torch import Tensor
 from torch_geometric.data import Data
 
+from pyg_sage_ext.data.graph import Graph
+from pyg_sage_ext.data.problem import Problem
+from pyg_sage_ext.data.randomness import subkey
+from pyg_sage_ext.model.inference import Scorer
+from pyg_sage_ext.model.network import Network, View, finite
 from pyg_sage_ext.train.batches import Batches
-from pyg_sage_ext.train.graph import Graph
-from pyg_sage_ext.train.network import Network, View, finite
-from pyg_sage_ext.train.problem import Problem
-from pyg_sage_ext.train.randomness import subkey
 from pyg_sage_ext.train.ranks import Ranks
-from pyg_sage_ext.train.scorer import Scorer
 
 
 class Objective(ABC):

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
+from pyg_sage_ext.data.graph import Graph
+from pyg_sage_ext.data.labels import Labels, read_labels
+from pyg_sage_ext.data.split import Split, make_split
 from pyg_sage_ext.ops.features import is_sparse
-from pyg_sage_ext.train.graph import Graph
-from pyg_sage_ext.train.labels import Labels, read_labels
 from pyg_sage_ext.train.settings import Settings
-from pyg_sage_ext.train.split import Split, make_split
 
 _BYTES_PER_EDGE = 48
 _BYTES_PER_CELL = 20  # of a sparse matrix

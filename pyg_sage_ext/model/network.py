@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
+from pyg_sage_ext.data.features import Features, degree_features
+from pyg_sage_ext.data.graph import Graph, check_fits
+from pyg_sage_ext.data.schema import Schema
 from pyg_sage_ext.nn.model import GraphSAGE
-from pyg_sage_ext.train.features import Features, degree_features
-from pyg_sage_ext.train.graph import Graph, check_fits
-from pyg_sage_ext.train.probe import probe_logits
-from pyg_sage_ext.train.schema import Schema
+from pyg_sage_ext.tasks.probe import probe_logits
 from pyg_sage_ext.train.settings import Settings
 
 _BYTES_PER_WEIGHT = 16  # itself, its gradient and Adam's two moments

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from torch import Tensor
 from torch_geometric.data import Data
 
-from pyg_sage_ext.train.labels import label_loss
-from pyg_sage_ext.train.network import Network
-from pyg_sage_ext.train.objective import Objective
-from pyg_sage_ext.train.problem import Problem
-from pyg_sage_ext.train.randomness import shuffled, subkey
+from pyg_sage_ext.data.labels import label_loss
+from pyg_sage_ext.data.problem import Problem
+from pyg_sage_ext.data.randomness import shuffled, subkey
+from pyg_sage_ext.model.network import Network
+from pyg_sage_ext.tasks.task import Objective
 from pyg_sage_ext.train.ranks import Ranks
 
 

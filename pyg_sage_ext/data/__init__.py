@@ -1,0 +1,1 @@
+"""What a task learns from: the graph, encoded columns, targets, splits and the schema."""

@@ -1,0 +1,1 @@
+"""A trained model, its exact inference and its file."""

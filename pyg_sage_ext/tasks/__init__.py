@@ -1,0 +1,1 @@
+"""One file for each task, which owns its head, loss, metrics, baselines and predictions."""
