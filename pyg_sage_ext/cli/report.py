@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch_geometric.data import Data
 
-from pyg_sage_ext.cli.arguments import flag
+from pyg_sage_ext.cli.flags import flag
 from pyg_sage_ext.io.table import counted, quoted
 from pyg_sage_ext.train.settings import Settings
 

@@ -1,20 +1,49 @@
 """The graph that the flags name: the user's files, a data set, or the paper's file format."""
 
 import warnings
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pyg_sage_ext.cli.arguments import flag, given
 from pyg_sage_ext.cli.console import say
-from pyg_sage_ext.io.datasets import GENERATED, load_dataset
-from pyg_sage_ext.io.options import Options
+from pyg_sage_ext.cli.flags import add_fields, field_names, flag, given, path_argument
+from pyg_sage_ext.io.datasets import DATASETS, GENERATED, load_dataset
+from pyg_sage_ext.io.options import NEEDS, Options
 
 if TYPE_CHECKING:
     from torch_geometric.data import Data
 
     from pyg_sage_ext.data.schema import Schema
+
+
+def add_graph_flags(command: ArgumentParser, *, labels: bool) -> None:
+    """The flags that name a graph: one for each field of `Options`, and the other sources."""
+    leave_out = () if labels else ("labels", *NEEDS["labels"])
+    names = [name for name in field_names(Options) if name not in leave_out]
+    columns = [name for name in names if "_column" in name]
+    files = command.add_argument_group(
+        "a graph in your files", "CSV, TSV, whitespace, Parquet, JSON or .npy; text may be gzipped."
+    )
+    add_fields(files, Options, [name for name in names if name not in columns])
+    group = command.add_argument_group(
+        "columns", "By name, or by number from 1. Needed only where the default does not fit."
+    )
+    add_fields(group, Options, columns)
+    other = command.add_argument_group("or another graph")
+    other.add_argument(
+        "--dataset",
+        type=path_argument,
+        metavar="NAME",
+        help=f"{', '.join(DATASETS)}; PyG downloads all but the first",
+    )
+    other.add_argument("--root", metavar="DIR", help="where PyG keeps data sets (default: data)")
+    other.add_argument(
+        "--graphsage-prefix",
+        type=path_argument,
+        metavar="P",
+        help="the paper's file format: P-G.json, P-feats.npy, ...",
+    )
 
 
 @dataclass

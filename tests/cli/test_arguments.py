@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 
 from pyg_sage_ext import __version__
-from pyg_sage_ext.cli.arguments import flag, given, parser, with_flags
+from pyg_sage_ext.cli.arguments import parser, with_flags
+from pyg_sage_ext.cli.flags import flag, given
 from pyg_sage_ext.io.options import Options
 from pyg_sage_ext.train.settings import Settings
 from tests.cli.helpers import GRAPH, python, write_graph
