@@ -23,7 +23,7 @@ from benchmarks.workloads import PRODUCTS
 from pyg_sage_ext import aggregate, use_backend
 
 _FOLDERS = ["tests/kernels", "tests/ops", "tests/nn"]
-_FILES = ["tests/loader/test_device.py", "tests/train/test_prefetch.py"]
+_FILES = ["tests/sampling/test_device.py", "tests/train/test_prefetch.py"]
 _ON_CUDA = "(triton or cuda or test_device or test_prefetch) and not test_compiled.py"
 _TEST_SECONDS = 240
 _REPEATS = 3

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch_geometric.data import Data
 
 from pyg_sage_ext.data.randomness import generator
-from pyg_sage_ext.loader.limits import check_num_nodes, physical_memory
 from pyg_sage_ext.ops.adjacency import Adjacency
 from pyg_sage_ext.ops.checks import check_edge_index, check_edge_weight
+from pyg_sage_ext.sampling.limits import check_num_nodes, physical_memory
 
 _TABLE_BYTES = 64  # for each entry of a neighbour table, while it is being made
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.loader.keys import derive
+from pyg_sage_ext.sampling.keys import derive
 
 
 def subkey(key: int, *place: int | str) -> int:

@@ -15,11 +15,11 @@ from torch_geometric.sampler.base import NumNeighbors, SubgraphType
 
 from pyg_sage_ext.loader.epochs import Positions, Ticket, Tickets
 from pyg_sage_ext.loader.features import Features, may_be_mapped
-from pyg_sage_ext.loader.keys import keyed, new_key
 from pyg_sage_ext.loader.neighbor_sampler import NeighborSampler
 from pyg_sage_ext.loader.outputs import Output, by_type
 from pyg_sage_ext.loader.resampling import blocks_of
 from pyg_sage_ext.ops.blocks import Sample
+from pyg_sage_ext.sampling.keys import keyed, new_key
 
 
 def sampler_for(data: Any, given: Any, num_neighbors: Any, **options: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from pyg_sage_ext.loader.keys import derive, new_key
+from pyg_sage_ext.sampling.keys import derive, new_key
 
 
 class Ticket(list):

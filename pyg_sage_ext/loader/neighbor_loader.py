@@ -13,8 +13,8 @@ from torch_geometric.sampler import NodeSamplerInput
 from torch_geometric.sampler.base import SubgraphType
 
 from pyg_sage_ext.loader.base import Loader, sampler_for
-from pyg_sage_ext.loader.keys import keyed
 from pyg_sage_ext.loader.neighbor_sampler import NeighborSampler
+from pyg_sage_ext.sampling.keys import keyed
 
 
 class NeighborLoader(Loader, pyg.NeighborLoader):

@@ -13,14 +13,14 @@ from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.sampler.base import DataType, NumNeighbors, SubgraphType
 
-from pyg_sage_ext.loader.draws import gather
-from pyg_sage_ext.loader.expand import Plan, expand
-from pyg_sage_ext.loader.graph import build_graph
-from pyg_sage_ext.loader.keys import next_key
-from pyg_sage_ext.loader.limits import check_batch, checked_fanouts, checked_nodes, checked_times
+from pyg_sage_ext.kernels.numba.sampling.draws import gather
 from pyg_sage_ext.loader.outputs import Output, by_type, homogeneous, mapped, with_dtype
 from pyg_sage_ext.ops.backend import index_backend
 from pyg_sage_ext.ops.features import check_range
+from pyg_sage_ext.sampling.expand import Plan, expand
+from pyg_sage_ext.sampling.keys import next_key
+from pyg_sage_ext.sampling.limits import check_batch, checked_fanouts, checked_nodes, checked_times
+from pyg_sage_ext.sampling.topology import build_graph
 
 
 class NeighborSampler(pyg.NeighborSampler):
@@ -216,7 +216,7 @@ class NeighborSampler(pyg.NeighborSampler):
 
     @cached_property
     def _device_sampler(self) -> Any:
-        from pyg_sage_ext.loader.device import DeviceSampler  # imports Triton
+        from pyg_sage_ext.sampling.device import DeviceSampler  # imports Triton
 
         relation, device = self._graph.relations[None], self._graph.device
         return DeviceSampler(relation.rowptr.to(device), relation.col.to(device))

@@ -11,10 +11,10 @@ from torch_geometric.data import Data
 from pyg_sage_ext.data.graph import Graph
 from pyg_sage_ext.data.problem import Problem
 from pyg_sage_ext.data.randomness import subkey
-from pyg_sage_ext.loader.negatives import DegreeNegatives
-from pyg_sage_ext.loader.walks import RandomWalks
 from pyg_sage_ext.model.network import Network
 from pyg_sage_ext.nn.loss import unsupervised_loss
+from pyg_sage_ext.sampling.negatives import DegreeNegatives
+from pyg_sage_ext.sampling.walks import RandomWalks
 from pyg_sage_ext.tasks.metrics import reciprocal_ranks
 from pyg_sage_ext.tasks.task import Objective
 from pyg_sage_ext.train.ranks import Ranks

@@ -8,7 +8,7 @@ import torch_geometric.loader as pyg
 from torch_geometric.data import Data
 
 from pyg_sage_ext import NeighborLoader, NeighborSampler
-from pyg_sage_ext.loader import limits
+from pyg_sage_ext.sampling import limits
 from tests.loader.graphs import CITES, WRITES, first, plain, random_graph, typed_graph
 
 REFUSED = (ValueError, IndexError)

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyg_sage_ext.kernels.numba.jit import inline, serial
+from pyg_sage_ext.kernels.numba.sampling.hashing import below, bits, fraction
 from pyg_sage_ext.kernels.numba.simd import prefetch
-from pyg_sage_ext.loader.keys import below, bits, fraction
 
 AHEAD = 48  # how many edges before its use a scattered read is requested
 

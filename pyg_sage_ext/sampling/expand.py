@@ -12,12 +12,18 @@ import torch
 from numpy.typing import NDArray
 from torch_geometric.sampler import HeteroSamplerOutput
 
-from pyg_sage_ext.loader.draws import count_draws, draw_uniform, draw_weighted, drop_later, gather
-from pyg_sage_ext.loader.graph import Graph
-from pyg_sage_ext.loader.keys import derive
-from pyg_sage_ext.loader.limits import check_batch
-from pyg_sage_ext.loader.numbering import DisjointRows, SharedRows, extended
-from pyg_sage_ext.loader.relation import Relation
+from pyg_sage_ext.kernels.numba.sampling.draws import (
+    count_draws,
+    draw_uniform,
+    draw_weighted,
+    drop_later,
+    gather,
+)
+from pyg_sage_ext.sampling.keys import derive
+from pyg_sage_ext.sampling.limits import check_batch
+from pyg_sage_ext.sampling.relation import Relation
+from pyg_sage_ext.sampling.rows import DisjointRows, SharedRows, extended
+from pyg_sage_ext.sampling.topology import Graph
 
 _NONE = np.empty(0, np.int64)
 

@@ -8,8 +8,8 @@ from torch_geometric.sampler import SamplerOutput
 
 from pyg_sage_ext.kernels.interface import index_dtype
 from pyg_sage_ext.kernels.triton import sampling
-from pyg_sage_ext.loader.keys import derive
-from pyg_sage_ext.loader.limits import check_batch
+from pyg_sage_ext.sampling.keys import derive
+from pyg_sage_ext.sampling.limits import check_batch
 
 # Room for this many edges, 32 bytes each, is cheaper than waiting to hear how many there are.
 _ROOM = 2**22

@@ -7,8 +7,8 @@ pytest.importorskip("triton")
 
 from pyg_sage_ext import NeighborLoader, use_backend
 from pyg_sage_ext.kernels.triton.launch import BLOCK
-from pyg_sage_ext.loader import device
-from pyg_sage_ext.loader.keys import keyed
+from pyg_sage_ext.sampling import device
+from pyg_sage_ext.sampling.keys import keyed
 from tests.kernels.triton.graphs import DEVICE, needs_cuda
 from tests.kernels.triton.waits import recorded_waits
 

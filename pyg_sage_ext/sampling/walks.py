@@ -7,10 +7,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pyg_sage_ext.loader.draws import draw_uniform
-from pyg_sage_ext.loader.keys import derive, generator
-from pyg_sage_ext.loader.limits import check_batch, check_num_nodes
-from pyg_sage_ext.loader.relation import Relation
+from pyg_sage_ext.kernels.numba.sampling.draws import draw_uniform
+from pyg_sage_ext.sampling.keys import derive, generator
+from pyg_sage_ext.sampling.limits import check_batch, check_num_nodes
+from pyg_sage_ext.sampling.relation import Relation
 
 _PAIRS_AT_ONCE = 1 << 18  # enough that a batch seldom holds two pairs of one walk
 

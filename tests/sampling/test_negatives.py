@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from pyg_sage_ext.loader.negatives import DegreeNegatives
+from pyg_sage_ext.sampling.negatives import DegreeNegatives
 from tests.loader.graphs import fits
 
 

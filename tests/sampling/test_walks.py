@@ -3,7 +3,7 @@ import tracemalloc
 import pytest
 import torch
 
-from pyg_sage_ext.loader.walks import RandomWalks
+from pyg_sage_ext.sampling.walks import RandomWalks
 from tests.loader.graphs import fits, random_graph
 
 # Node 0 can step to 1, 2 or, by a repeated edge, 3. Node 2 is a dead end, and 4 is isolated.
