@@ -16,8 +16,7 @@ from torch_geometric.sampler.base import NumNeighbors, SubgraphType
 from pyg_sage_ext.loader.epochs import Positions, Ticket, Tickets
 from pyg_sage_ext.loader.features import Features, may_be_mapped
 from pyg_sage_ext.loader.neighbor_sampler import NeighborSampler
-from pyg_sage_ext.loader.outputs import Output, by_type
-from pyg_sage_ext.loader.resampling import blocks_of
+from pyg_sage_ext.loader.outputs import Output, by_type, resampled_blocks
 from pyg_sage_ext.ops.blocks import Sample
 from pyg_sage_ext.sampling.keys import keyed, new_key
 
@@ -130,7 +129,7 @@ class Loader(_Base):
 
         if isinstance(out, SamplerOutput) and hasattr(sampler, "num_neighbors"):
             resampled = getattr(sampler, "_resample", False)
-            blocks = blocks_of(out, batch.edge_weight) if resampled else None
+            blocks = resampled_blocks(out, batch.edge_weight) if resampled else None
             batch._sample = Sample(out.node.long(), len(sampler.num_neighbors), blocks)
         return batch if self.transform is None else self.transform(batch)
 

@@ -12,8 +12,8 @@ from torch_geometric.sampler.base import SubgraphType
 from pyg_sage_ext.loader.base import Loader, sampler_for
 from pyg_sage_ext.loader.negatives import KeyedNegatives
 from pyg_sage_ext.loader.neighbor_sampler import NeighborSampler
+from pyg_sage_ext.ops.blocks import ends
 from pyg_sage_ext.ops.checks import check_edge_index
-from pyg_sage_ext.sampling.topology import ends
 
 
 class LinkNeighborLoader(Loader, pyg.LinkNeighborLoader):

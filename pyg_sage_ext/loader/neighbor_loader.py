@@ -82,7 +82,7 @@ class NeighborLoader(Loader, pyg.NeighborLoader):
                 )
             sampler = copy.copy(sampler)
             sampler._resample = True
-            sampler._plan()
+            sampler._configured()
         super().__init__(
             data,
             num_neighbors,

@@ -1,7 +1,10 @@
 """PyG's neighbour sampler, on our sampling core."""
 
+import contextlib
 import copy
 import dataclasses
+from collections.abc import Iterator
+from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, Literal
 
@@ -14,13 +17,27 @@ from torch_geometric.data import Data
 from torch_geometric.sampler.base import DataType, NumNeighbors, SubgraphType
 
 from pyg_sage_ext.kernels.numba.sampling.draws import gather
-from pyg_sage_ext.loader.outputs import Output, by_type, homogeneous, mapped, with_dtype
-from pyg_sage_ext.ops.backend import index_backend
+from pyg_sage_ext.loader.outputs import Output, by_type, mapped, to_pyg, with_dtype
+from pyg_sage_ext.ops.blocks import EdgeType
 from pyg_sage_ext.ops.features import check_range
-from pyg_sage_ext.sampling.expand import Plan, expand
+from pyg_sage_ext.sampling.expand import expand
+from pyg_sage_ext.sampling.hidden import both_directions
 from pyg_sage_ext.sampling.keys import next_key
-from pyg_sage_ext.sampling.limits import check_batch, checked_fanouts, checked_nodes, checked_times
-from pyg_sage_ext.sampling.topology import build_graph
+from pyg_sage_ext.sampling.limits import checked_fanouts, checked_nodes, checked_times
+from pyg_sage_ext.sampling.sampler import Sampler
+from pyg_sage_ext.sampling.topology import Topology
+
+_hidden: ContextVar[dict[EdgeType, Tensor] | None] = ContextVar("hidden", default=None)
+
+
+@contextlib.contextmanager
+def hiding(links: dict[EdgeType, Tensor] | None) -> Iterator[None]:
+    """Keep `links` out of what is sampled in the block, through PyG's calls in between."""
+    token = _hidden.set(links)
+    try:
+        yield
+    finally:
+        _hidden.reset(token)
 
 
 class NeighborSampler(pyg.NeighborSampler):
@@ -51,6 +68,8 @@ class NeighborSampler(pyg.NeighborSampler):
     _edge_weight: Any
     colptr: Tensor
     row: Tensor
+
+    _sampler: Sampler | None = None
 
     def __init__(
         self,
@@ -91,21 +110,21 @@ class NeighborSampler(pyg.NeighborSampler):
             raise NotImplementedError("time_attr needs sample_direction='forward', as in PyG.")
         self.sample_direction = sample_direction
         self.data_type = DataType.from_data(data)
-        self._graph = build_graph(data, time_attr, weight_attr, backward)
+        self._graph = Topology.for_loader(data, time_attr, weight_attr, backward)
         if share_memory:
             for relation in self._graph.relations.values():
                 relation.share_memory()
         self._set_pyg_attributes()
         self._resample = False
-        self._warm_up(self._plan())  # refuses bad options now, not in a worker
+        self._warm_up(self._configured())  # refuses bad options now, not in a worker
 
-    def _warm_up(self, plan: Plan) -> None:
+    def _warm_up(self, sampler: Sampler) -> None:
         """Load the kernels, which each forked worker of each epoch would otherwise do again."""
         if self._graph.device.type == "cpu":
             seeds = {kind: np.arange(min(size, 1)) for kind, size in self._graph.num_nodes.items()}
+            plan, times = sampler.plan, np.zeros(len(seeds), np.int64)
             small = dataclasses.replace(plan, fanouts={name: [1] for name in plan.fanouts}, hops=1)
-            times = np.zeros(len(seeds), np.int64)
-            self._with_edge_ids(expand(self._graph, seeds, times, small, key=0))
+            self._with_edge_ids(to_pyg(expand(self._graph, seeds, times, small, 0, {}), plan))
 
     def _set_pyg_attributes(self) -> None:
         graph = self._graph
@@ -172,19 +191,15 @@ class NeighborSampler(pyg.NeighborSampler):
         return with_dtype(super().sample_from_edges(inputs, neg_sampling), self._graph.dtype)
 
     def _sample(self, seed: Any, seed_time: Any = None) -> Output:
-        plan, key = self._plan(), next_key()
+        sampler, key = self._configured(), next_key()
         seeds = self._checked_seeds(by_type(seed))
-        check_batch(sum(map(len, seeds.values())), "seeds")
         times = self._seed_times(seeds, by_type(seed_time))
-        if self._draws_on_device(plan):
-            out = self._device_sampler.sample(
-                seeds[None], plan.fanouts[None], key, replace=plan.replace, resample=plan.resample
-            )
-        else:
-            arrays = {kind: nodes.numpy() for kind, nodes in seeds.items()}
-            out = expand(self._graph, arrays, times, plan, key)
-            out = out if self.is_hetero else homogeneous(out)
-        if self.sample_direction == "backward":
+        without = both_directions(_hidden.get() or {}, self._graph.relations)
+        backward = self.sample_direction == "backward"
+        if backward:
+            without = {name: pairs.flip(0) for name, pairs in without.items()}
+        out = to_pyg(sampler.draw(seeds, key, without, times), sampler.plan)
+        if backward:
             out.row, out.col = out.col, out.row
         return out
 
@@ -208,24 +223,11 @@ class NeighborSampler(pyg.NeighborSampler):
         out.edge = mapped(out.edge, look_up)
         return out
 
-    def _draws_on_device(self, plan: Plan) -> bool:
-        if self.is_hetero or plan.disjoint or plan.induced or self.edge_weight is not None:
-            return False
-        in_worker = torch.utils.data.get_worker_info() is not None  # which must not touch CUDA
-        return not in_worker and index_backend(self._graph.device) == "triton"
-
-    @cached_property
-    def _device_sampler(self) -> Any:
-        from pyg_sage_ext.sampling.device import DeviceSampler  # imports Triton
-
-        relation, device = self._graph.relations[None], self._graph.device
-        return DeviceSampler(relation.rowptr.to(device), relation.col.to(device))
-
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in self.__dict__.items() if k not in ("perm", "_device_sampler")}
+        return {k: v for k, v in self.__dict__.items() if k not in ("perm", "_sampler")}
 
-    def _plan(self) -> Plan:
-        """The options as they are now: PyG lets users change them between batches."""
+    def _configured(self) -> Sampler:
+        """The sampler for the options as they are now: PyG lets users change them at any time."""
         subgraph_type = SubgraphType(self.subgraph_type)
         if self.temporal_strategy not in ("uniform", "last"):
             raise ValueError(
@@ -256,15 +258,21 @@ class NeighborSampler(pyg.NeighborSampler):
             fanouts = self.num_neighbors.get_values(self.edge_types)
         else:
             fanouts = {None: self.num_neighbors.values}
-        return Plan(
-            fanouts={name: checked_fanouts(f, self.replace) for name, f in fanouts.items()},
-            hops=self.num_neighbors.num_hops,
+        sampler = Sampler(
+            self._graph,
+            {name: checked_fanouts(each, self.replace) for name, each in fanouts.items()}
+            or [0] * self.num_neighbors.num_hops,
             replace=bool(self.replace),
             disjoint=bool(self.disjoint),
             latest=latest,
             induced=subgraph_type == SubgraphType.induced,
             resample=self._resample,
         )
+        last = self._sampler  # which may hold the graph on a device
+        if last is not None and last.topology is self._graph and last.plan == sampler.plan:
+            return last
+        self._sampler = sampler
+        return sampler
 
     def _check_inputs(self, kind: Any, nodes: Tensor, time: Any, name: str) -> None:
         self._seed_times(self._checked_seeds({kind: nodes}, name), {kind: time})

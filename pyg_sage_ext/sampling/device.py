@@ -4,10 +4,10 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch_geometric.sampler import SamplerOutput
 
 from pyg_sage_ext.kernels.interface import index_dtype
 from pyg_sage_ext.kernels.triton import sampling
+from pyg_sage_ext.sampling.drawn import Drawn, Edges
 from pyg_sage_ext.sampling.keys import derive
 from pyg_sage_ext.sampling.limits import check_batch
 
@@ -29,7 +29,7 @@ class DeviceSampler:
 
     def sample(
         self, seeds: Tensor, fanouts: list[int], key: int, *, replace: bool, resample: bool
-    ) -> SamplerOutput:
+    ) -> Drawn:
         """Sample around `seeds`, which are checked, int64 and on the host."""
         rowptr, num_seeds = self.rowptr, seeds.size(0)
         # A copy from memory that is not pinned may wait for all earlier work in the stream.
@@ -54,13 +54,10 @@ class DeviceSampler:
         rows, edges = zip(*batch.tally.tolist(), strict=True)
         parts = [drawn[:, :size] for drawn, size in zip(hops, edges[2:], strict=True)]
         source, target, position = torch.cat(parts, 1) if parts else rowptr.new_empty((3, 0))
-        return SamplerOutput(
-            node=batch.nodes[: rows[-1]].to(torch.int64, copy=True),
-            row=source,
-            col=target,
-            edge=position,
-            num_sampled_nodes=[rows[i] - rows[i - 1] for i in range(1, len(rows))],
-            num_sampled_edges=list(edges[2:]),
+        return Drawn(
+            nodes={None: batch.nodes[: rows[-1]].to(torch.int64, copy=True)},
+            known={None: list(rows[1:])},
+            edges={None: Edges(source, target, position, list(edges[2:]))},
         )
 
     def _first_hop_size(self, seeds: Tensor, fanout: int, repeats: bool) -> int:

@@ -4,14 +4,13 @@ Every mode runs here. A homogeneous graph has one node type and one relation, bo
 """
 
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch_geometric.sampler import HeteroSamplerOutput
 
+from pyg_sage_ext.kernels.numba.memory import array
 from pyg_sage_ext.kernels.numba.sampling.draws import (
     count_draws,
     draw_uniform,
@@ -19,11 +18,14 @@ from pyg_sage_ext.kernels.numba.sampling.draws import (
     drop_later,
     gather,
 )
+from pyg_sage_ext.ops.blocks import EdgeType, NodeType
+from pyg_sage_ext.sampling.drawn import Drawn, Edges
+from pyg_sage_ext.sampling.hidden import Gaps
 from pyg_sage_ext.sampling.keys import derive
 from pyg_sage_ext.sampling.limits import check_batch
 from pyg_sage_ext.sampling.relation import Relation
 from pyg_sage_ext.sampling.rows import DisjointRows, SharedRows, extended
-from pyg_sage_ext.sampling.topology import Graph
+from pyg_sage_ext.sampling.topology import Topology
 
 _NONE = np.empty(0, np.int64)
 
@@ -32,13 +34,13 @@ _NONE = np.empty(0, np.int64)
 class Plan:
     """How to draw. `fanouts` has `hops` numbers for each relation; -1 takes every edge."""
 
-    fanouts: dict[Any, list[int]]
+    fanouts: dict[EdgeType, list[int]]
     hops: int
-    replace: bool
-    disjoint: bool
-    latest: bool  # of the edges that are early enough, the latest ones only
-    induced: bool
-    resample: bool  # every hop draws again for all nodes so far, not only for the new ones
+    replace: bool = False
+    disjoint: bool = False
+    latest: bool = False  # of the edges that are early enough, the latest ones only
+    induced: bool = False
+    resample: bool = False  # every hop draws again for all nodes so far, not only the new ones
 
 
 class _Edges:
@@ -58,19 +60,31 @@ class _Edges:
         self.position = extended(self.position, size)
         return self.source[known:], self.target[known:], self.position[known:]
 
+    def finished(self) -> Edges:
+        source, target, position = map(torch.from_numpy, (self.source, self.target, self.position))
+        return Edges(source, target, position, self.per_hop)
+
 
 def expand(
-    graph: Graph, seeds: dict[Any, NDArray], seed_time: NDArray | None, plan: Plan, key: int
-) -> HeteroSamplerOutput:
-    """Sample around checked `seeds`. `seed_time` runs over the seeds of all types, in order."""
-    rows = _first_rows(graph, seeds, plan.disjoint)
-    edges = {name: _Edges() for name in graph.relations}
-    ends = {kind: [0, len(rows[kind].nodes)] for kind in rows}  # of the rows that each hop added
+    topology: Topology,
+    seeds: dict[NodeType, NDArray],
+    seed_time: NDArray | None,
+    plan: Plan,
+    key: int,
+    gaps: dict[EdgeType, Gaps],
+) -> Drawn:
+    """Sample around checked `seeds`, as if the edges in `gaps` did not exist.
+
+    `seed_time` runs over the seeds of all types, in order.
+    """
+    rows = _first_rows(topology, seeds, plan.disjoint)
+    edges = {name: _Edges() for name in topology.relations}
+    known = {kind: [len(rows[kind].nodes)] for kind in rows}
 
     for hop in range(plan.hops):
-        for number, (name, relation) in enumerate(graph.relations.items()):
-            first = 0 if plan.resample else ends[relation.target][-2]
-            frontier = slice(first, ends[relation.target][-1])
+        for number, (name, relation) in enumerate(topology.relations.items()):
+            first = 0 if plan.resample or hop == 0 else known[relation.target][-2]
+            frontier = slice(first, known[relation.target][-1])
             fanout = plan.fanouts[name][hop]
             if fanout == 0 or frontier.start == frontier.stop:
                 edges[name].per_hop.append(0)
@@ -80,72 +94,85 @@ def expand(
             if relation.time is not None:
                 assert seed_time is not None
                 limit = seed_time[targets.subgraph[frontier]]
-                drop_later(relation.time.numpy(), start, degree, limit)
-                if plan.latest and fanout > 0:
-                    earlier = np.maximum(degree - fanout, 0)
-                    start, degree = start + earlier, degree - earlier
+                drop_later(array(relation.time), start, degree, limit)
+            if name in gaps:
+                start, degree = gaps[name].close(start, degree)
+            if plan.latest and relation.time is not None and fanout > 0:
+                earlier = np.maximum(degree - fanout, 0)
+                start, degree = start + earlier, degree - earlier
             hop_key = derive(key, hop * len(edges) + number)
-            source, target = _draw(
-                relation, start, degree, first, fanout, plan.replace, hop_key, edges[name]
-            )
+            draw = (start, degree, first, fanout, plan.replace, hop_key)
+            source, target = _draw(relation, gaps.get(name), edges[name], *draw)
             if plan.disjoint:
                 rows[relation.source].renumber(source, targets.subgraph[target])
             else:
                 rows[relation.source].renumber(source)
         for kind in rows:
-            ends[kind].append(len(rows[kind].nodes))
+            known[kind].append(len(rows[kind].nodes))
 
     if plan.induced:
-        for name, relation in graph.relations.items():
+        for name, relation in topology.relations.items():
             start, degree = relation.spans(rows[relation.target].nodes)
             within = rows[relation.source].edges_within(start, degree, relation.col.numpy())
+            if name in gaps:
+                within = within.compress(~np.isin(within[2], gaps[name].positions), axis=1)
             edges[name].source, edges[name].target, edges[name].position = within
 
-    out = HeteroSamplerOutput(
-        node={kind: torch.from_numpy(rows[kind].nodes) for kind in rows},
-        row={name: torch.from_numpy(edges[name].source) for name in edges},
-        col={name: torch.from_numpy(edges[name].target) for name in edges},
-        edge={name: torch.from_numpy(edges[name].position) for name in edges},
+    drawn = Drawn(
+        nodes={kind: torch.from_numpy(rows[kind].nodes) for kind in rows},
+        known=known,
+        edges={name: edges[name].finished() for name in edges},
     )
-    if not plan.induced:  # induced edges belong to no hop
-        out.num_sampled_nodes = {kind: [b - a for a, b in pairwise(ends[kind])] for kind in rows}
-        out.num_sampled_edges = {name: edges[name].per_hop for name in edges}
     if plan.disjoint:
-        out.batch = {kind: torch.from_numpy(rows[kind].subgraph) for kind in rows}
+        drawn.subgraph = {kind: torch.from_numpy(rows[kind].subgraph) for kind in rows}
     else:
         # After an exception the slots are dirty, and are dropped by never getting here.
-        graph.spare_slots.append({kind: rows[kind].release() for kind in rows})
-    return out
+        topology.spare_slots.append({kind: rows[kind].release() for kind in rows})
+    return drawn
 
 
-def _first_rows(graph: Graph, seeds: dict[Any, NDArray], disjoint: bool) -> dict[Any, Any]:
+def _first_rows(
+    topology: Topology, seeds: dict[NodeType, NDArray], disjoint: bool
+) -> dict[NodeType, Any]:
+    kinds = topology.num_nodes
     if disjoint:
         firsts = dict(zip(seeds, np.cumsum([0, *map(len, seeds.values())]), strict=False))
-        return {k: DisjointRows(seeds.get(k, _NONE), firsts.get(k, 0)) for k in graph.num_nodes}
-    slots = graph.borrow_slots()
-    return {kind: SharedRows(seeds.get(kind, _NONE), slots[kind]) for kind in graph.num_nodes}
+        return {kind: DisjointRows(seeds.get(kind, _NONE), firsts.get(kind, 0)) for kind in kinds}
+    slots = topology.borrow_slots()
+    return {kind: SharedRows(seeds.get(kind, _NONE), slots[kind]) for kind in kinds}
 
 
 def _draw(
     relation: Relation,
+    gaps: Gaps | None,
+    edges: _Edges,
     start: NDArray,
     degree: NDArray,
     first: int,
     fanout: int,
     replace: bool,
     key: int,
-    edges: _Edges,
 ) -> tuple[NDArray, NDArray]:
     """Add one hop to `edges`. Returns its sources, still as node ids, and its target rows."""
     replace = replace and fanout > 0
     count = np.empty_like(degree)
     total, longest = count_draws(degree, fanout, replace, count)
     source, target, position = edges.add_hop(total)
-    draw = (start, degree, count, first, np.uint64(key), replace)
+    draw = (degree, count, first, np.uint64(key), replace)
     col = relation.col.numpy()
     if relation.weight is None:
-        draw_uniform(*draw, col, np.zeros(longest, np.bool_), source, target, position)
+        draw_uniform(start, *draw, col, np.zeros(longest, np.bool_), source, target, position)
+        if gaps is None:
+            return source, target
+        gaps.open(position)
+    elif gaps is None:
+        draw_weighted(start, *draw, array(relation.weight), np.empty(2 * longest), target, position)
     else:
-        draw_weighted(*draw, relation.weight.numpy(), np.empty(2 * longest), target, position)
-        gather(col, position, source)
+        packed = np.cumsum(degree) - degree  # the kernel reads each row's weights side by side
+        kept = np.repeat(start - packed, degree) + np.arange(degree.sum())
+        gaps.open(kept)
+        weight = array(relation.weight)[kept]
+        draw_weighted(packed, *draw, weight, np.empty(2 * longest), target, position)
+        position[:] = kept[position]
+    gather(col, position, source)
     return source, target

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from pyg_sage_ext.kernels.numba.sampling.draws import draw_uniform
 from pyg_sage_ext.sampling.keys import derive, generator
-from pyg_sage_ext.sampling.limits import check_batch, check_num_nodes
+from pyg_sage_ext.sampling.limits import check_batch
 from pyg_sage_ext.sampling.relation import Relation
+from pyg_sage_ext.sampling.topology import Topology
 
 _PAIRS_AT_ONCE = 1 << 18  # enough that a batch seldom holds two pairs of one walk
 
@@ -21,21 +22,17 @@ class RandomWalks:
     A step goes to the source of one of the node's incoming edges. A node without any ends the walk.
     """
 
-    def __init__(
-        self, edge_index: Tensor, num_nodes: int, *, length: int, walks_per_node: int
-    ) -> None:
+    def __init__(self, topology: Topology, *, length: int, walks_per_node: int) -> None:
         if length < 2 or walks_per_node < 1:
             raise ValueError(
                 f"Asked for {walks_per_node} walks of {length} nodes from each node, "
                 "but at least 1 walk of 2 nodes is needed."
             )
         check_batch(length, "nodes of one walk")
-        check_num_nodes(num_nodes)
-        self._relation = Relation.from_edges(edge_index, (None, None), {None: num_nodes})
-        self._relation.edge_id = None  # never read, and as large as the graph
-        if not (edge_index[0] != edge_index[1]).any():
+        self._relation = relation = topology.relations[None]
+        self._starts = np.flatnonzero(relation.rowptr.diff().numpy())
+        if not _leads_elsewhere(relation, self._starts):
             raise ValueError("The graph has no edge between two different nodes to walk along.")
-        self._starts = np.flatnonzero(self._relation.rowptr.diff().numpy())
         self._length, self._walks_per_node = length, walks_per_node
 
     def pairs(self, batch_size: int, key: int) -> Iterator[tuple[Tensor, Tensor]]:
@@ -76,3 +73,9 @@ class RandomWalks:
             starts = starts[walk]
             pairs.append(np.stack([starts, nodes]).compress(starts != nodes, axis=1))
         return np.concatenate(pairs, axis=1)
+
+
+def _leads_elsewhere(relation: Relation, starts: NDArray) -> bool:
+    """Whether any edge is not a self-loop. `starts` are the nodes that have edges."""
+    col, first = relation.col.numpy(), relation.rowptr.numpy()[starts]
+    return any((end.reduceat(col, first) != starts).any() for end in (np.minimum, np.maximum))

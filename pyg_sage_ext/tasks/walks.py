@@ -14,6 +14,7 @@ from pyg_sage_ext.data.randomness import subkey
 from pyg_sage_ext.model.network import Network
 from pyg_sage_ext.nn.loss import unsupervised_loss
 from pyg_sage_ext.sampling.negatives import DegreeNegatives
+from pyg_sage_ext.sampling.topology import Topology
 from pyg_sage_ext.sampling.walks import RandomWalks
 from pyg_sage_ext.tasks.metrics import reciprocal_ranks
 from pyg_sage_ext.tasks.task import Objective
@@ -49,8 +50,7 @@ class Unsupervised(Objective):
         self.test_pairs, self.val_pairs = held_out.tensor_split(2, dim=1)
         degree = graph.degree().cpu()
         self.walks = RandomWalks(
-            graph.edge_index.cpu(),
-            graph.num_nodes,
+            Topology.from_edges({None: graph.edge_index}, {None: graph.num_nodes}),
             length=settings.walk_length,
             walks_per_node=settings.walks_per_node,
         )

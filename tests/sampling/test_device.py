@@ -31,7 +31,7 @@ def assert_same_draw(data, fanouts, seeds=SEEDS, key=7, **options):
     _, expected = draw(data, fanouts, seeds, key, **options)
     with use_backend("triton"):
         sampler, found = draw(data.clone().to(DEVICE), fanouts, seeds, key, **options)
-    assert "_device_sampler" in vars(sampler)
+    assert "_device_sampler" in vars(sampler._sampler)
     for name in ("node", "row", "col", "edge"):
         torch.testing.assert_close(getattr(found, name), getattr(expected, name).to(DEVICE))
     assert found.num_sampled_nodes == expected.num_sampled_nodes

@@ -165,3 +165,42 @@ def gather(values: NDArray, position: NDArray, out: NDArray) -> None:
     for e in range(len(position)):
         prefetch(values, position[np.uint64(min(e + AHEAD, last))])
         out[e] = values[np.uint64(position[e])]
+
+
+@serial
+def find_links(
+    colptr: NDArray, row: NDArray, source: NDArray, target: NDArray, first: NDArray, count: NDArray
+) -> None:
+    """Fill `first` and `count` with each link's run of edges in a transposed adjacency."""
+    for i in range(len(source)):
+        low, end = colptr[source[i]], colptr[source[i] + 1]
+        high = end
+        while low < high:
+            middle = (low + high) >> 1
+            if row[middle] < target[i]:
+                low = middle + 1
+            else:
+                high = middle
+        while high < end and row[high] == target[i]:
+            high += 1
+        first[i], count[i] = low, high - low
+
+
+@serial
+def add_counts(marks: NDArray, sign: int, values: NDArray) -> None:
+    """Add to each of `values`, times `sign`, how many of the rising `marks` are at most it."""
+    count = 0
+    for i in range(len(values)):
+        value = values[i]
+        # The edges of a row come together, and seldom have a mark between them.
+        if (count > 0 and marks[count - 1] > value) or (
+            count < len(marks) and marks[count] <= value
+        ):
+            count, high = 0, len(marks)
+            while count < high:
+                middle = (count + high) >> 1
+                if marks[middle] <= value:
+                    count = middle + 1
+                else:
+                    high = middle
+        values[i] = value + sign * count

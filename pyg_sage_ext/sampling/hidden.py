@@ -1,0 +1,79 @@
+"""Keeping the links to predict out of the messages.
+
+They are taken out before the draw. Dropping them afterwards would leave their ends with fewer
+neighbours than other nodes have, which a model can learn to notice.
+"""
+
+from collections.abc import Collection
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pyg_sage_ext.kernels.numba.sampling.draws import add_counts, find_links
+from pyg_sage_ext.ops.blocks import EdgeType
+from pyg_sage_ext.sampling.topology import Topology
+
+
+def reverses(name: EdgeType, relations: Collection[EdgeType]) -> list[EdgeType]:
+    """The relations that may hold the links of `name` turned round.
+
+    That is its partner under the prefix ``rev_``. Without one, it is every relation in the other
+    direction that has no partner either. A relation within one type may also hold its own.
+    """
+    if name is None:
+        return [None]
+    source, _, target = name
+    found = _partners(name, relations) or [
+        other
+        for other in relations
+        if other and (other[0], other[2]) == (target, source) and not _partners(other, relations)
+    ]
+    own = [name] if source == target and name in relations else []
+    return list(dict.fromkeys([*own, *found]))
+
+
+def _partners(name: tuple[str, str, str], relations: Collection[EdgeType]) -> list[EdgeType]:
+    source, verb, target = name
+    verbs = {f"rev_{verb}", verb.removeprefix("rev_")} - {verb}
+    return [(target, each, source) for each in verbs if (target, each, source) in relations]
+
+
+def both_directions(
+    links: dict[EdgeType, Tensor], relations: Collection[EdgeType]
+) -> dict[EdgeType, Tensor]:
+    """The pairs, [2, L] for each relation, that stand for `links` in either direction."""
+    pairs: dict[EdgeType, list[Tensor]] = {}
+    for name, index in links.items():
+        if name in relations:
+            pairs.setdefault(name, []).append(index)
+        for other in reverses(name, relations):
+            pairs.setdefault(other, []).append(index.flip(0))
+    return {name: torch.cat(parts, dim=1) for name, parts in pairs.items()}
+
+
+class Gaps:
+    """Every edge of a relation that joins one of the checked `pairs`, repeats included.
+
+    With the gaps closed, the other edges have the positions that they would have in a graph
+    without those. So the draws are exactly that graph's.
+    """
+
+    def __init__(self, topology: Topology, name: EdgeType, pairs: Tensor) -> None:
+        colptr, row, position = (part.numpy() for part in topology.by_source(name))
+        source, target = pairs.to("cpu", torch.int64, copy=True).contiguous().numpy()
+        first, count = np.empty((2, len(source)), np.int64)
+        find_links(colptr, row, source, target, first, count)
+        places = np.repeat(first + count - np.cumsum(count), count) + np.arange(count.sum())
+        self.positions = np.unique(position[places]).astype(np.int64)
+
+    def close(self, start: NDArray, degree: NDArray) -> tuple[NDArray, NDArray]:
+        """The same spans of positions, with the gaps closed."""
+        bounds = np.stack([start, start + degree], axis=1)
+        add_counts(self.positions + 1, -1, bounds.reshape(-1))
+        return bounds[:, 0].copy(), bounds[:, 1] - bounds[:, 0]
+
+    def open(self, position: NDArray) -> None:
+        """Turn positions with the gaps closed into true ones, in place."""
+        add_counts(self.positions - np.arange(len(self.positions)), 1, position)

@@ -1,0 +1,92 @@
+"""Neighbour sampling: seeds in, a `MiniBatch` out."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pyg_sage_ext.kernels.numba.memory import array
+from pyg_sage_ext.ops.backend import index_backend
+from pyg_sage_ext.ops.blocks import EdgeType, MiniBatch, NodeType
+from pyg_sage_ext.sampling.drawn import Drawn
+from pyg_sage_ext.sampling.expand import Plan, expand
+from pyg_sage_ext.sampling.hidden import Gaps, both_directions
+from pyg_sage_ext.sampling.limits import check_batch, checked_fanouts
+from pyg_sage_ext.sampling.topology import Topology
+
+
+class Sampler:
+    """A batch is a function of its seeds and its key, on any thread or device.
+
+    `fanouts` has a number per hop, or such a list per relation; -1 takes every edge. `modes` are
+    the switches of a `Plan`, such as `replace` and `resample`.
+    """
+
+    def __init__(
+        self,
+        topology: Topology,
+        fanouts: Sequence[int] | Mapping[EdgeType, Sequence[int]],
+        **modes: bool,
+    ) -> None:
+        if isinstance(fanouts, Mapping):
+            hops = max(map(len, fanouts.values()), default=0)
+        else:
+            hops, fanouts = len(fanouts), dict.fromkeys(topology.relations, fanouts)
+        replace = modes.get("replace", False)
+        checked = {name: checked_fanouts(fanouts[name], replace) for name in topology.relations}
+        self.topology, self.plan = topology, Plan(checked, hops, **modes)
+
+    def sample(
+        self,
+        seeds: dict[NodeType, Tensor],
+        key: int,
+        hidden: dict[EdgeType, Tensor] | None = None,
+    ) -> MiniBatch:
+        """Sample around `seeds`, which are checked, int64 and on the host, and may repeat.
+
+        The links in `hidden`, [2, L] for a relation, carry no message in either direction.
+        """
+        drawn = self.draw(seeds, key, both_directions(hidden or {}, self.topology.relations))
+        weights = {}
+        for name, edges in drawn.edges.items():
+            weight = self.topology.relations[name].message_weight
+            if weight is not None and not edges.position.is_cpu:
+                weight = self.topology.adjacency(name).weight
+            if weight is not None:
+                weights[name] = weight.index_select(0, edges.position)
+        return drawn.minibatch(list(seeds), weights, self.plan.resample)
+
+    def draw(
+        self,
+        seeds: dict[NodeType, Tensor],
+        key: int,
+        without: dict[EdgeType, Tensor],
+        seed_time: NDArray | None = None,
+    ) -> Drawn:
+        """Draw as if no edge joined the pairs in `without`, [2, L] for a relation."""
+        check_batch(sum(map(len, seeds.values())), "seeds")
+        plan = self.plan
+        if not without and self._draws_on_device():
+            return self._device_sampler.sample(
+                seeds[None], plan.fanouts[None], key, replace=plan.replace, resample=plan.resample
+            )
+        gaps = {name: Gaps(self.topology, name, pairs) for name, pairs in without.items()}
+        arrays = {kind: array(nodes) for kind, nodes in seeds.items()}
+        return expand(self.topology, arrays, seed_time, plan, key, gaps)
+
+    def _draws_on_device(self) -> bool:
+        only = self.topology.relations.get(None)
+        if only is None or only.weight is not None or self.plan.disjoint or self.plan.induced:
+            return False
+        in_worker = torch.utils.data.get_worker_info() is not None  # which must not touch CUDA
+        return not in_worker and index_backend(self.topology.device) == "triton"
+
+    @cached_property
+    def _device_sampler(self) -> Any:
+        from pyg_sage_ext.sampling.device import DeviceSampler  # imports Triton
+
+        adjacency = self.topology.adjacency()
+        return DeviceSampler(adjacency.rowptr, adjacency.col)
