@@ -1,5 +1,6 @@
 """The graph that the flags name: the user's files, a data set, or the paper's file format."""
 
+import shlex
 import warnings
 from argparse import ArgumentParser, Namespace
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from pyg_sage_ext.cli.console import say
 from pyg_sage_ext.cli.flags import add_fields, field_names, flag, given, path_argument
 from pyg_sage_ext.io.datasets import DATASETS, GENERATED, load_dataset
-from pyg_sage_ext.io.options import NEEDS, Options
+from pyg_sage_ext.io.options import COLUMNS, FILES, NEEDS, SHARED, Options
 
 if TYPE_CHECKING:
     from torch_geometric.data import Data
@@ -20,14 +21,16 @@ if TYPE_CHECKING:
 def add_graph_flags(command: ArgumentParser, *, labels: bool) -> None:
     """The flags that name a graph: one for each field of `Options`, and the other sources."""
     leave_out = () if labels else ("labels", *NEEDS["labels"])
-    names = [name for name in field_names(Options) if name not in leave_out]
-    columns = [name for name in names if "_column" in name]
+    names = [name for name in field_names(Options) if name not in (*leave_out, *SHARED)]
+    columns = [name for name in names if name in COLUMNS]
     files = command.add_argument_group(
         "a graph in your files", "CSV, TSV, whitespace, Parquet, JSON or .npy; text may be gzipped."
     )
     add_fields(files, Options, [name for name in names if name not in columns])
     group = command.add_argument_group(
-        "columns", "By name, or by number from 1. Needed only where the default does not fit."
+        "columns",
+        "By name, or by number: 1 is the first and -1 the last. Needed only where the "
+        "default does not fit.",
     )
     add_fields(group, Options, columns)
     other = command.add_argument_group("or another graph")
@@ -55,17 +58,18 @@ class Source:
     def __post_init__(self) -> None:
         arguments = self.arguments
         self.options = given(arguments, Options)
+        self.shared = {name: self.options.pop(name) for name in SHARED if name in self.options}
         named = [flag(name) for name in ("dataset", "graphsage_prefix") if getattr(arguments, name)]
         named += [flag(name) for name in self.options][:1]
         if len(named) > 1:
             raise ValueError(f"{named[0]} cannot go with {named[1]}. Give one graph.")
-        if self.options and "edges" not in self.options:
+        if self.options and not {"edges", "graph"} & set(self.options):
             raise ValueError(f"{named[0]} needs --edges.")
         if arguments.root and not arguments.dataset:
             raise ValueError("--root needs --dataset.")
         if not named and arguments.command != "train":
-            raise ValueError("Give the graph: --edges, --dataset or --graphsage-prefix.")
-        Options(**self.options)
+            raise ValueError("Give the graph: --edges, --graph, --dataset or --graphsage-prefix.")
+        Options(**self.options, **self.shared)
 
     def files(self) -> list[Path]:
         """Those that no output may replace."""
@@ -73,8 +77,7 @@ class Source:
             from pyg_sage_ext.io.graphsage import graphsage_files
 
             return graphsage_files(prefix)
-        names = ("edges", "features", "labels", "feature_ids")
-        return [Path(self.options[name]).expanduser() for name in names if name in self.options]
+        return [Path(self.options[name]).expanduser() for name in FILES if name in self.options]
 
     def edge_columns(self) -> dict[str, str]:
         names = ("source_column", "target_column", "weight_column")
@@ -91,12 +94,19 @@ class Source:
             )
 
     def read(self, schema: "Schema | None" = None) -> "Data":
-        """Files are read as those of the model with `schema` were, unless a flag says otherwise."""
+        if schema is None:
+            return self.load()
+        remembered = {"directed": bool(schema.directed), "weighted": schema.weighted}
+        return self.load(remembered, schema.feature_names)
+
+    def load(self, remembered: dict[str, Any] | None = None, vocabulary: Any = None) -> "Data":
+        """Files are read with the options that a model has `remembered`, unless a flag says
+        otherwise. `vocabulary` is that model's features."""
         from pyg_sage_ext.cli.report import graph_lines
 
         arguments = self.arguments
         if self.options:
-            data = self._read_files(schema)
+            data = self._read_files(remembered, vocabulary)
         elif arguments.graphsage_prefix:
             from pyg_sage_ext.io.graphsage import read_graphsage
 
@@ -108,12 +118,23 @@ class Source:
         say("\n".join(graph_lines(data)))
         return data
 
-    def _read_files(self, schema: "Schema | None") -> "Data":
+    def _read_files(self, remembered: dict[str, Any] | None, vocabulary: Any) -> "Data":
         from pyg_sage_ext.io.graph import read_files
 
-        learnt: dict[str, Any] = {}
-        if schema is not None:
-            learnt = {"directed": bool(schema.directed)}
-            learnt |= {} if "weight_column" in self.options else {"weighted": schema.weighted}
-        vocabulary = schema.feature_names if schema else None
-        return read_files(Options(**learnt | self.options), vocabulary)
+        if remembered is None:
+            return read_files(Options(**self.options, **self.shared))
+        options = Options.replay(remembered, self.options)
+        recalled = {k: v for k, v in options.record().items() if k not in self.options}
+        recalled.pop("weighted", None)  # Every model has one, and the summary shows it.
+        if recalled:
+            say(f"Reading as in training, with {_spelt(recalled)}.")
+        return read_files(options, vocabulary)
+
+
+def _spelt(options: dict[str, Any]) -> str:
+    """`options` as a user would type them."""
+    words = []
+    for name, value in options.items():
+        words.append(flag(f"no_{name}" if value is False else name))
+        words += value if isinstance(value, list) else [value] * isinstance(value, str)
+    return shlex.join(words)

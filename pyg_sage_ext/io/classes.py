@@ -6,18 +6,18 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from pyg_sage_ext.io.options import Options
-from pyg_sage_ext.io.table import SPREADSHEET_ERROR, Table, quoted
+from pyg_sage_ext.io.table import MISSING, SPREADSHEET_ERROR, Table, quoted
 
-# "None" and "unknown" are not here: they are often real classes.
-_MISSING = ("na", "n/a", "<na>", "nan", "null", "\\n", "?", "-")
 LIST_SEPARATOR = "\x1f"
+MANY_CLASSES = 50
+_NUMBER = re.compile(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?")
 
 
 def missing_cells(cells: Iterable[str], options: Options) -> set[str]:
     if options.missing_label is not None:
         marker = _plain(options.missing_label)
         return {cell for cell in cells if not cell or _plain(cell) == marker}
-    return {c for c in cells if c.lower() in _MISSING or re.fullmatch(f"|{SPREADSHEET_ERROR}", c)}
+    return {c for c in cells if c.lower() in MISSING or re.fullmatch(SPREADSHEET_ERROR, c)}
 
 
 def split_cells(cells: Sequence[str], multilabel: bool | None) -> list[list[str]] | None:
@@ -57,6 +57,30 @@ def name_classes(table: Table, uses: Counter[str]) -> dict[str, str]:
     if "-1" in classes.values() and "0" in classes.values():
         table.doubt("took -1 for a class. If it means no label, give it as `missing_label`.")
     return classes
+
+
+def doubt_words(table: Table, names: Sequence[str]) -> None:
+    """A word or two among numbered classes, such as "unknown", is likely a mark for no label."""
+    words = [name for name in names if not _NUMBER.fullmatch(name)]
+    if 0 < len(words) <= min(2, len(names) - 2):
+        table.doubt(
+            f"took {quoted(words)} for a class, though the others are numbers. If it means no "
+            "label, give it as `missing_label`."
+        )
+
+
+def doubt_amounts(table: Table, column: int, names: Sequence[str]) -> None:
+    """Classes are numbered without gaps, or have a few codes. Amounts are many, or fractions."""
+    if len(names) < 3 or not all(map(_NUMBER.fullmatch, names)):
+        return
+    if all(re.fullmatch(r"-?\d+", name) for name in names):
+        span = int(names[-1]) - int(names[0]) + 1
+        if len(names) <= MANY_CLASSES or (names[0] in ("0", "1") and span == len(names) <= 200):
+            return
+    table.doubt(
+        f"took the {len(names):,} different numbers in {table.title(column)} for classes. If they "
+        "are amounts, give `task` regression; `task` classification ends this warning."
+    )
 
 
 def in_order(names: Iterable[str]) -> list[str]:

@@ -1,8 +1,9 @@
 """Which column holds what: the one an option names, else one with a usual name, else the first."""
 
 import re
+from dataclasses import replace
 
-from pyg_sage_ext.io.options import Options
+from pyg_sage_ext.io.options import COLUMNS, NEEDS, Options, Remembered
 from pyg_sage_ext.io.table import Table
 
 # Folded names, the most telling first.
@@ -14,6 +15,29 @@ FEATURE = ("featureid", "feature", "featurename")
 LABEL = ("label", "labels", "class", "target", "y")
 SPLIT = ("split",)
 KNOWN = {*WEIGHT, *FEATURE, *LABEL, *SPLIT, "value"}
+
+
+def applicable(options: Options, tables: dict[str, Table]) -> Options:
+    """`options` without the columns that a model remembers and `tables` lack."""
+    changes: dict[str, str | list[str] | None] = {}
+    for option in COLUMNS:
+        role = "features" if option in (*NEEDS["features"], "id_column") else "edges"
+        table, value = tables.get(role), getattr(options, option)
+        lacking = [
+            name
+            for name in (value if isinstance(value, list) else [value])
+            if isinstance(name, Remembered) and (table is None or table.find(name) is None)
+        ]
+        if isinstance(value, list):
+            changes[option] = [name for name in value if name not in lacking]
+        elif lacking:
+            changes[option] = None
+            if table and option != "time_column":
+                table.doubt(
+                    f"the model was trained with `{option}` {value}, but there is no such column "
+                    "here, so the default applies. Give that option if the summary is wrong."
+                )
+    return replace(options, **changes)  # type: ignore[arg-type]
 
 
 def data_columns(table: Table) -> list[int]:
@@ -64,9 +88,9 @@ def end_columns(table: Table, options: Options) -> tuple[int, int]:
     ]
     if None in ends and not (options.source_column or options.target_column):
         ends = [None, None]  # One usual name alone is chance: "source" may say where data is from.
-    weight = table.find(options.weight_column) if options.weight_column else None
+    others = [table.find(name) for name in (options.weight_column, options.time_column) if name]
     usable = data_columns(table) if len(data_columns(table)) > 1 else table.columns
-    free = [c for c in usable if c not in (*ends, weight, table.named(WEIGHT, usable))]
+    free = [c for c in usable if c not in (*ends, *others, table.named(WEIGHT, usable))]
     if 0 < ends.count(None) < len(free) and _holds_edge_ids(table, free[0]):
         free.pop(0)
     if len(free) < ends.count(None) or ends[0] == ends[1] is not None:

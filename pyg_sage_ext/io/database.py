@@ -72,6 +72,7 @@ def database() -> Iterator[Database]:
             connection.execute(f"SET allowed_directories = [{literal(folder)}]")
             connection.execute("SET enable_external_access = false")
             connection.execute("SET enable_progress_bar = false")
+            connection.execute("SET TimeZone = 'UTC'")
             try:
                 yield Database(connection, folder, duckdb.Error)
             except duckdb.OutOfMemoryException as error:

@@ -1,4 +1,4 @@
-"""A table of edges into `edge_index` and `edge_weight`."""
+"""A table of edges into `edge_index`, `edge_weight` and `edge_time`."""
 
 import numpy as np
 import torch
@@ -9,63 +9,95 @@ from pyg_sage_ext.io.index import Index, first_of_each
 from pyg_sage_ext.io.numbers import read_numbers
 from pyg_sage_ext.io.options import Options
 from pyg_sage_ext.io.table import Table, counted
+from pyg_sage_ext.io.times import read_times
 
 _NO_WEIGHTS = "To read the edges without weights, give `weighted=False`."
 
 
 def add_edges(
-    data: Data, table: Table, ends: tuple[int, int], nodes: Index, options: Options
+    data: Data,
+    table: Table,
+    ends: tuple[int, int],
+    nodes: Index,
+    options: Options,
+    targets: Index | None = None,
 ) -> None:
-    """Each distinct edge once, or once each way, sorted by source and then by target."""
-    source, target = (_positions(table, column, nodes) for column in ends)
-    column = _weight_column(table, ends, options)
-    weight = None
-    if column is not None:
-        weight = read_numbers(table, [column], options.decimal, _NO_WEIGHTS)[:, 0]
-    used = [*ends, *([] if column is None else [column])]
-    unused = [other for other in data_columns(table) if other not in used]
-    table.note(
-        f"edges from {table.title(ends[0])} to {table.title(ends[1])}"
-        + ("" if column is None else f", weights in {table.title(column)}")
-        + (f"; left out {table.titles(unused)}" if unused else "")
-    )
+    """Each distinct edge once, or once each way, sorted by source and then by target. With
+    `targets`, which are nodes of another type, an edge is stored from source to target only."""
+    one_type = targets is None
+    both_ways, targets = one_type and not options.directed, targets or nodes
+    source, target = _positions(table, ends[0], nodes), _positions(table, ends[1], targets)
+    weight, time = _values(table, ends, options)
 
-    nameless = all(name.isdecimal() for name in table.names or ())
-    if nameless and len(unused) > 1 and not (options.source_column or options.weight_column):
-        table.doubt(
-            f"left out the columns {table.titles(unused)}. Each row must be one edge; "
-            "`weight_column` names its weight."
-        )
-
-    if not options.directed:
+    if both_ways:
         source, target = np.minimum(source, target), np.maximum(source, target)
-    kept, clash = first_of_each(source * nodes.count + target, weight)
+    keys = source * targets.count + target
+    kept, clash = first_of_each(keys, weight)
     if clash is not None:
         (row, first), (_, second) = (table.at(clash, end) for end in ends)
-        way = "" if options.directed else "If each direction has its own, give `directed`. "
+        way = "If each direction has its own, give `directed`. " if both_ways else ""
         raise table.error(
             row,
             f"the edge from {first!r} to {second!r} is listed above with another weight. Add them "
             f"up into one row. {way}{_NO_WEIGHTS}",
         )
-    repeats, source, target = len(source) - len(kept), source[kept], target[kept]
-    loops = source == target
-    touched = np.zeros(nodes.count, bool)
-    touched[source[~loops]] = touched[target[~loops]] = True
-    data.summary |= {
-        "edges": len(kept),
-        "repeated_edges": repeats,
-        "self_loops": int(loops.sum()),
-        "isolated_nodes": nodes.count - int(touched.sum()),
-    }
+    if time is not None and len(kept) < len(keys):  # A link exists from its first time on.
+        by_time = np.argsort(time, kind="stable")
+        kept = by_time[first_of_each(keys[by_time], None)[0]]
+    source, target = source[kept], target[kept]
+    data.summary |= {"edges": len(kept), "repeated_edges": len(keys) - len(kept)}
+    if one_type:
+        apart = source != target
+        touched = np.zeros(nodes.count, bool)
+        touched[source[apart]] = touched[target[apart]] = True
+        data.summary["self_loops"] = len(kept) - int(apart.sum())
+        data.summary["isolated_nodes"] = nodes.count - int(touched.sum())
 
-    if not options.directed:
-        source, target = np.append(source, target[~loops]), np.append(target, source[~loops])
+    if both_ways:
+        source, target = np.append(source, target[apart]), np.append(target, source[apart])
         order = np.argsort(source * nodes.count + target)
-        source, target, kept = source[order], target[order], np.append(kept, kept[~loops])[order]
+        source, target, kept = source[order], target[order], np.append(kept, kept[apart])[order]
     data.edge_index, data.directed = torch.from_numpy(np.stack([source, target])), options.directed
-    if weight is not None:
-        data.edge_weight = torch.from_numpy(weight[kept])
+    for name, values in (("edge_weight", weight), ("edge_time", time)):
+        if values is not None:
+            data[name] = torch.from_numpy(values[kept])
+
+
+def _values(
+    table: Table, ends: tuple[int, int], options: Options
+) -> tuple[np.ndarray | None, np.ndarray | None]:
+    """Each row's weight and time, where the table has them."""
+    rest = [column for column in data_columns(table) if column not in ends]
+    note = f"edges from {table.title(ends[0])} to {table.title(ends[1])}"
+    weight = time = None
+    if options.time_column:
+        column = _beside_the_ends(table, ends, options.time_column, "time_column")
+        time = read_times(table, column, options.decimal)
+        if (time == time.round()).all() and abs(time).max() < 2**63:
+            time = time.astype(np.int64)  # As PyG's samplers want it.
+        note += f", times in {table.title(column)}"
+        rest = [other for other in rest if other != column]
+    if (weighing := _weight_column(table, ends, rest, options)) is not None:
+        weight = read_numbers(table, [weighing], options.decimal, _NO_WEIGHTS)[:, 0]
+        note += f", weights in {table.title(weighing)}"
+        rest = [other for other in rest if other != weighing]
+    table.note(note + (f"; left out {table.titles(rest)}" if rest else ""))
+
+    nameless = all(name.isdecimal() for name in table.names or ())
+    if nameless and len(rest) > 1 and not (options.source_column or options.weight_column):
+        table.doubt(
+            f"left out the columns {table.titles(rest)}. Each row must be one edge; "
+            "`weight_column` names its weight."
+        )
+    return weight, time
+
+
+def _beside_the_ends(table: Table, ends: tuple[int, int], name: str, option: str) -> int:
+    if (column := table.require(name, option)) in ends:
+        raise ValueError(
+            f"{table.origin}: {table.title(column)} holds nodes, so it cannot be the `{option}`."
+        )
+    return column
 
 
 def _positions(table: Table, column: int, nodes: Index) -> np.ndarray:
@@ -82,13 +114,11 @@ def _positions(table: Table, column: int, nodes: Index) -> np.ndarray:
     return positions
 
 
-def _weight_column(table: Table, ends: tuple[int, int], options: Options) -> int | None:
-    rest = [column for column in data_columns(table) if column not in ends]
+def _weight_column(
+    table: Table, ends: tuple[int, int], rest: list[int], options: Options
+) -> int | None:
     if options.weight_column:
-        column = table.require(options.weight_column, "weight_column")
-        if column in ends:
-            raise ValueError(f"{table.origin}: {table.title(column)} holds nodes, not weights.")
-        return column
+        return _beside_the_ends(table, ends, options.weight_column, "weight_column")
     if options.weighted is False:
         return None
     if (named := table.named(WEIGHT, rest)) is not None:

@@ -1,5 +1,6 @@
 """`read_graph`: a user's files or data frames as one PyG graph."""
 
+import inspect
 import os
 import warnings
 from collections import Counter
@@ -8,7 +9,7 @@ from typing import Any
 
 from torch_geometric.data import Data
 
-from pyg_sage_ext.io.columns import end_columns, id_column
+from pyg_sage_ext.io.columns import applicable, end_columns, id_column
 from pyg_sage_ext.io.database import Database, database
 from pyg_sage_ext.io.edges import add_edges
 from pyg_sage_ext.io.features import add_features
@@ -20,30 +21,10 @@ from pyg_sage_ext.io.labels import LabelReader
 from pyg_sage_ext.io.matrix import read_matrix
 from pyg_sage_ext.io.options import NEEDS, Options
 from pyg_sage_ext.io.table import Table
+from pyg_sage_ext.io.times import add_times
 
 
-def read_graph(
-    edges: Any,
-    *,
-    features: Any = None,
-    labels: Any = None,
-    feature_ids: Any = None,
-    directed: bool = False,
-    weighted: bool | None = None,
-    multilabel: bool | None = None,
-    missing_label: str | None = None,
-    fill_features: bool = False,
-    header: bool | None = None,
-    decimal: str | None = None,
-    source_column: str | None = None,
-    target_column: str | None = None,
-    weight_column: str | None = None,
-    id_column: str | None = None,
-    feature_id_column: str | None = None,
-    ignore_columns: Sequence[str] | None = None,
-    label_column: str | Sequence[str] | None = None,
-    split_column: str | None = None,
-) -> Data:
+def read_graph(edges: Any = None, **options: Any) -> Data:
     """Reads a graph from files (CSV, TSV, whitespace, Parquet, JSON, .npy; gzipped or not), data
     frames or arrays. Ids are text, and are joined by value, never by the order of rows.
 
@@ -64,7 +45,15 @@ def read_graph(
     Raises:
         ValueError: for a malformed or ambiguous file, with its name, the row and the cause.
     """
-    return read_files(Options(**locals()))
+    read_graph.__signature__.bind(edges, **options)  # type: ignore[attr-defined]
+    return read_files(Options(edges=edges, **options))
+
+
+# help() and editors show each field of `Options` as a keyword.
+_FIRST, *_KEYWORDS = inspect.signature(Options).parameters.values()
+read_graph.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+    [_FIRST.replace(kind=_FIRST.POSITIONAL_OR_KEYWORD), *_KEYWORDS], return_annotation=Data
+)
 
 
 def read_files(options: Options, vocabulary: Sequence[str] | None = None) -> Data:
@@ -83,6 +72,7 @@ def read_files(options: Options, vocabulary: Sequence[str] | None = None) -> Dat
             data.x = read_matrix(options.features)
             nodes, listed = _matrix_rows(db, len(data.x), options)
         find_headers(tables, options, listed)
+        options = applicable(options, tables)
         edges, features, labels = (tables.get(role) for role in ("edges", "features", "labels"))
         assert edges is not None
         _check_id_column([table for table in (features, labels) if table], options)
@@ -109,6 +99,11 @@ def read_files(options: Options, vocabulary: Sequence[str] | None = None) -> Dat
             add_features(data, features, node, nodes, options, answers, vocabulary)
         if reader:
             reader.add_to(data, nodes)
+        if options.split_by:
+            add_times(data, [table for table in (labels, features) if table], nodes, options)
+        data.read_options = options.record() | {"weighted": "edge_weight" in data}
+        if options.id_column and not (features and features.find(options.id_column) is not None):
+            del data.read_options["id_column"]  # It is the labels' alone.
     data.summary["notes"] = [note for table in tables.values() for note in table.notes]
     for table in tables.values():
         for doubt in table.doubts:

@@ -77,11 +77,19 @@ def _head(table: Table, role: str, options: Options) -> _Head:
         [options.source_column, options.target_column] if role == "edges" else [options.id_column]
     )
     flags = {
-        "edges": [options.weight_column],
-        "features": [options.feature_id_column, *options.ignore_columns],
+        "edges": [options.weight_column, options.time_column],
+        "features": [
+            options.feature_id_column,
+            *options.ignore_columns,
+            *options.categorical,
+            *options.text,
+            *options.date,
+        ],
         "labels": [options.split_column, *options.label_column],
     }[role]
-    words = {fold(flag) for flag in (*ends, *flags) if flag and not flag.isdecimal()} - {""}
+    words = {
+        fold(flag) for flag in (*ends, *flags) if flag and not flag.lstrip("-").isdecimal()
+    } - {""}
     found = [table.find(end) if end else None for end in ends]
     ids = [default if column is None else column for default, column in enumerate(found)]
     head = _Head(table, role, [column for column in ids if column in table.columns], words, [])

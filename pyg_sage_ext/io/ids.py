@@ -1,18 +1,20 @@
-"""A list of node ids: one on each line, or the id column of a table."""
+"""Lists of node ids (one on each line, or the id column of a table), and of pairs of them."""
 
+import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch_geometric.data import Data
 
-from pyg_sage_ext.io.columns import ID
+from pyg_sage_ext.io.columns import ID, applicable, end_columns
 from pyg_sage_ext.io.database import Database, database
 from pyg_sage_ext.io.formats import load_table
-from pyg_sage_ext.io.header import top_rows
+from pyg_sage_ext.io.header import find_headers, top_rows
 from pyg_sage_ext.io.index import Index
+from pyg_sage_ext.io.options import Options
 from pyg_sage_ext.io.table import Table
 
 
@@ -43,18 +45,47 @@ def ids_of(table: Table, column: int) -> list[str]:
     return table.arrays(f"SELECT {table.text(column)} FROM {table.relation}")[0].tolist()
 
 
-def read_nodes(source: Any, data: Data) -> Tensor:
-    """The positions in `data` of the nodes that `source` lists, in its order."""
+def read_nodes(source: Any, data: Any) -> Tensor:
+    """The positions of the nodes that `source` lists, in its order. `data` is a graph, or the
+    store of one node type."""
     with database() as db:
-        known = data.node_ids if "node_ids" in data else None
-        nodes = Index(data.num_nodes) if known is None else Index.of_list(db, known)
-        table, column = read_ids(db, source, lambda cells: cells[0] not in (known or ()))
-        nodes.check_comments(table)
-        positions = nodes.positions(table, column)
-        if len(unknown := np.flatnonzero(positions < 0)):
-            row, name = table.at(unknown[0], column)
-            hint = nodes.hint(db, name)
-            if unknown[0] == 0 and table.names is None:
-                hint = hint or " If this is a header, name the column id."
-            raise table.error(row, f"node {name!r} is not in the graph.{hint}")
-    return torch.from_numpy(positions)
+        known = data.node_ids if "node_ids" in data else ()
+        table, column = read_ids(db, source, lambda cells: cells[0] not in known)
+        advice = " If this is a header, name the column id."
+        return torch.from_numpy(_known(table, column, _index(db, data), advice))
+
+
+def read_pairs(source: Any, sources: Any, targets: Any, options: Options | None = None) -> Tensor:
+    """The rows of a table of edges as positions [2, pairs], in order and with their repeats.
+
+    `sources` and `targets` are each a graph, or the store of one node type. `options` may name
+    the two columns."""
+    with database() as db:
+        indices = [_index(db, sources), _index(db, targets)]
+        tables = {"edges": load_table(db, source, "edges")}
+        # The graph's ids tell a header from a pair.
+        options = options or Options()
+        find_headers(tables, replace(options, features=sources), indices[0].as_column(db))
+        table = tables["edges"]
+        ends = end_columns(table, applicable(options, tables))
+        advice = " If this is a header, name the columns source and target."
+        pairs = [_known(table, *end, advice) for end in zip(ends, indices, strict=True)]
+    for doubt in table.doubts:
+        warnings.warn(doubt, stacklevel=2)
+    return torch.from_numpy(np.stack(pairs))
+
+
+def _index(db: Database, data: Any) -> Index:
+    return Index.of_list(db, data.node_ids) if "node_ids" in data else Index(data.num_nodes)
+
+
+def _known(table: Table, column: int, nodes: Index, about_header: str) -> np.ndarray:
+    nodes.check_comments(table)
+    positions = nodes.positions(table, column)
+    if len(unknown := np.flatnonzero(positions < 0)):
+        row, name = table.at(unknown[0], column)
+        hint = nodes.hint(table.db, name)
+        if unknown[0] == 0 and table.names is None:
+            hint = hint or about_header
+        raise table.error(row, f"node {name!r} is not in the graph.{hint}")
+    return positions

@@ -53,6 +53,10 @@ class Index:
             sql = f"SELECT CASE WHEN {inside} THEN {number} ELSE -1 END FROM {table.relation}"
         return table.arrays(sql)[0].astype(np.int64, copy=False)
 
+    def as_column(self, db: Database) -> tuple[Table, int] | None:
+        relation = f"(SELECT position AS n, id AS c0 FROM {self.relation})"
+        return (Table(db, "the graph", relation, ["VARCHAR"]), 0) if self.relation else None
+
     def name(self, position: int) -> str:
         return str(position) if self.ids is None else self.ids[position]
 

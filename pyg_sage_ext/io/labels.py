@@ -1,8 +1,8 @@
-"""A table of labels into `y`, `class_names` and the masks of a split."""
+"""A table of labels into `y` (classes or amounts), its names, and the masks of a split."""
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,6 +10,9 @@ from torch_geometric.data import Data
 
 from pyg_sage_ext.io.classes import (
     LIST_SEPARATOR,
+    MANY_CLASSES,
+    doubt_amounts,
+    doubt_words,
     in_order,
     missing_cells,
     name_classes,
@@ -19,6 +22,7 @@ from pyg_sage_ext.io.columns import LABEL, SPLIT, data_columns
 from pyg_sage_ext.io.database import literal
 from pyg_sage_ext.io.formats import is_array
 from pyg_sage_ext.io.index import Index, first_of_each
+from pyg_sage_ext.io.numbers import parse_numbers, read_numbers
 from pyg_sage_ext.io.options import Options
 from pyg_sage_ext.io.table import Table, counted, fold, quoted
 
@@ -28,6 +32,7 @@ _PARTS = {
     "val": ("val", "valid", "validation", "dev"),
     "test": ("test", "testing"),
 }
+_NO_LABEL = "gives none of the graph's nodes a label."
 
 
 @dataclass
@@ -44,9 +49,14 @@ class LabelReader:
         self.split = table.named(SPLIT, rest)
         if options.split_column:
             self.split = table.require(options.split_column, "split_column")
+        masks = {part: _mask_column(table, part, rest) for part in _PARTS}
+        self.masks = {part: column for part, column in masks.items() if column is not None}
         self.columns = [table.require(name, "label_column") for name in options.label_column]
-        self.columns = self.columns or self._default([c for c in rest if c != self.split])
-        self.used = self.columns if self.split is None else [*self.columns, self.split]
+        self.masks = {part: c for part, c in self.masks.items() if c not in self.columns}
+        splits = [*([] if self.split is None else [self.split]), *self.masks.values()]
+        time = table.find(options.split_by) if options.split_by else None
+        self.columns = self.columns or self._default([c for c in rest if c not in (*splits, time)])
+        self.used = [*self.columns, *splits]
         if self.node in self.columns:
             raise ValueError(
                 f"{table.origin}: {table.title(self.node)} cannot hold both the ids and the "
@@ -73,14 +83,22 @@ class LabelReader:
         self.rows = np.flatnonzero(positions >= 0)
         self.positions, self.count = positions[self.rows], nodes.count
 
-        y, data.class_names = self._flags() if len(self.columns) > 1 else self._classes()
-        data.y = torch.from_numpy(y)
+        if self._holds_amounts():
+            data.y, data.target_names = torch.from_numpy(self._amounts()), self._label_names()
+        else:
+            y, data.class_names = self._flags() if len(self.columns) > 1 else self._classes()
+            data.y = torch.from_numpy(y)
+        note = f"ids in {table.title(self.node)}, labels in {table.titles(self.columns)}"
         if self.split is not None:
-            self._add_masks(data, self.split)
-        table.note(
-            f"ids in {table.title(self.node)}, labels in {table.titles(self.columns)}"
-            + ("" if self.split is None else f", split in {table.title(self.split)}")
-        )
+            self._add_split(data, self.split)
+            note += f", split in {table.title(self.split)}"
+        elif self.masks:
+            self._add_masks(data)
+            note += f", split in {table.titles(list(self.masks.values()))}"
+        table.note(note)
+
+    def _label_names(self) -> list[str]:
+        return self.names()[: len(self.columns)] or [*map(str, range(len(self.columns)))]
 
     def _by_row(self, nodes: Index) -> np.ndarray:
         """An array has no ids. Its rows are those of the matrix, or else the nodes 0, 1, ..."""
@@ -104,7 +122,8 @@ class LabelReader:
         table = self.table
         if len(rest) == 1 or table.is_array:
             return rest
-        if (named := table.named(LABEL[:3], rest)) is not None:
+        regression = self.options.task == "regression"
+        if (named := table.named(LABEL if regression else LABEL[:3], rest)) is not None:
             return [named]
         allowed = ", ".join(map(literal, ("", "-1", *_FLAGS)))
         flags = " AND ".join(f"lower({table.text(column)}) IN ({allowed})" for column in rest)
@@ -132,29 +151,66 @@ class LabelReader:
         return self.table.error(row, f"{self.table.title(column)} holds {cell[:60]!r}, {message}")
 
     def _by_node(self, values: np.ndarray, what: str) -> np.ndarray:
-        """`values`, one for each row, as one for each node. -1 is missing in both."""
-        given = np.flatnonzero((values >= 0).reshape(len(values), -1).any(1))
-        _, clash = first_of_each(self.positions[given], values[given])
+        """`values`, one for each row, as one for each node. NaN is missing among floats, and -1
+        among integers."""
+        floats = values.dtype.kind == "f"
+        present = ~np.isnan(values) if floats else values >= 0
+        given = np.flatnonzero(present.reshape(len(values), -1).any(1))
+        _, clash = first_of_each(self.positions[given], np.where(present, values, np.inf)[given])
         if clash is not None:
             row, name = self.table.at(self.rows[given[clash]], self.node)
             raise self.table.error(row, f"{name!r} is listed above with another {what}")
-        out = np.full((self.count, *values.shape[1:]), -1, np.int64)
+        out = np.full((self.count, *values.shape[1:]), np.nan if floats else -1)
         out[self.positions[given]] = values[given]
         return out
 
+    def _holds_amounts(self) -> bool:
+        """Without a task, only numbers that cannot be classes are amounts: most of them differ, or
+        several columns hold fractions."""
+        table, options = self.table, self.options
+        if options.task or options.multilabel or any(map(table.is_list, self.columns)):
+            return options.task == "regression"
+        if len(self.columns) == 1 and table.distinct(*self.columns) <= MANY_CLASSES:
+            return False
+        values = parse_numbers(table, self.columns, options.decimal or ".")[self.rows]
+        values = values[~np.isnan(values)]
+        if len(self.columns) > 1:
+            return bool((values != values.round()).any())
+        return _mostly_distinct(len(np.unique(values)), len(values))
+
+    def _amounts(self) -> np.ndarray:
+        table, marker = self.table, self.options.missing_label
+        if marker is not None:
+            blanked = ", ".join(
+                f"if({table.text(c)} = {literal(marker)} OR TRY_CAST({table.text(c)} AS DOUBLE) = "
+                f"TRY_CAST({literal(marker)} AS DOUBLE), NULL, c{c}) AS c{c}"
+                for c in self.columns
+            )
+            table = replace(table, relation=f"(SELECT * REPLACE ({blanked}) FROM {table.relation})")
+        advice = "Leave it empty if it is unknown. Labels in words need `task` classification."
+        values = read_numbers(
+            table, self.columns, self.options.decimal, advice, dtype=np.float64, gaps=True
+        )[self.rows]
+        for column, empty in zip(self.columns, np.isnan(values).all(0), strict=True):
+            if empty:
+                raise ValueError(f"{table.origin}: {table.title(column)} {_NO_LABEL}")
+        return self._by_node(values[:, 0] if len(self.columns) == 1 else values, "value. Keep one.")
+
     def _flags(self) -> tuple[np.ndarray, list[str]]:
         """One column of 0 and 1 for each label."""
-        values = np.empty((len(self.rows), len(self.columns)), np.int8)
-        for place, column in enumerate(self.columns):
-            cells, codes = self._cells(column)
-            missing = missing_cells(cells, self.options) | {"-1"}
-            flags = [-1 if cell in missing else _FLAGS.get(cell.lower(), 2) for cell in cells]
-            values[:, place] = np.array(flags)[codes]
-            if 2 in flags:
-                first = int(np.argmax(values[:, place]))
-                raise self._error(first, column, "but each of several label columns holds 0 or 1.")
-        names = self.names()[: len(self.columns)] or map(str, range(len(self.columns)))
-        return self._by_node(values, "label. Keep one."), list(names)
+        rule = "each of several label columns holds 0 or 1. For amounts, give `task` regression."
+        values = np.stack([self._flag(c, self.options, rule) for c in self.columns], axis=1)
+        return self._by_node(values, "label. Keep one."), self._label_names()
+
+    def _flag(self, column: int, options: Options, rule: str) -> np.ndarray:
+        """0, 1 or, if it is missing, -1 for each row."""
+        cells, codes = self._cells(column)
+        missing = missing_cells(cells, options) | {"-1"}
+        flags = [-1 if cell in missing else _FLAGS.get(cell.lower(), 2) for cell in cells]
+        values = np.array(flags, np.int8)[codes]
+        if 2 in flags:
+            raise self._error(int(values.argmax()), column, f"but {rule}")
+        return values
 
     def _classes(self) -> tuple[np.ndarray, list[str]]:
         table, [column] = self.table, self.columns
@@ -186,6 +242,10 @@ class LabelReader:
         self._check_classes(uses, labels, several is not None)
         classes = name_classes(table, uses)
         names = in_order(classes.values())
+        if several is None and self.options.task != "classification":
+            doubt_amounts(table, column, names)
+        if self.options.missing_label is None:
+            doubt_words(table, names)
         number = {name: place for place, name in enumerate(names)}
 
         if several is None:
@@ -204,11 +264,12 @@ class LabelReader:
     def _check_classes(self, uses: Counter[str], labels: dict[str, list[str]], many: bool) -> None:
         where = f"{self.table.origin}: {self.table.title(self.columns[0])}"
         if not uses:
-            raise ValueError(f"{where} gives none of the graph's nodes a label.")
-        if len(uses) > max(50, 0.9 * uses.total()):
+            raise ValueError(f"{where} {_NO_LABEL}")
+        if _mostly_distinct(len(uses), uses.total()):
             raise ValueError(
                 f"{where} has {len(uses):,} different values in {uses.total():,}, so it holds "
-                "names or amounts and not classes. Name another with `label_column`."
+                "names or amounts and not classes. Name another with `label_column`, or give "
+                "`task` regression for amounts."
             )
         lengths = {len(parts) for parts in labels.values()}
         if many and set(uses) <= set(_FLAGS) and len(lengths) == 1 and min(lengths) > 2:
@@ -217,7 +278,7 @@ class LabelReader:
                 "each label a column."
             )
 
-    def _add_masks(self, data: Data, column: int) -> None:
+    def _add_split(self, data: Data, column: int) -> None:
         cells, codes = self._cells(column)
         known = {word: part for part, words in enumerate(_PARTS.values()) for word in words}
         missing = missing_cells(cells, Options())
@@ -229,3 +290,23 @@ class LabelReader:
         for part, name in enumerate(_PARTS):
             if part in parts:
                 data[f"{name}_mask"] = torch.from_numpy(split == part)
+
+    def _add_masks(self, data: Data) -> None:
+        """One column of 0 and 1 for each part, as DGL and PyG keep a split."""
+        columns = list(self.masks.values())
+        flags = np.stack([self._flag(c, Options(), "a mask holds 0 or 1.") for c in columns], 1)
+        if len(both := np.flatnonzero((flags == 1).sum(1) > 1)):
+            column = columns[np.flatnonzero(flags[both[0]] == 1)[-1]]
+            raise self._error(both[0], column, "as another mask does. Put a node in one part only.")
+        masks = self._by_node(flags, "split. Keep one.") == 1
+        for part, mask in zip(self.masks, masks.T, strict=True):
+            if mask.any():
+                data[f"{part}_mask"] = torch.from_numpy(mask.copy())
+
+
+def _mask_column(table: Table, part: str, among: list[int]) -> int | None:
+    return table.named([f"{word}mask" for word in _PARTS[part]], among)
+
+
+def _mostly_distinct(distinct: int, count: int) -> bool:
+    return distinct > max(MANY_CLASSES, 0.9 * count)

@@ -1,23 +1,38 @@
-"""The keywords of `read_graph`, which are also the command's flags. Imports no torch."""
+"""The one list of reading options. Imports no torch.
+
+Each field of `Options` is a keyword of `read_graph`, a flag of the command, and an entry of what
+a model remembers about its files.
+"""
 
 # ruff: noqa: RUF009 (the calls make fields, not defaults)
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+ROLES = ("edges", "features", "labels")
+
 
 def _option(kind: type, text: str, default: Any = None, **metadata: Any) -> Any:
-    """A field whose metadata is that of a training setting."""
+    """A field whose metadata is that of a training setting. `needs` names the file without which
+    it has no effect, and `shared` marks one whose flag is that of a training setting."""
     return field(default=default, metadata={"type": kind, "help": text, **metadata})
 
 
-def _file(text: str) -> Any:
-    return _option(str, text, metavar="FILE")
+def _file(text: str, **metadata: Any) -> Any:
+    return _option(str, text, metavar="FILE", **metadata)
 
 
 def _column(text: str, **metadata: Any) -> Any:
     return _option(str, text, metavar="COLUMN", **metadata)
+
+
+def _feature_columns(text: str) -> Any:
+    return _column(f"features: columns {text}", nargs="+", needs="features")
+
+
+class Remembered(str):
+    """A column's name that comes from a model and not from the user, so a file may lack it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,67 +41,167 @@ class Options:
 
     edges: Any = _file("table of source, target and optional weight")
     features: Any = _file(
-        "wide table (id, then numbers), long table (node_id, feature_id, value), JSON that maps "
+        "wide table (id, then columns), long table (node_id, feature_id, value), JSON that maps "
         "an id to a list of feature ids, or .npy matrix (default: features from degrees)"
     )
     labels: Any = _file("table of id, label and optional split")
-    feature_ids: Any = _file("the id of each row of a .npy matrix (default: its row number)")
+    feature_ids: Any = _file(
+        "the id of each row of a .npy matrix (default: its row number)", needs="features"
+    )
+    graph: Any = _file("YAML file that lists the tables of a graph with several node types")
     directed: bool = _option(bool, "pass messages from source to target only", False)
     weighted: bool | None = _option(
         bool, "read a third edge column as weights (default: if it is named weight, or unnamed)"
     )
+    source_type: str | None = _option(str, "the node type of the edges' sources", metavar="TYPE")
+    target_type: str | None = _option(str, "the node type of the edges' targets", metavar="TYPE")
     multilabel: bool | None = _option(
-        bool, "a node has several labels, in several rows or split by | ; or , (default: detect)"
+        bool,
+        "a node has several labels, in several rows or split by | ; or , (default: detect)",
+        needs="labels",
     )
     missing_label: str | None = _option(
         str,
         "the label that means no label (default: NA, NaN, null, ? and the like)",
         metavar="TEXT",
+        needs="labels",
     )
-    fill_features: bool = _option(bool, "give zeros to nodes that have no features", False)
+    fill_features: bool = _option(
+        bool, "accept nodes that the features lack", False, needs="features"
+    )
+    row_ids: bool = _option(
+        bool, "features and labels have no column of ids: row i is node i, from 0", False
+    )
     header: bool | None = _option(bool, "text tables start with column names (default: detect)")
+    skip_rows: int | Sequence[str] | Mapping[str, int] | None = _option(
+        str,
+        "skip the first N lines of the text tables, or of one table, as in labels=2",
+        metavar="N",
+        nargs="+",
+    )
     decimal: str | None = _option(
         str, "decimal mark, . or , (default: detect)", choices=(".", ","), metavar="MARK"
     )
     source_column: str | None = _column("edges: where an edge starts")
     target_column: str | None = _column("edges: where an edge ends")
     weight_column: str | None = _column("edges: its weight")
+    time_column: str | None = _column("edges: its time, as a number or a date")
     id_column: str | None = _column("features and labels: the node's id")
-    feature_id_column: str | None = _column("features: which feature a row of a long table holds")
-    ignore_columns: Sequence[str] = _column("features: columns to leave out", nargs="+")
-    label_column: Sequence[str] = _column("labels: the label, or several of 0 and 1", nargs="+")
-    split_column: str | None = _column("labels: train, val or test (default: one named split)")
+    feature_id_column: str | None = _column(
+        "features: which feature a row of a long table holds", needs="features"
+    )
+    ignore_columns: Sequence[str] = _feature_columns("to leave out")
+    categorical: Sequence[str] = _feature_columns("of categories")
+    text: Sequence[str] = _feature_columns("of free text")
+    date: Sequence[str] = _feature_columns("of dates")
+    label_column: Sequence[str] = _column(
+        "labels: the label or target, or several", nargs="+", needs="labels"
+    )
+    split_column: str | None = _column(
+        "labels: train, val or test (default: one named split)", needs="labels"
+    )
+    task: str | None = _option(
+        str,
+        "what the labels are for",
+        choices=("classification", "regression", "link"),
+        shared=True,
+    )
+    split_by: str | None = _column("labels or features: each node's time", shared=True)
 
     def __post_init__(self) -> None:
+        if isinstance(self.skip_rows, Mapping):
+            object.__setattr__(self, "skip_rows", [f"{k}={n}" for k, n in self.skip_rows.items()])
         for spec in fields(self):
             value, choices = getattr(self, spec.name), spec.metadata.get("choices")
             if "nargs" in spec.metadata:
                 many = [value] if isinstance(value, str | int) else () if value is None else value
-                value = [str(item) for item in many]
-            elif value is None or spec.metadata.get("metavar") == "FILE":
+                value = [_text(item) for item in many]
+            elif value is None or spec.name in FILES:
                 continue
             elif spec.metadata["type"] is str:
-                value = str(value)
+                value = _text(value)
             elif not isinstance(value, bool):
                 raise TypeError(f"`{spec.name}` must be True or False, not {value!r}.")
             if choices and value not in choices:
                 raise ValueError(f"`{spec.name}` is {value!r}, but must be one of {choices}.")
             object.__setattr__(self, spec.name, value)
+        self.skipped()
         self._check_conflicts()
 
     def _check_conflicts(self) -> None:
         for file, names in NEEDS.items():
             for name in names:
-                if getattr(self, file) is None and getattr(self, name) not in (None, False, []):
+                if getattr(self, file) is None and _is_given(getattr(self, name)):
                     raise ValueError(f"`{name}` has no effect without `{file}`.")
-        if self.weight_column and self.weighted is False:
-            raise ValueError("`weight_column` conflicts with `weighted=False`. Drop one of them.")
-        if len(self.label_column) > 1 and self.multilabel is False:
+        for first, second in _CONFLICTS:
+            if self._has(first) and self._has(second):
+                raise ValueError(f"`{first}` conflicts with `{second}`. Drop one of them.")
+        if len(self.label_column) > 1 and self.multilabel is False and self.task != "regression":
             raise ValueError("Several `label_column` names conflict with `multilabel=False`.")
 
+    def _has(self, choice: str) -> bool:
+        name, _, value = choice.partition("=")
+        return str(getattr(self, name)) == value if value else _is_given(getattr(self, name))
 
-# The options that concern one file only.
-NEEDS = {
-    "features": ("feature_ids", "fill_features", "feature_id_column", "ignore_columns"),
-    "labels": ("multilabel", "missing_label", "label_column", "split_column"),
-}
+    def skipped(self) -> dict[str, int]:
+        """`skip_rows` by role. The key "" stands for every table."""
+        counts = {}
+        for entry in self.skip_rows:  # type: ignore[union-attr]
+            role, _, count = entry.rpartition("=")
+            if role not in ("", *ROLES) or not count.isdecimal():
+                raise ValueError(
+                    f"`skip_rows` is {entry!r}, but must be a number of lines, or one for a table, "
+                    "as in edges=2, features=2 or labels=2."
+                )
+            counts[role] = int(count)
+        return counts
+
+    def record(self) -> dict[str, Any]:
+        """The options that were given, as JSON values and without the files."""
+        values = {spec: getattr(self, spec.name) for spec in fields(self) if spec.name not in FILES}
+        return {spec.name: v for spec, v in values.items() if v not in (spec.default, [])}
+
+    @staticmethod
+    def replay(record: Mapping[str, Any], given: Mapping[str, Any]) -> "Options":
+        """The `given` options, and those of `record` that apply to the given files and that no
+        given option contradicts."""
+        options = Options(**given)
+        # A matrix has no columns, and options about them would be refused.
+        tabular = options.features is not None and not str(options.features).endswith(".npy")
+        dropped = {*SHARED, *NEEDS["labels"]}
+        dropped |= set() if tabular else {*NEEDS["features"], "id_column", "row_ids"}
+        for pair in _CONFLICTS:
+            for one, other in (pair, pair[::-1]):
+                dropped |= {other.partition("=")[0]} if options._has(one) else set()
+        kept = {}
+        for spec in fields(Options):
+            if (value := record.get(spec.name)) is None or spec.name in dropped:
+                continue
+            if spec.name in COLUMNS:
+                value = Remembered(value) if isinstance(value, str) else [*map(Remembered, value)]
+            kept[spec.name] = value
+        return Options(**{**kept, **given})
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, Remembered) else str(value)
+
+
+def _is_given(value: Any) -> bool:
+    return not (value is None or value is False or (isinstance(value, list) and not value))
+
+
+def _with(key: str, value: Any) -> tuple[str, ...]:
+    return tuple(spec.name for spec in fields(Options) if spec.metadata.get(key) == value)
+
+
+FILES = _with("metavar", "FILE")
+COLUMNS = _with("metavar", "COLUMN")
+SHARED = _with("shared", True)
+NEEDS = {file: _with("needs", file) for file in ("features", "labels")}
+_CONFLICTS = (
+    ("weight_column", "weighted=False"),
+    ("row_ids", "id_column"),
+    ("task=regression", "multilabel=True"),
+    *(("graph", role) for role in ROLES),
+)

@@ -1,8 +1,7 @@
-"""Predictions and embeddings to files, a run of rows at a time and atomically."""
+"""Predictions, embeddings and links to files, a run of rows at a time and atomically."""
 
-import csv
 import gzip
-import io
+import itertools
 import os
 import re
 import shutil
@@ -18,9 +17,11 @@ from torch import Tensor
 from pyg_sage_ext.io.atomic import replacing
 from pyg_sage_ext.io.database import brief, database, literal
 from pyg_sage_ext.io.formats import ending
+from pyg_sage_ext.io.table import LINE_BREAKS
 
 Destination = str | os.PathLike[str] | None  # None is CSV on stdout.
-Columns = list[np.ndarray]  # Of str objects, or of float32 where NaN is an empty cell.
+Columns = list[np.ndarray]  # Of str objects, or of numbers where NaN is an empty cell.
+Rows = Tensor | Iterable[Any]  # A matrix with a row for each node, whole or in chunks of rows.
 
 _VALUES_AT_ONCE = 1 << 19
 _FORMULA = re.compile(r"\s*[-=+@]|[\t\r]")
@@ -39,53 +40,114 @@ def result_files(path: str | os.PathLike[str], *, embeddings: bool) -> list[Path
 def write_predictions(
     path: Destination,
     ids: Sequence[Any],
-    probabilities: Tensor,
+    probabilities: Rows,
     classes: Sequence[Any],
     multilabel: bool,
+    every_class: bool = False,
 ) -> None:
-    """A row for each node; if multi-label, for each of its labels, or one without a label."""
+    """A row for each node; if multi-label, for each of its labels, or one without a label.
+
+    With `every_class`, a node has one row, with its labels joined by | and a column for each class.
+    A chunk may be a pair of probabilities and the classes chosen, by position or as flags.
+    """
     names = _texts([*classes, ""])
 
     def runs() -> Iterator[Columns]:
-        for nodes, rows in _runs(ids, probabilities):
-            if multilabel:
-                chosen = rows > 0.5
+        for nodes, rows, *given in _runs(ids, probabilities):
+            chosen = given[0] if given else rows > 0.5 if multilabel else rows.argmax(1)
+            if every_class and multilabel:
+                yield [nodes, _texts("|".join(names[:-1][row > 0]) for row in chosen), *rows.T]
+            elif every_class:
+                yield [nodes, names[chosen], *rows.T]
+            elif multilabel:
                 row, column = np.column_stack([chosen, ~chosen.any(1)]).nonzero()
                 rows = np.pad(rows, ((0, 0), (0, 1)), constant_values=np.nan)
+                yield [nodes[row], names[column], rows[row, column]]
             else:
-                row, column = np.arange(len(rows)), rows.argmax(1)
-            yield [nodes[row], names[column], rows[row, column]]
+                yield [nodes, names[chosen], rows[np.arange(len(rows)), chosen]]
 
-    _write_table(path, ["id", "label", "probability"], runs())
+    last = [f"p_{name}" for name in classes] if every_class else ["probability"]
+    _write_table(path, ["id", "label", *last], runs())
 
 
-def write_embeddings(path: Destination, ids: Sequence[Any], embeddings: Tensor) -> None:
+def write_values(path: Destination, ids: Sequence[Any], values: Rows, names: Sequence[Any]) -> None:
+    """The columns id and value or, for several `names` of targets, value_NAME for each."""
+    columns = [f"value_{name}" for name in names] if len(names) > 1 else ["value"]
+    runs = ([nodes, *rows.reshape(len(rows), -1).T] for nodes, rows in _runs(ids, values))
+    _write_table(path, ["id", *columns], runs)
+
+
+def write_embeddings(path: Destination, ids: Sequence[Any], embeddings: Rows) -> None:
     """A wide table, or a .npy matrix beside a list of its rows' ids."""
+    runs = _runs(ids, embeddings)
+    first = next(runs)
+    runs, (_, width) = itertools.chain([first], runs), first[1].shape
     if path is None or ending(path) != ".npy":
-        names = ["id", *(f"z{column}" for column in range(embeddings.size(1)))]
-        _write_table(path, names, ([nodes, *rows.T] for nodes, rows in _runs(ids, embeddings)))
+        names = ["id", *(f"z{column}" for column in range(width))]
+        _write_table(path, names, ([nodes, *rows.T] for nodes, rows in runs))
         return
+    header = {"descr": first[1].dtype.str, "fortran_order": False, "shape": (len(ids), width)}
     matrix, listed = result_files(path, embeddings=True)
     with replacing(matrix) as new_matrix, replacing(listed) as new_list:
         with open(new_matrix, "wb") as file:
-            np.save(file, embeddings.numpy())
+            np.lib.format.write_array_header_1_0(file, header)
+            file.writelines(rows.tobytes() for _, rows in runs)
         with open(new_list, "w", encoding="utf-8", newline="") as lines:
             lines.writelines(_line(str(node)) for node in ids)
 
 
+def write_scores(
+    path: Destination, chunks: Iterable[tuple[Sequence[Any], Sequence[Any], Tensor]]
+) -> None:
+    """A chunk is the ids of sources, the ids of as many targets, and a score for each pair."""
+    runs = ([_texts(one), _texts(other), scores.numpy(force=True)] for one, other, scores in chunks)
+    _write_table(path, ["source", "target", "score"], runs)
+
+
+def write_recommendations(
+    path: Destination,
+    chunks: Iterable[tuple[Sequence[Any], Tensor, Tensor]],
+    target_ids: Sequence[Any],
+) -> None:
+    """A chunk is the ids of sources, and for each a row of targets, best first, and of their
+    scores. A target is a position in `target_ids`, or -1 where a source has no more."""
+
+    def runs() -> Iterator[Columns]:
+        for sources, targets, scores in chunks:
+            positions = targets.numpy(force=True)
+            row, rank = (positions >= 0).nonzero()
+            named = _texts(target_ids[target] for target in positions[row, rank].tolist())
+            yield [_texts(sources)[row], rank + 1, named, scores.numpy(force=True)[row, rank]]
+
+    _write_table(path, ["source", "rank", "target", "score"], runs())
+
+
 def _line(node: str) -> str:
     """Quoted only where it would be read back as a comment, or without its own quotes."""
-    return '"' + node.replace('"', '""') + '"\n' if node[:1] in '"#%' else f"{node}\n"
+    if node.splitlines() != [node]:
+        raise ValueError(f"The id {node!r} does not fit on one line. Write CSV or Parquet instead.")
+    return _quoted(node) + "\n" if node[0] in '"#%' else f"{node}\n"
+
+
+def _quoted(cell: str) -> str:
+    return '"' + cell.replace('"', '""') + '"'
 
 
 def _texts(values: Iterable[Any]) -> np.ndarray:
     return np.array([str(value) for value in values], dtype=object)
 
 
-def _runs(ids: Sequence[Any], matrix: Tensor) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    step = max(_VALUES_AT_ONCE // (matrix.size(1) + 8), 1)
-    for start in range(0, len(matrix), step):
-        yield _texts(ids[start : start + step]), matrix[start : start + step].numpy()
+def _runs(ids: Sequence[Any], matrix: Rows) -> Iterator[tuple[np.ndarray, ...]]:
+    """The ids of a bounded run of rows, and those rows of each tensor in their chunk."""
+    done = 0
+    for chunk in [matrix] if isinstance(matrix, Tensor) else matrix:
+        tensors = [chunk] if isinstance(chunk, Tensor) else chunk
+        step = max(_VALUES_AT_ONCE // (tensors[0].shape[1:].numel() + 8), 1)
+        for run in zip(*(tensor.split(step) for tensor in tensors), strict=True):
+            start, done = done, done + len(run[0])
+            yield _texts(ids[start:done]), *(rows.numpy(force=True) for rows in run)
+    if done != len(ids):
+        raise ValueError(f"The result has {done:,} rows for {len(ids):,} nodes.")
 
 
 def _write_table(path: Destination, names: list[str], runs: Iterable[Columns]) -> None:
@@ -105,21 +167,20 @@ def _write_table(path: Destination, names: list[str], runs: Iterable[Columns]) -
 
 
 def _write_text(file: IO[bytes], delimiter: str, names: list[str], runs: Iterable[Columns]) -> None:
-    file.write(f"{delimiter.join(names)}\n".encode())
+    file.write(f"{delimiter.join(_cells(_texts(names), delimiter))}\n".encode())
     for columns in runs:
-        text = io.StringIO()
-        like_comments = any(node.startswith(("#", "%")) for node in columns[0])
-        quoting: Any = csv.QUOTE_ALL if like_comments else csv.QUOTE_MINIMAL
-        writer = csv.writer(text, delimiter=delimiter, lineterminator="\n", quoting=quoting)
-        writer.writerows(zip(*map(_cells, columns), strict=True))
-        file.write(text.getvalue().encode())
+        rows = zip(*(_cells(column, delimiter) for column in columns), strict=True)
+        file.write("".join(f"{delimiter.join(row)}\n" for row in rows).encode())
 
 
-def _cells(column: np.ndarray) -> list[str]:
+def _cells(column: np.ndarray, delimiter: str) -> list[str]:
     if column.dtype != object:
         return np.where(np.isnan(column), "", column.astype(str)).tolist()
     # A spreadsheet takes a cell that starts with an apostrophe for text.
-    return [f"'{c}" if _FORMULA.match(c) and not _NUMBER.fullmatch(c) else c for c in column]
+    cells = (f"'{c}" if _FORMULA.match(c) and not _NUMBER.fullmatch(c) else c for c in column)
+    # The csv module leaves bare a leading # and, before Python 3.13, a carriage return.
+    special = re.compile(rf'^[#%]|["{delimiter}{LINE_BREAKS}]').search
+    return [_quoted(cell) if special(cell) else cell for cell in cells]
 
 
 def _write_parquet(file: IO[bytes], names: list[str], runs: Iterable[Columns]) -> None:
@@ -128,13 +189,14 @@ def _write_parquet(file: IO[bytes], names: list[str], runs: Iterable[Columns]) -
         whole, parts = db.new_file(), []
         try:
             for columns in runs:
-                run = db.register(dict(zip(names, map(np.ascontiguousarray, columns), strict=True)))
+                run = db.register({f"c{i}": np.ascontiguousarray(c) for i, c in enumerate(columns)})
                 cells = ", ".join(
-                    f"nullif({name}, {literal('' if column.dtype == object else 'nan')}) AS {name}"
-                    for name, column in zip(names, columns, strict=True)
+                    f"nullif(c{place}::VARCHAR, '')" if column.dtype == object else f"c{place}"
+                    for place, column in enumerate(columns)
                 )
+                named = f"(SELECT {cells} FROM {run}) AS run({', '.join(map(_quoted, names))})"
                 parts.append(literal(db.new_file()))
-                db.rows(f"COPY (SELECT {cells} FROM {run}) TO {parts[-1]} (FORMAT parquet)")
+                db.rows(f"COPY (FROM {named}) TO {parts[-1]} (FORMAT parquet)")
                 db.connection.unregister(run)
             db.rows(
                 f"COPY (FROM read_parquet([{', '.join(parts)}], hive_partitioning = false)) "

@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from pyg_sage_ext.io.database import Database, brief
+from pyg_sage_ext.io.database import Database, brief, literal
 
 SPREADSHEET_ERROR = r"#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!)"
+# "None" and "unknown" are not here: they are often real classes.
+MISSING = ("", "na", "n/a", "<na>", "nan", "null", "\\n", "?", "-")
+LINE_BREAKS = "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"  # Where `str.splitlines` splits.
 _EXPONENT = r"\d[.,]\d+[eE]\+\d+"  # What a spreadsheet makes of a long id.
 _FLOATS = {"FLOAT": 2**24, "DOUBLE": 2**53}  # Whole numbers are exact below these.
 
@@ -73,6 +76,10 @@ class Table:
     def arrays(self, sql: str) -> list[np.ndarray]:
         return self._run(self.db.columns, sql)
 
+    def cells(self, select: str) -> np.ndarray:
+        """What the SQL `select` gives for each row."""
+        return self.arrays(f"SELECT {select} FROM {self.relation}")[0]
+
     def _run(self, fetch: Any, sql: str) -> Any:
         try:
             return fetch(sql)
@@ -127,6 +134,11 @@ class Table:
             )
         return f"coalesce({trimmed(cell) if kind == 'VARCHAR' else f'({cell})::VARCHAR'}, '')"
 
+    def is_gap(self, column: int) -> str:
+        """SQL for whether a cell is empty, or holds a usual mark for a missing value."""
+        text, marks = self.text(column), ", ".join(map(literal, MISSING))
+        return f"(lower({text}) IN ({marks}) OR regexp_full_match({text}, '{SPREADSHEET_ERROR}'))"
+
     def is_list(self, column: int) -> bool:
         return self.types[column].endswith("]")
 
@@ -148,7 +160,10 @@ class Table:
             raise self.error(row, f"{self.title(column)} {cause}")
 
     def find(self, name: str) -> int | None:
-        """The column called `name`: exactly, or else loosely, or else by its number from 1."""
+        """The column called `name`: exactly, or else loosely, or else by its number, which is 1
+        for the first and -1 for the last."""
+        if re.fullmatch(r"-\d+", name) and name not in (self.names or ()):
+            return self.columns[int(name)] if 0 < -int(name) <= len(self.columns) else None
         for same in (str, fold):
             found = [c for c in self.columns if self.names and same(self.names[c]) == same(name)]
             if len(found) > 1:

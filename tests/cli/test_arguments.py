@@ -7,7 +7,7 @@ import pytest
 from pyg_sage_ext import __version__
 from pyg_sage_ext.cli.arguments import parser, with_flags
 from pyg_sage_ext.cli.flags import flag, given
-from pyg_sage_ext.io.options import Options
+from pyg_sage_ext.io.options import SHARED, Options
 from pyg_sage_ext.train.settings import Settings
 from tests.cli.helpers import GRAPH, python, write_graph
 
@@ -28,7 +28,8 @@ assert not {"torch", "numpy", "numba", "duckdb", "matplotlib"} & set(sys.modules
 
 def test_every_keyword_of_fit_and_read_graph_is_a_flag_and_only_given_ones_are_passed(run):
     words = run("train --help").out.replace(",", " ").split()
-    assert {flag(spec.name) for spec in (*fields(Settings), *fields(Options))} <= set(words)
+    names = {spec.name for spec in (*fields(Settings), *fields(Options))} - set(SHARED)
+    assert set(map(flag, names)) <= set(words)
     assert given(parser().parse_args(["train"]), Settings) == {}
     line = "train --num-neighbors -1 5 --no-standardize --lr 1e-3 --unsupervised"
     expected = {"num_neighbors": [-1, 5], "standardize": False, "lr": 0.001, "unsupervised": True}

@@ -84,3 +84,22 @@ def test_a_first_column_named_id_that_repeats_holds_nodes():
 def test_an_option_that_cannot_apply_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         read(TRIANGLE, **options)
+
+
+@cases(
+    {
+        "numbers": "when,from,to\n90,a,b\n120,b,c\n60,b,a\n",
+        "first column": "when,who,whom\n90,a,b\n120,b,c\n60,b,a\n",
+        "dates": "u,v,when\na,b,1970-01-01 00:01:30\nb,c,1970-01-01 00:02\nb,a,1970-01-01 00:01\n",
+    }
+)
+def test_an_edge_has_the_earliest_of_its_times(text):
+    data = read(text, time_column="when")
+    assert edges_of(data) == [("a", "b"), ("b", "a"), ("b", "c"), ("c", "b")]
+    assert data.edge_time.tolist() == [60, 60, 120, 120] and data.edge_weight is None
+
+
+@pytest.mark.parametrize("first, second", [("1", ""), ("2024-01-02", "soon"), ("1/2/2024", "")])
+def test_a_cell_that_is_no_time_is_refused(first, second):
+    with pytest.raises(ValueError, match=r"row [23]: column 't' .* 2024-01-31"):
+        read(f"source,target,t\na,b,{first}\nb,c,{second}\n", time_column="t")

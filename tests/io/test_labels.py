@@ -1,6 +1,6 @@
 import pytest
 
-from tests.io.files import cases, labels_of, read
+from tests.io.files import cases, labels_of, read, saved
 
 SEVERAL = {"a": {"x", "y"}, "b": {"y"}}
 
@@ -67,7 +67,7 @@ def test_multilabel_option_gathers_rows_or_keeps_cells_whole():
 def test_a_comma_that_may_be_decimal_parts_labels_with_a_warning():
     text = "id;y\na;0,5\nb;0\nc;5\n"
     assert labels_of(read(labels=text, warns="If it is decimal"))["a"] == {"0", "5"}
-    assert labels_of(read(labels=text, multilabel=False))["a"] == "0,5"
+    assert labels_of(read(labels=text, multilabel=False, task="classification"))["a"] == "0,5"
 
 
 def test_missing_label_option_says_which_text_is_missing():
@@ -113,7 +113,91 @@ def test_bad_labels_are_refused_with_their_cause(text, expected):
         read(labels=text)
 
 
-def test_amounts_are_refused_as_classes():
-    rows = "".join(f"{i},{i + 0.5}\n" for i in range(60))
+CHAIN = "".join(f"{i},0\n" for i in range(300))
+
+
+def column_of(cells):
+    return "id,price\n" + "".join(f"{i},{cell}\n" for i, cell in enumerate(cells))
+
+
+def test_numbers_that_cannot_be_classes_are_amounts_and_names_are_refused():
+    prices = column_of(i + 0.5 for i in range(60))
+    assert read(CHAIN, labels=prices).y[:3].tolist() == [0.5, 1.5, 2.5]
+    with pytest.raises(ValueError, match=r"60 different values in 60.*`task` regression"):
+        read(CHAIN, labels=prices, task="classification")
     with pytest.raises(ValueError, match="60 different values in 60"):
-        read("".join(f"{i},0\n" for i in range(60)), labels="id,price\n" + rows)
+        read(CHAIN, labels=column_of(f"name{i}" for i in range(60)))
+
+
+@pytest.mark.parametrize("cells", [[7 * (i % 100) for i in range(300)], [0.5, 1.5, 2] * 4])
+def test_many_numbers_or_fractions_are_classes_with_a_warning_that_names_regression(cells):
+    read(CHAIN, labels=column_of(cells), warns="different numbers .* `task` regression")
+    data = read(CHAIN, labels=column_of(cells), task="classification")
+    assert len(data.class_names) == len(set(cells))
+
+
+@pytest.mark.parametrize("word", ["unknown", "None", "tbd"])
+def test_a_word_among_numbered_classes_is_pointed_out(word):
+    text = f"id,y\na,1\nb,2\nc,{word}\n"
+    read(labels=text, warns=f"took '{word}' for a class.*`missing_label`")
+    assert read(labels=text, missing_label=word).y.tolist() == [0, 1, -1]
+
+
+@cases(
+    {
+        "empty cell": ("id,y\nb,-1\nc,\na,20240101.5\n", {}),
+        "no row": ("id,y\nb,-1\na,20240101.5\n", {}),
+        "marks": ("id,y\nb,-1\nc,N/A\na,20240101.5\nc,#DIV/0!\n", {}),
+        "own mark": ("id,y\nb,-1\nc,-999.0\na,20240101.5\n", {"missing_label": -999}),
+        "decimal commas": ("id;y\nb;-1\nc;\na;20.240.101,5\n", {}),
+        "JSON": ('{"b": -1, "c": null, "a": 20240101.5}', {}),
+    }
+)
+def test_a_regression_target_keeps_its_digits_and_its_gaps(text, expected):
+    data = read(labels=text, task="regression", **expected)
+    assert data.y[:2].tolist() == [20240101.5, -1] and data.y[2].isnan()
+    assert "class_names" not in data
+
+
+@pytest.mark.parametrize("task", [None, "regression"])
+def test_several_regression_targets_have_gaps_of_their_own(task):
+    text = "id,p,f,q\na,1.5,7,\nb,,8,4\nc,5,9,6\na,1.5,7,\n"
+    path = saved("nodes.csv", text)
+    data = read(features=path, labels=path, label_column=["p", "q"], task=task)
+    assert data.y.nan_to_num(-9).tolist() == [[1.5, -9], [-9, 4], [5, 6]]
+    assert (data.target_names, data.feature_names) == (["p", "q"], ["f"])
+
+
+@cases(
+    {
+        "a word": ("id,y\na,1\nb,high\n", "row 3: column 'y' holds 'high'.*`task` classif"),
+        "infinite": ("id,y\na,1\nb,inf\n", "row 3: column 'y' holds 'inf'"),
+        "two values": ("id,y\na,1\na,2\n", "row 3: 'a' is listed above with another value"),
+        "no values": ("id,y\na,\nb,NA\n", "gives none of the graph's nodes a label"),
+    }
+)
+def test_a_bad_regression_target_is_refused_with_its_cause(text, expected):
+    with pytest.raises(ValueError, match=expected):
+        read(labels=text, task="regression")
+
+
+def test_columns_of_masks_are_the_split():
+    text = "id,y,train_mask,valid_mask,test_mask\na,x,True,0,0\nb,y,False,1,0\nc,x,False,0,1\n"
+    data = read(labels=text)
+    masks = [data[f"{part}_mask"].tolist() for part in ("train", "val", "test")]
+    assert masks == [[1, 0, 0], [0, 1, 0], [0, 0, 1]]
+    with pytest.raises(ValueError, match=r"row 2: column 'valid_mask' .* one part only"):
+        read(labels=text.replace("True,0", "True,1"))
+
+
+def test_a_negative_number_counts_columns_from_the_last():
+    assert labels_of(read(labels="a,1,x\nb,1,y\n", label_column=-1)) == {"a": "x", "b": "y"}
+    assert labels_of(read(labels="id,1,-2,z\na,p,q,r\n", label_column=-1)) == {"a": "r"}
+    assert labels_of(read(labels="id,-2,1,z\na,p,q,r\n", label_column=-2)) == {"a": "p"}
+
+
+def test_split_by_gives_each_node_its_time():
+    data = read(labels="id,y,day\nb,x,1970-01-02\na,y,1970-01-01T01:00+01:00\n", split_by="day")
+    assert data.node_time.nan_to_num(-1).tolist() == [0, 86400, -1]
+    data = read(features="id,year\na,3\nb,1\nc,2\n", labels="id,y\na,x\n", split_by="year")
+    assert data.node_time.tolist() == [3, 1, 2]

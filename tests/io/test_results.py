@@ -7,8 +7,15 @@ import numpy as np
 import pytest
 import torch
 
-from pyg_sage_ext.io.ids import read_nodes
-from pyg_sage_ext.io.results import result_files, write_embeddings, write_predictions
+from pyg_sage_ext.io.ids import read_nodes, read_pairs
+from pyg_sage_ext.io.results import (
+    result_files,
+    write_embeddings,
+    write_predictions,
+    write_recommendations,
+    write_scores,
+    write_values,
+)
 from tests.io.files import features_of, read, saved
 
 IDS = ["007", "145647315578475123", 'Lee, "Ann"', "# 1", "北京"]
@@ -113,3 +120,56 @@ def test_an_id_that_was_kept_text_is_pointed_out_when_read_back():
     write_embeddings("z.csv", ["@a", "b"], torch.ones(2, 1))
     with pytest.raises(ValueError, match="""is "'@a" meant"""):
         read("source,target\n@a,b\n", features=Path("z.csv"))
+
+
+def lines_of(path):
+    return [",".join(map(str, row)) for row in rows_of(path)][path.endswith(".csv") :]
+
+
+@pytest.mark.parametrize("name", ["r.csv", "r.parquet"])
+def test_every_kind_of_result_is_written_from_chunks(name):
+    chunks = zip(PROBABILITIES.split(2), torch.tensor([0, 1, 1]).split(2), strict=True)
+    write_predictions(name, "abc", chunks, ["no", 'y,"es'], False, every_class=True)
+    assert lines_of(name) == ["a,no,0.25,0.75", 'b,y,"es,0.875,0.625', 'c,y,"es,0.125,0.25']
+    assert duckdb.sql(f"FROM '{name}'").columns == ["id", "label", "p_no", 'p_y,"es']
+    write_predictions(name, "ab", PROBABILITIES[:2], ["x", "y"], True, every_class=True)
+    assert lines_of(name) == ["a,y,0.25,0.75", "b,x|y,0.875,0.625"]
+
+    write_values(name, "abc", iter(torch.tensor([-1.5, 2, 3]).split(2)), ["income"])
+    assert lines_of(name) == ["a,-1.5", "b,2.0", "c,3.0"]
+    assert duckdb.sql(f"FROM '{name}'").columns == ["id", "value"]
+    write_values(name, "abc", PROBABILITIES, ["p", "q"])
+    assert duckdb.sql(f"FROM '{name}'").columns == ["id", "value_p", "value_q"]
+
+    write_scores(name, [("ab", "xy", torch.tensor([0.5, -2])), ("c", "z", torch.ones(1))])
+    assert lines_of(name) == ["a,x,0.5", "b,y,-2.0", "c,z,1.0"]
+    targets = torch.tensor([[2, 0], [1, -1], [-1, -1]])
+    chunks = [("c", targets[2:], PROBABILITIES[2:]), ("ab", targets[:2], PROBABILITIES[:2])]
+    write_recommendations(name, chunks, "xyz")
+    assert lines_of(name) == ["a,1,z,0.25", "a,2,x,0.75", "b,1,y,0.875"]
+
+
+def test_a_matrix_is_written_from_chunks_and_only_if_they_are_all_there():
+    write_embeddings("z.npy", "abc", iter(PROBABILITIES.split(2)))
+    with pytest.raises(ValueError, match="2 rows for 3 nodes"):
+        write_embeddings("z.npy", "abc", [torch.ones(2, 2)])
+    assert np.load("z.npy").tolist() == PROBABILITIES.tolist()
+
+
+@pytest.mark.parametrize("mark", ["\r", "\n", "\u2028", "\x85"])
+def test_a_line_break_in_a_cell_never_starts_a_row(mark):
+    node = f"a{mark}=1+1"
+    write_predictions("p.csv", [node], torch.ones(1, 1), [node], False, every_class=True)
+    expected = f'id,label,"p_{node}"\n"{node}","{node}",1.0\n'
+    assert Path("p.csv").read_bytes().decode() == expected
+    with pytest.raises(ValueError, match="does not fit on one line"):
+        write_embeddings("z.npy", [node], torch.ones(1, 1))
+
+
+@pytest.mark.parametrize("header", ["", "source,target\n", "who,whom\n"])
+def test_pairs_keep_their_order_and_repeats(header):
+    data = read()
+    pairs = read_pairs(saved("pairs.csv", f"{header}c,a\na,b\nc,a\n"), data, data)
+    assert pairs.tolist() == [[2, 0, 2], [0, 1, 0]]
+    with pytest.raises(ValueError, match="node 'z' is not in the graph"):
+        read_pairs(saved("pairs.csv", f"{header}c,a\na,z\n"), data, data)

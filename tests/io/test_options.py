@@ -1,0 +1,53 @@
+"""What a model remembers of its files' options, and how that applies to other files."""
+
+import json
+
+import pytest
+
+from pyg_sage_ext import read_graph
+from pyg_sage_ext.io.graph import read_files
+from pyg_sage_ext.io.options import Options
+from tests.io.files import TRIANGLE, features_of, read, saved
+
+USERS = "id,user_id,p\nc,a,1\na,b,2\nb,c,3\n"
+
+
+@pytest.fixture
+def record():
+    options = {"id_column": "user_id", "ignore_columns": "id", "label_column": "y"}
+    data = read(features=USERS, labels="user_id,y\na,x\n", directed=True, **options)
+    return json.loads(json.dumps(data.read_options))
+
+
+def replayed(record, features, **given):
+    files = {"edges": saved("e.csv", TRIANGLE), "features": features and saved("f.csv", features)}
+    return read_files(Options.replay(record, files | given))
+
+
+def test_a_graph_records_its_options_without_the_paths(record):
+    columns = {"id_column": "user_id", "ignore_columns": ["id"], "label_column": ["y"]}
+    assert record == {"directed": True, "weighted": False, **columns}
+
+
+def test_remembered_options_read_new_files_as_the_old_ones(record):
+    data = replayed(record, USERS)
+    assert features_of(data) == {"a": [1], "b": [2], "c": [3]} and data.directed
+    assert replayed(record, None).x is None
+
+
+def test_a_given_option_outranks_a_remembered_one(record):
+    data = replayed(record, USERS, id_column="id", ignore_columns="user_id")
+    assert features_of(data) == {"a": [2], "b": [3], "c": [1]}
+    weighted = saved("w.csv", "source,target,km\na,b,2\n")
+    assert replayed(record, None, edges=weighted, weight_column="km").edge_weight.tolist() == [2]
+
+
+def test_a_remembered_column_that_a_file_lacks_gives_way_with_a_warning(record):
+    with pytest.warns(UserWarning, match="trained with `id_column` user_id"):
+        data = replayed(record, "node,p\na,1\nb,2\nc,3\n")
+    assert features_of(data) == {"a": [1], "b": [2], "c": [3]}
+
+
+def test_an_unknown_keyword_is_named():
+    with pytest.raises(TypeError, match="unexpected keyword argument 'label_colum'"):
+        read_graph("edges.csv", label_colum="y")
