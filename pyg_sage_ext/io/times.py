@@ -5,6 +5,7 @@ import torch
 from torch_geometric.data import Data
 
 from pyg_sage_ext.io.columns import id_column
+from pyg_sage_ext.io.dates import date_seconds, is_date
 from pyg_sage_ext.io.index import Index
 from pyg_sage_ext.io.numbers import read_numbers
 from pyg_sage_ext.io.options import Options
@@ -14,15 +15,26 @@ from pyg_sage_ext.io.table import Table
 def read_times(table: Table, column: int, decimal: str | None, *, gaps: bool = False) -> np.ndarray:
     """Numbers as they are, or dates as seconds since 1970, in float64."""
     text, present = table.text(column), f"NOT {table.is_gap(column)}"
-    seconds = f"epoch(TRY_CAST({text} AS TIMESTAMPTZ))"
-    _, is_date = table.first(present, f"{seconds} IS NOT NULL") or (0, False)
-    if not is_date:
+    _, cell = table.first(present, text) or (0, "")
+    if cell.isdecimal() or not is_date(cell):
         advice = "A time is a number, or a date such as 2024-01-31 or 2024-01-31 09:30."
         return read_numbers(table, [column], decimal, advice, dtype=np.float64, gaps=gaps)[:, 0]
-    if found := table.first(f"{seconds} IS NULL AND {present if gaps else 'true'}", text):
-        cause = f"holds {found[1][:60]!r}, but must be a date such as 2024-01-31."
-        raise table.error(found[0], f"{table.title(column)} {cause}")
-    return table.cells(f"coalesce({seconds}, 'nan')")
+    # DuckDB reads the standard form far faster, but would take 01/02/03 for the year 1.
+    standard = rf"regexp_extract({text}, '^\d{{4}}-\d\d-\d\d.*')"
+    seconds = table.cells(f"coalesce(epoch(TRY_CAST({standard} AS TIMESTAMPTZ)), 'nan')")
+    needed = table.cells(present) | (not gaps)
+    if (needed & np.isnan(seconds)).any():
+        cells = Index.of_cells((table, column))
+        try:
+            seconds = np.append(date_seconds(cells.ids or []), np.nan)
+        except ValueError as error:
+            raise ValueError(f"{table.origin}, {table.title(column)}: {error}") from error
+        seconds = seconds[cells.positions(table, column)]
+    if len(bad := np.flatnonzero(needed & np.isnan(seconds))):
+        row, cell = table.at(bad[0], column)
+        cause = f"holds {cell[:60]!r}, but must be a date such as 2024-01-31."
+        raise table.error(row, f"{table.title(column)} {cause}")
+    return seconds
 
 
 def add_times(data: Data, tables: list[Table], nodes: Index, options: Options) -> None:

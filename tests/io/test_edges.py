@@ -89,6 +89,7 @@ def test_an_option_that_cannot_apply_is_refused(options, message):
 @cases(
     {
         "numbers": "when,from,to\n90,a,b\n120,b,c\n60,b,a\n",
+        "written dates": "u,v,when\na,b,1 Jan 1970 0:01:30\nb,c,1.1.1970 0:02\nb,a,1.1.1970 0:01\n",
         "first column": "when,who,whom\n90,a,b\n120,b,c\n60,b,a\n",
         "dates": "u,v,when\na,b,1970-01-01 00:01:30\nb,c,1970-01-01 00:02\nb,a,1970-01-01 00:01\n",
     }
@@ -101,5 +102,5 @@ def test_an_edge_has_the_earliest_of_its_times(text):
 
 @pytest.mark.parametrize("first, second", [("1", ""), ("2024-01-02", "soon"), ("1/2/2024", "")])
 def test_a_cell_that_is_no_time_is_refused(first, second):
-    with pytest.raises(ValueError, match=r"row [23]: column 't' .* 2024-01-31"):
+    with pytest.raises(ValueError, match=r"column 't'.* 2024-01-31"):
         read(f"source,target,t\na,b,{first}\nb,c,{second}\n", time_column="t")
