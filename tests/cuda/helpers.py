@@ -1,0 +1,40 @@
+import contextlib
+import sys
+
+import pytest
+import torch
+from torch_geometric.data import Data
+
+PRETENDING = "tests.pretend_cuda" in sys.modules
+
+pretend_only = pytest.mark.skipif(not PRETENDING, reason="needs the pretend device")
+
+
+def graph(num_nodes=60, num_edges=300, width=8, classes=3):
+    """A graph on the host with hubs, repeated edges and a node without edges."""
+    draws = torch.Generator().manual_seed(0)
+    options = {"generator": draws, "device": "cpu"}
+    y = torch.randint(classes, (num_nodes,), **options)
+    x = torch.randn(num_nodes, width, **options) + y[:, None] / 2
+    ends = torch.rand(2, num_edges, **options).square() * (num_nodes - 1)
+    return Data(x, ends.long(), y=y)
+
+
+def logged():
+    """Yields a list of all that the host asks of the pretend device."""
+    from tests.pretend_cuda import work
+
+    return work.logged()
+
+
+def interpreted():
+    """Inside, the pretend device runs every Triton kernel itself, with no stand-in."""
+    if not PRETENDING:
+        return contextlib.nullcontext()
+    from tests.pretend_cuda import kernels
+
+    return kernels.interpreted()
+
+
+def of_kind(log, *kinds):
+    return [entry for entry in log if entry.kind in kinds]
