@@ -1,0 +1,228 @@
+"""From one column to its part of the feature matrix: an encoder for each kind of column.
+
+An encoder's fields are saved in the model file, so a change to them needs a new format version.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtr, ndtri
+
+from pyg_sage_ext.io.cells import CATEGORY, TEXT, Column, is_gap, items_of, loose, words_of
+from pyg_sage_ext.io.dates import DAY, date_seconds, shown_order
+
+MOST_TOKENS = 10_000  # for each column
+_FEW_TOKENS = 100  # Beyond these, a token that occurs once only names its node.
+_QUANTILES = ndtr(np.linspace(-3.5, 3.5, 57))
+_CYCLES = (DAY, 7 * DAY, 365.2425 * DAY)
+_UNIT_SIZE = (0.01, 3.0)
+_LARGEST = 30.0
+
+
+class Entries(NamedTuple):
+    """The cells of a sparse block, sorted by row and then by column."""
+
+    rows: np.ndarray
+    columns: np.ndarray
+    values: np.ndarray
+
+
+def near_unit_size(columns: list[np.ndarray]) -> bool:
+    """Whether numbers can be read as they are, like embeddings and bags of words, whose small
+    columns are small on purpose."""
+    size = 0.0
+    for values in columns:
+        values = values[~np.isnan(values)].astype(np.float64)
+        if len(values):
+            if np.abs(values).max() > _LARGEST:
+                return False
+            size = max(size, np.square(values).mean() ** 0.5)
+    return _UNIT_SIZE[0] <= size <= _UNIT_SIZE[1]
+
+
+@dataclass(frozen=True, eq=False)
+class Numbers:
+    """A rising curve through `knots` and `levels`, flat beyond its ends; without them, the
+    numbers themselves. An empty cell becomes `fill`, the column's mean."""
+
+    knots: np.ndarray | None
+    levels: np.ndarray | None
+    fill: float
+
+    width = 1
+
+    @staticmethod
+    def fit(values: np.ndarray, scale: bool) -> "Numbers":
+        values = np.sort(values[~np.isnan(values)])
+        if not len(values):
+            return Numbers(np.zeros(1), np.zeros(1), 0.0)
+        if not scale:
+            return Numbers(None, None, float(values.mean()))
+        knots = np.unique(values[[0, *(_QUANTILES * len(values)).astype(int), -1]])
+        levels = knots if knots.tolist() == [0, 1] else _levels(values, knots)
+        return Numbers(knots, levels, float(np.interp(values, knots, levels).mean()))
+
+    def of(self, values: np.ndarray) -> np.ndarray:
+        out = values
+        if self.knots is not None and self.levels is not None:
+            out = np.interp(values, self.knots, self.levels)
+        return np.where(np.isnan(values), self.fill, out)[:, None]
+
+    def encode(self, column: Column) -> np.ndarray:
+        return self.of(column.numbers())
+
+
+def _levels(values: np.ndarray, knots: np.ndarray) -> np.ndarray:
+    """Halfway between a knot's rank, as a normal score, and its distance from the median, which
+    counts logarithmically in the tails. The rank spreads out a skewed column, and the distance
+    keeps the gaps between clusters. `values` are sorted."""
+    median = values[len(values) // 2]
+    distances = np.abs(values[values != median] - median)
+    if not len(distances):
+        return np.zeros(1)
+    below, up_to = (np.searchsorted(values, knots, side) for side in ("left", "right"))
+    rank = ndtri((below + up_to) / (2 * len(values)))
+    distance = np.arcsinh((knots - median) / np.median(distances)).clip(-5, 5)
+    return (rank + distance) / 2
+
+
+@dataclass(frozen=True, eq=False)
+class Dates(Numbers):
+    """The moment as a number, and its place on the circle of each of `periods`."""
+
+    periods: np.ndarray
+    day_first: bool | None
+
+    @property
+    def width(self) -> int:  # type: ignore[override]
+        return 1 + 2 * len(self.periods)
+
+    @staticmethod
+    def of_column(column: Column, rows: np.ndarray) -> "Dates":
+        seconds = seconds_of(column)[rows]
+        seconds = seconds[~np.isnan(seconds)]
+        # A cycle can be learned only if the dates go round it, and do not all share one phase.
+        span = np.ptp(seconds) if len(seconds) else 0
+        periods = [period for period in _CYCLES if span >= period and np.ptp(seconds % period)]
+        line, day_first = Numbers.fit(seconds, True), shown_order(column.texts()[0])
+        return Dates(line.knots, line.levels, line.fill, np.array(periods, np.float64), day_first)
+
+    def encode(self, column: Column) -> np.ndarray:
+        seconds = seconds_of(column, self.day_first)
+        angles = seconds[:, None] % self.periods / self.periods * (2 * np.pi)
+        circles = np.nan_to_num(np.hstack([np.sin(angles), np.cos(angles)]))
+        return np.hstack([self.of(seconds), circles])
+
+
+def seconds_of(column: Column, day_first: bool | None = None) -> np.ndarray:
+    cells, places = column.texts()
+    seconds = date_seconds(cells, day_first)
+    for place in np.flatnonzero(np.isnan(seconds)):
+        if not is_gap(cells[place]):
+            raise ValueError(f"{cells[place][:60]!r} is not a date, such as 2024-01-31.")
+    return seconds[places]
+
+
+@dataclass(frozen=True, eq=False)
+class Vectors:
+    """Standardised with logarithmic tails, or, without a `scale`, as they are."""
+
+    mean: np.ndarray
+    scale: np.ndarray | None
+
+    @property
+    def width(self) -> int:
+        return len(self.mean)
+
+    @staticmethod
+    def fit(values: np.ndarray, standardize: bool | None) -> "Vectors":
+        values = values[~np.isnan(values[:, 0])]
+        if not len(values):
+            return Vectors(np.zeros(values.shape[1]), None)
+        mean, spread = values.mean(0, np.float64), values.std(0, np.float64)
+        scale = not near_unit_size(list(values.T)) if standardize is None else standardize
+        return Vectors(mean, np.where(spread > 0, spread, 1) if scale else None)
+
+    def encode(self, column: Column) -> np.ndarray:
+        values = column.values
+        if values.ndim == 1:
+            cells, places = column.texts()
+            values = np.array([self._parsed(cell) for cell in cells])[places]
+        if values.shape[1] != self.width:
+            raise ValueError(f"its vectors have {values.shape[1]} values, not {self.width}.")
+        values = np.where(np.isnan(values), self.mean, values)
+        return values if self.scale is None else np.arcsinh((values - self.mean) / self.scale)
+
+    def _parsed(self, cell: str) -> np.ndarray:
+        if is_gap(cell):
+            return np.full(self.width, np.nan)
+        parts = cell.strip("[]()").translate(str.maketrans(",;|", "   ")).split()
+        values = Column.of_texts(CATEGORY, parts).numbers()
+        if len(values) != self.width or np.isnan(values).any():
+            raise ValueError(f"{cell[:60]!r} is not a vector of {self.width} numbers.")
+        return values
+
+
+@dataclass(frozen=True, eq=False)
+class Tokens:
+    """A row of unit length over the categories, items or words of a cell. Words are weighted by
+    their inverse document frequency. A token outside the vocabulary adds nothing."""
+
+    kind: str
+    vocabulary: list[str]
+    weights: np.ndarray
+
+    @property
+    def width(self) -> int:
+        return len(self.vocabulary)
+
+    @staticmethod
+    def fit(column: Column) -> "Tokens":
+        cells, places = column.texts()
+        uses: Counter[str] = Counter()
+        for cell, count in zip(cells, np.bincount(places).tolist(), strict=False):
+            if count:
+                uses.update(dict.fromkeys(_tokens(column.kind, cell), count))
+        least = 1 if len(uses) <= _FEW_TOKENS else 2
+        common = sorted((-count, token) for token, count in uses.items() if count >= least)
+        vocabulary = [token for _, token in common[:MOST_TOKENS]]
+        counts = np.array([uses[token] for token in vocabulary], np.float64)
+        rarity = np.log(len(column) / counts) if column.kind == TEXT else np.zeros_like(counts)
+        return Tokens(column.kind, vocabulary, 1 + rarity)
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        """A token is itself if training saw that spelling, and else its commonest twin."""
+        exact = {token: place for place, token in enumerate(self.vocabulary)}
+        if self.kind == TEXT:
+            return exact
+        return {loose(token): place for token, place in reversed(exact.items())} | exact
+
+    def _known(self, cell: str) -> list[int]:
+        places, tokens = self._places, _tokens(self.kind, cell)
+        if self.kind != TEXT:
+            tokens = [token if token in places else loose(token) for token in tokens]
+        return sorted({places[token] for token in tokens if token in places})
+
+    def encode(self, column: Column) -> Entries:
+        cells, places = column.texts()
+        known = [self._known(cell) for cell in cells]
+        sizes = np.array([len(tokens) for tokens in known])
+        tokens = np.array([token for tokens in known for token in tokens], np.int64)
+        owners, weights = np.repeat(np.arange(len(cells)), sizes), self.weights[tokens]
+        weights = weights / np.sqrt(np.bincount(owners, np.square(weights)))[owners]
+        # Each node repeats the entries of its cell.
+        counts = sizes[places]
+        shifts = (sizes.cumsum() - sizes)[places] - (counts.cumsum() - counts)
+        rows = np.repeat(np.arange(len(places)), counts)
+        entries = np.arange(len(rows)) + shifts[rows]
+        return Entries(rows, tokens[entries], weights.astype(np.float32)[entries])
+
+
+def _tokens(kind: str, cell: str) -> list[str]:
+    if kind == CATEGORY:
+        return [cell] if cell else []
+    return words_of(cell) if kind == TEXT else items_of(cell)
