@@ -3,20 +3,21 @@
 import copy
 import inspect
 import multiprocessing
+import warnings
 from collections.abc import Iterator
-from types import MethodType, SimpleNamespace
+from types import MethodType
 from typing import Any
 
 from torch.utils.data import DataLoader
 from torch_geometric.data import Data
 from torch_geometric.loader.base import DataLoaderIterator
-from torch_geometric.sampler import SamplerOutput
 from torch_geometric.sampler.base import NumNeighbors, SubgraphType
 
 from pyg_sage_ext.loader.epochs import Positions, Ticket, Tickets
 from pyg_sage_ext.loader.features import Features, may_be_mapped
+from pyg_sage_ext.loader.join import join
 from pyg_sage_ext.loader.neighbor_sampler import NeighborSampler
-from pyg_sage_ext.loader.outputs import Output, by_type, resampled_blocks
+from pyg_sage_ext.loader.outputs import Output, by_type, mapped, resampled_blocks
 from pyg_sage_ext.ops.blocks import Sample
 from pyg_sage_ext.sampling.keys import keyed, new_key
 
@@ -68,6 +69,13 @@ class Loader(_Base):
     def _set_up(self, fetch_features: bool, filter_per_worker: bool | None) -> None:
         """Call after PyG's constructor, with the user's own `filter_per_worker`."""
         self._features = Features(self.data, fetch_features)
+        if self.transform is not None and not fetch_features:
+            warnings.warn(
+                "With fetch_features=False a batch has no x, so the transform cannot change the "
+                "features. If it is meant to, as NormalizeFeatures is, apply it to the whole graph "
+                "first, or leave fetch_features on.",
+                stacklevel=3,
+            )
         self.__dict__["dataset"] = Positions(len(self.dataset))
         self._tickets: Tickets | None = None
         if filter_per_worker is None and self._would_copy_features():
@@ -118,20 +126,24 @@ class Loader(_Base):
         else:
             permutation = sampler.edge_permutation
         sizes = by_type(getattr(sampler, "num_nodes", None) or _count_nodes(self.data))
-
-        # PyG's own filter fills in the fields, on a stand-in that leaves the rest to us.
-        plain = object.__new__(type(self))
-        plain.__dict__.update(vars(self), transform=None, transform_sampler_output=None)
-        plain.__dict__[self._SAMPLER] = SimpleNamespace(edge_permutation=permutation)
-        plain.data = self._features.hidden(self.data, sizes)
-        batch = super(Loader, plain).filter_fn(out)  # type: ignore[misc]
+        batch = join(self._features.hidden(self.data, sizes), out, permutation, self.custom_cls)
         self._features.restore(batch, self.data, by_type(out.node))
+        self._add_inputs(batch, out)
 
-        if isinstance(out, SamplerOutput) and hasattr(sampler, "num_neighbors"):
+        if hasattr(sampler, "num_neighbors"):
             resampled = getattr(sampler, "_resample", False)
             blocks = resampled_blocks(out, batch.edge_weight) if resampled else None
-            batch._sample = Sample(out.node.long(), len(sampler.num_neighbors), blocks)
+            rows = mapped(out.node, lambda _, nodes: nodes.long())
+            batch._sample = Sample(rows, _count_hops(sampler.num_neighbors), blocks)
         return batch if self.transform is None else self.transform(batch)
+
+    def _add_inputs(self, batch: Any, out: Output) -> None:
+        """Say in `batch` which of its rows are the seeds or the links."""
+        raise NotImplementedError
+
+
+def _count_hops(fanouts: Any) -> int:
+    return (fanouts if isinstance(fanouts, NumNeighbors) else NumNeighbors(fanouts)).num_hops
 
 
 def _count_nodes(data: Any) -> Any:

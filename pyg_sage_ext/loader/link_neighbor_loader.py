@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch_geometric.loader as pyg
 from torch import Tensor
 from torch_geometric.loader.utils import get_edge_label_index
@@ -10,8 +11,10 @@ from torch_geometric.sampler import NegativeSampling
 from torch_geometric.sampler.base import SubgraphType
 
 from pyg_sage_ext.loader.base import Loader, sampler_for
+from pyg_sage_ext.loader.join import store_of
 from pyg_sage_ext.loader.negatives import KeyedNegatives
-from pyg_sage_ext.loader.neighbor_sampler import NeighborSampler
+from pyg_sage_ext.loader.neighbor_sampler import NeighborSampler, hiding
+from pyg_sage_ext.loader.outputs import Output
 from pyg_sage_ext.ops.blocks import ends
 from pyg_sage_ext.ops.checks import check_edge_index
 
@@ -32,11 +35,26 @@ class LinkNeighborLoader(Loader, pyg.LinkNeighborLoader):
         neg_sampling: "binary", "triplet", or a `NegativeSampling`.
         fetch_features: With False, batches have no `x`. `GraphSAGE.forward_batch(batch, x)` then
             reads the whole graph's matrix in place.
+        exclude_links: Sample each batch as if its own links were not in the graph, in either
+            direction. By default, as in PyG, a link to predict that is also an edge of `data` may
+            carry messages, which shows the model its answer. The reverse of the edge type
+            `(a, "r", b)` is `(b, "rev_r", a)` or, without one, every type from `b` to `a` that
+            has no such partner.
         **kwargs: For `torch.utils.data.DataLoader`, such as `batch_size` and `shuffle`.
+
+    Example:
+        >>> import torch
+        >>> from torch_geometric.data import Data
+        >>> from pyg_sage_ext import LinkNeighborLoader
+        >>> path = Data(edge_index=torch.tensor([[0, 1, 1, 2], [1, 0, 2, 1]]), num_nodes=3)
+        >>> batch = next(iter(LinkNeighborLoader(path, [-1], exclude_links=True)))
+        >>> batch.n_id[batch.edge_label_index].tolist(), batch.n_id[batch.edge_index].tolist()
+        ([[0], [1]], [[2], [1]])
     """
 
     _SAMPLER = "link_sampler"
     neg_sampling: Any
+    _excludes_links = False
 
     def __init__(
         self,
@@ -61,6 +79,7 @@ class LinkNeighborLoader(Loader, pyg.LinkNeighborLoader):
         directed: bool = True,
         *,
         fetch_features: bool = True,
+        exclude_links: bool = False,
         **kwargs: Any,
     ) -> None:
         if neg_sampling is not None and neg_sampling_ratio:
@@ -78,6 +97,10 @@ class LinkNeighborLoader(Loader, pyg.LinkNeighborLoader):
             is_sorted=is_sorted,
             directed=directed,
         )
+        if exclude_links and not isinstance(sampler, NeighborSampler):
+            raise ValueError(
+                "exclude_links=True needs this package's NeighborSampler. Drop neighbor_sampler."
+            )
         _check_links(data, edge_label_index)
         super().__init__(
             data,
@@ -95,6 +118,7 @@ class LinkNeighborLoader(Loader, pyg.LinkNeighborLoader):
             **kwargs,
         )
         self._set_up(fetch_features, filter_per_worker)
+        self._excludes_links = exclude_links
         if type(self.neg_sampling) is NegativeSampling:  # a subclass draws in its own way
             self.neg_sampling = KeyedNegatives(self.neg_sampling)
 
@@ -107,6 +131,25 @@ class LinkNeighborLoader(Loader, pyg.LinkNeighborLoader):
         if isinstance(sampler, NeighborSampler):
             for kind, nodes in zip(ends(inputs.input_type), (inputs.row, inputs.col), strict=True):
                 sampler._check_inputs(kind, nodes, inputs.time, "link end")
+
+    def collate_fn(self, index: Any) -> Any:
+        """Sample around both ends of the links at the positions `index`."""
+        if not self._excludes_links:
+            return super().collate_fn(index)
+        links = self.input_data[index]
+        with hiding({links.input_type: torch.stack([links.row, links.col])}):
+            return super().collate_fn(index)
+
+    def _add_inputs(self, batch: Any, out: Output) -> None:
+        name = self.input_data.input_type if isinstance(out.node, dict) else None
+        links, (sources, targets) = store_of(batch, name), (store_of(batch, k) for k in ends(name))
+        links["input_id"], *given = out.metadata
+        if self.neg_sampling is None or self.neg_sampling.is_binary():
+            links["edge_label_index"], links["edge_label"], links["edge_label_time"] = given[:3]
+            return
+        sources["src_index"], targets["dst_pos_index"], targets["dst_neg_index"] = given[:3]
+        sources["seed_time"] = targets["seed_time"] = given[3]
+        links["edge_label_index"] = links["edge_label_time"] = None  # the whole graph's, if any
 
 
 def _check_links(data: Any, links: Any) -> None:

@@ -13,7 +13,9 @@ from torch_geometric.sampler import NodeSamplerInput
 from torch_geometric.sampler.base import SubgraphType
 
 from pyg_sage_ext.loader.base import Loader, sampler_for
+from pyg_sage_ext.loader.join import store_of
 from pyg_sage_ext.loader.neighbor_sampler import NeighborSampler
+from pyg_sage_ext.loader.outputs import Output, by_type
 from pyg_sage_ext.sampling.keys import keyed
 
 
@@ -34,6 +36,15 @@ class NeighborLoader(Loader, pyg.NeighborLoader):
         resample: Draw anew for every layer, as the paper's Algorithm 2 does. Only
             `GraphSAGE.forward_batch` tells the layers' edges apart.
         **kwargs: For `torch.utils.data.DataLoader`, such as `batch_size` and `shuffle`.
+
+    Example:
+        >>> import torch
+        >>> from torch_geometric.data import Data
+        >>> from pyg_sage_ext import NeighborLoader
+        >>> data = Data(x=torch.randn(100, 8), edge_index=torch.randint(100, (2, 1000)))
+        >>> batch = next(iter(NeighborLoader(data, [5, 3], batch_size=4)))
+        >>> batch.n_id[: batch.batch_size]
+        tensor([0, 1, 2, 3])
     """
 
     _SAMPLER = "node_sampler"
@@ -100,6 +111,15 @@ class NeighborLoader(Loader, pyg.NeighborLoader):
             inputs = self.input_data
             sampler._check_inputs(inputs.input_type, inputs.node, inputs.time, "seed")
 
+    def _add_inputs(self, batch: Any, out: Output) -> None:
+        if out.orig_row is not None and out.orig_col is not None:
+            for name, row in by_type(out.orig_row).items():
+                edges = torch.stack([row, by_type(out.orig_col)[name]])
+                (batch if name is None else batch[name])._orig_edge_index = edges
+        seeds = store_of(batch, self.input_data.input_type if isinstance(out.node, dict) else None)
+        seeds["input_id"], seeds["seed_time"] = out.metadata[:2]
+        seeds["batch_size"] = len(out.metadata[0])
+
     def _batch(self, seeds: Tensor, key: int) -> Data:
         """The batch around any `seeds` of a homogeneous graph: a function of them and `key`."""
         with keyed(key):
@@ -126,9 +146,9 @@ def _checked_inputs(nodes: Any, data: Any) -> Any:
 def _as_tensor(nodes: Any) -> Any:
     if isinstance(nodes, int | tuple | list | np.ndarray):
         # PyG casts these to integers, and so takes a mask for the ids 0 and 1, and 0.5 for 0.
-        exact = torch.tensor(nodes)
+        exact = torch.tensor(nodes, device="cpu")
         is_ids = not exact.frac().any() if exact.is_floating_point() else exact.dtype != torch.bool
-        nodes = torch.tensor(nodes, dtype=torch.int64) if is_ids else exact
+        nodes = torch.tensor(nodes, dtype=torch.int64, device="cpu") if is_ids else exact
     if isinstance(nodes, Tensor) and nodes.dim() != 1:
         raise ValueError(f"input_nodes must have shape [n], but has shape {list(nodes.shape)}.")
     return nodes

@@ -59,9 +59,20 @@ class NeighborSampler(pyg.NeighborSampler):
         share_memory: Put the compressed graph in shared memory.
         directed: Deprecated by PyG. False means `subgraph_type="induced"`.
         sample_direction: "forward" draws a node's incoming edges, "backward" its outgoing ones.
+
+    Example:
+        >>> import torch
+        >>> from torch_geometric.data import Data
+        >>> from torch_geometric.loader import NodeLoader
+        >>> from pyg_sage_ext import NeighborSampler
+        >>> data = Data(x=torch.randn(100, 8), edge_index=torch.randint(100, (2, 1000)))
+        >>> loader = NodeLoader(data, node_sampler=NeighborSampler(data, [5, 3]), batch_size=16)
+        >>> next(iter(loader)).batch_size
+        16
     """
 
     # PyG's attributes: one value for a homogeneous graph, else a dict by type.
+    edge_types: Any
     num_nodes: Any
     node_time: Any
     edge_time: Any
@@ -139,7 +150,7 @@ class NeighborSampler(pyg.NeighborSampler):
             self.node_time, self.edge_time = graph.node_time.get(None), times.get(None)
             self._edge_weight = weights.get(None)
             return
-        names = self.to_rel_type = {name: "__".join(name) for name in graph.relations}
+        names = self.to_rel_type = {name: "__".join(name) for name in self.edge_types}
         self.to_edge_type = {joined: name for name, joined in names.items()}
         self.num_nodes = graph.num_nodes
         self.colptr_dict = {names[name]: r.rowptr for name, r in graph.relations.items()}
@@ -156,7 +167,7 @@ class NeighborSampler(pyg.NeighborSampler):
     @num_neighbors.setter
     def num_neighbors(self, value: Any) -> None:
         if isinstance(value, range | np.ndarray | Tensor):
-            value = np.asarray(value).tolist()
+            value = list(value) if isinstance(value, range) else value.tolist()
         self._num_neighbors = value if isinstance(value, NumNeighbors) else NumNeighbors(value)
 
     @property
@@ -199,6 +210,10 @@ class NeighborSampler(pyg.NeighborSampler):
         if backward:
             without = {name: pairs.flip(0) for name, pairs in without.items()}
         out = to_pyg(sampler.draw(seeds, key, without, times), sampler.plan)
+        if SubgraphType(self.subgraph_type) == SubgraphType.bidirectional:
+            # On CUDA, PyG's merging of an edge with its reverse gives either one's id.
+            for field in ("node", "row", "col", "edge"):
+                setattr(out, field, mapped(getattr(out, field), lambda _, index: index.cpu()))
         if backward:
             out.row, out.col = out.col, out.row
         return out

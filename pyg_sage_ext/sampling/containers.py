@@ -92,7 +92,9 @@ def _edge_index(store: Any) -> Tensor:
                 f"{key} is a {type(store[key]).__name__}, but the loaders read the edges from "
                 "edge_index or from a sparse adj_t."
             )
-    return check_edge_index(store.get("edge_index", torch.empty(2, 0, dtype=torch.int64)))
+    return check_edge_index(
+        store.get("edge_index", torch.empty(2, 0, dtype=torch.int64, device="cpu"))
+    )
 
 
 def _homogeneous(data: Data, time_attr: str | None) -> Parts:

@@ -143,5 +143,5 @@ def _build(
         )
         for name, edge_index in parts.edges.items()
     }
-    like = max(parts.edges.values(), key=Tensor.numel, default=torch.arange(0))
+    like = max(parts.edges.values(), key=Tensor.numel, default=torch.arange(0, device="cpu"))
     return Topology(num_nodes, relations, node_time, like.device, like.dtype)

@@ -40,7 +40,7 @@ class RandomWalks:
 
         Only the last batch is short. Walks are made as they are needed.
         """
-        waiting = torch.empty(2, 0, dtype=torch.int64)
+        waiting = torch.empty(2, 0, dtype=torch.int64, device="cpu")
         for pairs in self._chunks(key):
             waiting = torch.cat([waiting, torch.from_numpy(pairs)], dim=1)
             while waiting.size(1) >= batch_size:

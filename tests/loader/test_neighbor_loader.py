@@ -30,7 +30,7 @@ from tests.loader.graphs import (
     ("ours", "theirs", "added"),
     [
         (NeighborLoader, pyg.NeighborLoader, ["fetch_features", "resample"]),
-        (LinkNeighborLoader, pyg.LinkNeighborLoader, ["fetch_features"]),
+        (LinkNeighborLoader, pyg.LinkNeighborLoader, ["fetch_features", "exclude_links"]),
         (NeighborSampler, torch_geometric.sampler.NeighborSampler, []),
     ],
 )
