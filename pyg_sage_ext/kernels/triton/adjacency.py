@@ -29,8 +29,13 @@ def compress(
 
 
 def transpose(rowptr: Tensor, col: Tensor, num_sources: int) -> Transposed:
-    colptr, row, position = compress(owners(rowptr, col), col, num_sources, col.dtype, True, False)
-    assert position is not None
+    """Unused room at the end of `col` must name the last source, so that it stays at the end."""
+    source, former = col.sort(stable=True)
+    colptr = rowptr.new_empty(num_sources + 1)
+    row, position = torch.empty_like(col), torch.empty_like(col)
+    num_edges, tensors = col.size(0), (source, former, rowptr, colptr, row, position)
+    sizes = (rowptr.size(0) - 1, num_edges, num_sources)
+    launch(reverse_edges, blocks(max(num_edges, num_sources + 1)), *tensors, *sizes, BLOCK=BLOCK)
     return Transposed(colptr, row, position)
 
 
@@ -42,11 +47,46 @@ def owners(rowptr: Tensor, col: Tensor) -> Tensor:
 
 
 def prepend(rowptr: Tensor, col: Tensor, heads: Tensor) -> Tensor:
-    num_rows, num_edges = heads.size(0), col.size(0)
-    out = col.new_empty(num_rows + num_edges)
-    programs = blocks(max(num_rows, num_edges))
-    launch(insert_heads, programs, rowptr, col, heads, out, num_rows, num_edges, BLOCK=BLOCK)
+    out = col.new_empty(heads.size(0) + col.size(0))
+    _insert(rowptr, col, heads, None, None, out, 0, False)
     return out
+
+
+def with_self(
+    rowptr: Tensor,
+    col: Tensor,
+    heads: Tensor | None,
+    through: Tensor | None,
+    num_sources: int,
+    apart: bool,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    """The pointers and sources after ``heads[t]`` (or ``t``) is put before each row ``t``.
+
+    With `apart`, each head is a row of its own. With `through`, each entry ``s`` of `col` becomes
+    ``through[s]``. Unused room names the last source, as `transpose` needs it.
+    """
+    num_rows = rowptr.size(0) - 1
+    pointers = rowptr.new_empty((1 + apart) * num_rows + 1)
+    out = col.new_empty(num_rows + col.size(0), dtype=dtype)
+    _insert(rowptr, col, heads, through, pointers, out, num_sources - 1, apart)
+    return pointers, out
+
+
+def _insert(
+    rowptr: Tensor,
+    col: Tensor,
+    heads: Tensor | None,
+    through: Tensor | None,
+    pointers: Tensor | None,
+    out: Tensor,
+    filler: int,
+    apart: bool,
+) -> None:
+    num_rows, room = rowptr.size(0) - 1, col.size(0)
+    tensors, sizes = (rowptr, col, heads, through, pointers, out), (num_rows, room, filler)
+    programs = blocks(max(num_rows + 1, room))
+    launch(insert_heads, programs, *tensors, *sizes, APART=apart, BLOCK=BLOCK)
 
 
 @kernel()
@@ -74,6 +114,29 @@ def group_edges(
 
 
 @kernel()
+def reverse_edges(
+    sorted_source: tl.tensor,
+    former: tl.tensor,
+    rowptr: tl.tensor,
+    colptr: tl.tensor,
+    row: tl.tensor,
+    position: tl.tensor,
+    num_rows: tl.int64,
+    num_edges: tl.int64,
+    num_sources: tl.int64,
+    BLOCK: tl.constexpr,
+) -> None:
+    entry = entries(tl.program_id(0), BLOCK)
+    live = entry < num_edges
+    place = tl.load(former + entry, live, 0)
+    tl.store(position + entry, place.to(position.dtype.element_ty), live)
+    tl.store(row + entry, count_up_to(rowptr + 1, num_rows, place).to(row.dtype.element_ty), live)
+    if tl.program_id(0) <= num_sources // BLOCK:
+        earlier = count_up_to(sorted_source, tl.load(rowptr + num_rows), entry - 1)
+        tl.store(colptr + entry, earlier, entry <= num_sources)
+
+
+@kernel()
 def find_owners(
     rowptr: tl.tensor, row: tl.tensor, num_rows: tl.int64, num_edges: tl.int64, BLOCK: tl.constexpr
 ) -> None:
@@ -87,14 +150,28 @@ def insert_heads(
     rowptr: tl.tensor,
     col: tl.tensor,
     heads: tl.tensor,
+    through: tl.tensor,
+    pointers: tl.tensor,
     out: tl.tensor,
     num_rows: tl.int64,
-    num_edges: tl.int64,
+    room: tl.int64,
+    filler: tl.int64,
+    APART: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     entry = entries(tl.program_id(0), BLOCK)
-    is_row, is_edge = entry < num_rows, entry < num_edges
-    head_place = tl.load(rowptr + entry, is_row, 0) + entry
-    tl.store(out + head_place, tl.load(heads + entry, is_row), is_row)
-    edge_place = entry + count_up_to(rowptr + 1, num_rows, entry) + 1
-    tl.store(out + edge_place, tl.load(col + entry, is_edge), is_edge)
+    is_row, is_edge = entry < num_rows, entry < tl.load(rowptr + num_rows)
+    head_place = tl.load(rowptr + entry, entry <= num_rows, 0) + entry
+    if pointers is not None:
+        tl.store(pointers + (2 * entry if APART else entry), head_place, entry <= num_rows)
+        if APART:
+            tl.store(pointers + 2 * entry + 1, head_place + 1, is_row)
+    head, source = entry, tl.load(col + entry, is_edge, 0)
+    if heads is not None:
+        head = tl.load(heads + entry, is_row, 0)
+    if through is not None:
+        source = tl.load(through + source, is_edge, 0)
+    tl.store(out + head_place, head.to(out.dtype.element_ty), is_row)
+    heads_before = tl.minimum(count_up_to(rowptr + 1, num_rows, entry) + 1, num_rows)
+    source = tl.where(is_edge, source.to(out.dtype.element_ty), filler.to(out.dtype.element_ty))
+    tl.store(out + entry + heads_before, source, entry < room)

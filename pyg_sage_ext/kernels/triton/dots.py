@@ -27,6 +27,7 @@ def edge_dots(
         rowptr if mean else None,
         None if winner is None else winner.contiguous(),
         out,
+        rowptr.size(0) - 1,
         num_edges,
         width // vector,
         x.stride(0) // vector,
@@ -48,6 +49,7 @@ def multiply_ends(
     shared_by: tl.tensor,
     won_by: tl.tensor,
     out: tl.tensor,
+    num_rows: tl.int64,
     num_edges: tl.int64,
     width: tl.int32,
     stride: tl.int64,
@@ -58,9 +60,9 @@ def multiply_ends(
 ) -> None:
     width, stride = width * VECTOR, stride * VECTOR
     edge = entries(tl.program_id(0), EDGES)[:, None]
-    live = edge < num_edges
+    target = tl.load(row + edge, edge < num_edges, 0).to(tl.int64)
+    live = (edge < num_edges) & (target < num_rows)  # unused room belongs to no row
     source = tl.load(col + edge, live, 0).to(tl.int64)
-    target = tl.load(row + edge, live, 0).to(tl.int64)
     total = tl.zeros((EDGES, COLUMNS), out.dtype.element_ty)
     for first in range(0, width, COLUMNS):
         column = (first + tl.arange(0, COLUMNS))[None, :]
@@ -74,4 +76,4 @@ def multiply_ends(
     if shared_by is not None:
         degree = tl.load(shared_by + target + 1, live, 1) - tl.load(shared_by + target, live, 0)
         dot /= degree.to(dot.dtype)
-    tl.store(out + edge, dot, live)
+    tl.store(out + edge, dot, edge < num_edges)

@@ -6,6 +6,8 @@ then merges in order. That launch needs no list of hubs, so the host never waits
 edge list into windows of `CHUNK`. At most one piece starts in each window, and it belongs to the
 row that holds the window's first edge. So window ``w`` finds its piece by a search, and writes
 row ``w`` of a scratch matrix.
+
+An edge list may have unused room at its end. Only the last pointer says how many edges there are.
 """
 
 import torch
@@ -39,10 +41,11 @@ def reduce_rows(
     reduce: str,
     dtype: torch.dtype,
     keep_winner: bool,
+    longest: int | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     out = x.new_empty((rowptr.size(0) - 1, x.size(1)), dtype=dtype)
     winner = col.new_empty(out.shape) if keep_winner else None
-    _gather(out, winner, x, rowptr, col, weight, reduce)
+    _gather(out, winner, x, rowptr, col, weight, reduce, longest)
     return out, winner
 
 
@@ -79,15 +82,16 @@ def _gather(
     index: Tensor,
     weight: Tensor | None,
     reduce: str,
+    longest: int | None = None,
     position: Tensor | None = None,
     shared_by: Tensor | None = None,
     won_by: Tensor | None = None,
 ) -> None:
     """Fold the rows ``x[index]`` that `pointers` give to each row of `out`.
 
-    The last three serve the gradient. `position` is each edge's place in `weight`. A row of `x`
-    is divided by its length under the pointers `shared_by`, and an element of it counts only for
-    the edge whose position `won_by` names.
+    No row has more than `longest` edges. The last three serve the gradient. `position` is each
+    edge's place in `weight`. A row of `x` is divided by its length under the pointers `shared_by`,
+    and an element of it counts only for the edge whose position `won_by` names.
     """
     (num_rows, width), num_edges = out.shape, index.size(0)
     if column_step(x) is not None and num_edges >= x.size(0):
@@ -97,12 +101,13 @@ def _gather(
     tile, across = TILES[kind, columns], blocks(width, columns)
 
     # The scratch is never empty, so that the same kernel serves with and without windows.
-    windows = blocks(num_edges, tile.chunk)
+    has_hubs = longest is None or longest > tile.chunk
+    windows = blocks(num_edges, tile.chunk) if has_hubs else 0
     pieces = x.new_empty((windows + 1, width), dtype=accumulator(x.dtype))
     piece_winners = None if winner is None else winner.new_empty(pieces.shape)
 
     edges = (x, pointers, index, weight, position, shared_by, won_by, pieces, piece_winners)
-    sizes = (num_rows, num_edges, across, width // vector, x.stride(0) // vector, column_step(x))
+    sizes = (num_rows, across, width // vector, x.stride(0) // vector, column_step(x))
     constants = {
         "NEUTRAL": _NEUTRAL[reduce],
         "SUM": sum_type(x.dtype),
@@ -136,7 +141,6 @@ def fold_rows(
     out: tl.tensor,
     winner: tl.tensor,
     num_rows: tl.int64,
-    num_edges: tl.int64,
     across: tl.int32,
     width: tl.int32,
     stride: tl.int64,
@@ -156,7 +160,7 @@ def fold_rows(
     column = (tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     inside = column < width
     if out is None:
-        begin, length = _piece(pointers, holders, num_rows, num_edges, row, CHUNK)
+        begin, length = _piece(pointers, holders, num_rows, row, CHUNK)
     else:
         begin = tl.load(pointers + row, row < num_rows, 0)
         length = tl.load(pointers + row + 1, row < num_rows, 0) - begin
@@ -208,13 +212,12 @@ def _piece(
     pointers: tl.tensor,
     holders: tl.tensor,
     num_rows: tl.tensor,
-    num_edges: tl.tensor,
     window: tl.tensor,
     CHUNK: tl.constexpr,
 ) -> tuple:
     """The first edge and the length of the piece that starts in each `window`."""
     edge = window * CHUNK
-    real = edge < num_edges
+    real = edge < tl.load(pointers + num_rows)
     # Triton 3.6 would hand a loop's result from thread to thread again for every edge, through
     # barriers. What comes from memory, each thread loads for itself.
     tl.store(holders + window, count_up_to(pointers + 1, num_rows, edge), real)
