@@ -1,18 +1,52 @@
 """Uniform neighbour sampling on the device that holds the graph."""
 
-from functools import cached_property
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.kernels.interface import index_dtype
 from pyg_sage_ext.kernels.triton import sampling
+from pyg_sage_ext.kernels.triton.sampling import Hop
+from pyg_sage_ext.ops.blocks import Block, MiniBatch
+from pyg_sage_ext.ops.transfer import key_tensor, upload
 from pyg_sage_ext.sampling.drawn import Drawn, Edges
-from pyg_sage_ext.sampling.keys import derive
+from pyg_sage_ext.sampling.expand import Plan
 from pyg_sage_ext.sampling.limits import check_batch
+from pyg_sage_ext.sampling.topology import Topology
 
-# Room for this many edges, 32 bytes each, is cheaper than waiting to hear how many there are.
+# Room for this many edges, about 50 bytes each, is cheaper than waiting to hear how many there are.
 _ROOM = 2**22
+_SOURCE, _TARGET, _POSITION, _ID = range(4)  # the rows of a matrix of edges
+
+
+class Capacity(NamedTuple):
+    """The most that a batch can hold."""
+
+    rows: list[int]  # before the first hop, and after each
+    edges: list[int]  # that each hop adds
+
+
+@dataclass(kw_only=True)
+class DeviceDrawn(Drawn):
+    """With what a loader would otherwise have to work out again, or wait for."""
+
+    layers: MiniBatch
+    edge_ids: Tensor  # each edge's place in the user's edges
+    nodes_on_host: Tensor
+    edge_ids_on_host: Tensor
+
+
+@dataclass
+class _Growth:
+    """A batch as the kernels leave it, in buffers of its `capacity`."""
+
+    batch: sampling.Batch
+    capacity: Capacity
+    edges: Tensor
+    pointers: list[Tensor]  # each hop's
+    starts: list[int]  # the column of `edges` from which those pointers count
 
 
 class DeviceSampler:
@@ -20,50 +54,188 @@ class DeviceSampler:
 
     The host waits for the device once per batch, to learn its size. It also waits before each
     later hop whose fan-out allows more than `_ROOM` edges: never more than once per hop in all.
+    A `padded` batch needs no wait.
     """
 
-    def __init__(self, rowptr: Tensor, col: Tensor) -> None:
-        self.rowptr, self.col = rowptr, col
-        self.num_nodes = rowptr.size(0) - 1
-        self.max_degree = int(rowptr.diff().max()) if self.num_nodes else 0
+    def __init__(self, topology: Topology, plan: Plan) -> None:
+        relation, self._graph = topology.relations[None], topology.adjacency()
+        self._rowptr_on_host, self._resample = relation.rowptr, plan.resample
+        self.device = self._graph.rowptr.device
+        self.edge_ids = None if relation.edge_id is None else relation.edge_id.to(self.device)
+        most = int(relation.rowptr.diff().max()) if self._graph.num_targets else 0
+        self._hops = []
+        for depth, fanout in enumerate(plan.fanouts[None]):
+            repeats = plan.replace and fanout > 0
+            fanout = fanout if repeats else most if fanout < 0 else min(fanout, most)
+            self._hops.append(Hop(depth, fanout, repeats, plan.resample))
 
-    def sample(
-        self, seeds: Tensor, fanouts: list[int], key: int, *, replace: bool, resample: bool
-    ) -> Drawn:
+    def sample(self, seeds: Tensor, key: int) -> MiniBatch:
         """Sample around `seeds`, which are checked, int64 and on the host."""
-        rowptr, num_seeds = self.rowptr, seeds.size(0)
-        # A copy from memory that is not pinned may wait for all earlier work in the stream.
-        on_device = (seeds.pin_memory() if rowptr.is_cuda else seeds).to(rowptr, non_blocking=True)
-        batch = sampling.begin(on_device, self.num_nodes, len(fanouts), index_dtype(self.num_nodes))
+        growth = self._grown(seeds, key)
+        return self._minibatch(growth, growth.batch.tally.tolist())
 
-        hops, most_targets, most_so_far = [], num_seeds, 0
-        for hop, fanout in enumerate(fanouts):
-            repeats = replace and fanout > 0
-            if not repeats:
-                fanout = self.max_degree if fanout < 0 else min(fanout, self.max_degree)
-            ends = sampling.count(rowptr, batch, hop, most_targets, fanout, repeats, resample)
-            most = most_targets * fanout
-            if most > _ROOM:
-                most = int(ends[-1]) if hop else self._first_hop_size(seeds, fanout, repeats)
-            most_so_far += most
-            check_batch(most_so_far)
-            draw = (hop, ends, most, derive(key, hop), repeats, resample)
-            hops.append(sampling.draw(rowptr, self.col, batch, *draw))
-            most_targets = min(most, self.num_nodes) + (most_targets if resample else 0)
+    def draw(self, seeds: Tensor, key: int) -> DeviceDrawn:
+        """The same batch with all that a loader needs."""
+        growth = self._grown(seeds, key)
+        nodes = growth.batch.nodes[: growth.capacity.rows[-1]]
+        # These copies are complete when the tally arrives, so they cost no wait of their own.
+        nodes_on_host = nodes.to("cpu", non_blocking=True)
+        ids_on_host = growth.edges[-1].to("cpu", non_blocking=True)
+        tally = growth.batch.tally.tolist()
 
-        rows, edges = zip(*batch.tally.tolist(), strict=True)
-        parts = [drawn[:, :size] for drawn, size in zip(hops, edges[2:], strict=True)]
-        source, target, position = torch.cat(parts, 1) if parts else rowptr.new_empty((3, 0))
-        return Drawn(
-            nodes={None: batch.nodes[: rows[-1]].to(torch.int64, copy=True)},
-            known={None: list(rows[1:])},
-            edges={None: Edges(source, target, position, list(edges[2:]))},
+        known, ends = (list(column) for column in zip(*tally, strict=True))
+        if self._resample:
+            per_hop = ends[1:]
+            parts = [slice(at, at + size) for at, size in zip(growth.starts, per_hop, strict=True)]
+        else:
+            per_hop, parts = [b - a for a, b in pairwise(ends)], [slice(ends[-1])]
+        edges, size = _joined(growth.edges, parts), known[-1]
+        return DeviceDrawn(
+            nodes={None: nodes[:size]},
+            known={None: known},
+            edges={None: Edges(edges[_SOURCE], edges[_TARGET], edges[_POSITION], per_hop)},
+            layers=self._minibatch(growth, tally),
+            edge_ids=edges[-1],
+            nodes_on_host=nodes_on_host[:size],
+            edge_ids_on_host=_joined(ids_on_host, parts),
         )
 
-    def _first_hop_size(self, seeds: Tensor, fanout: int, repeats: bool) -> int:
-        degree = self._degree_on_host[seeds]
-        return int(((degree > 0) * fanout if repeats else degree.clamp(max=fanout)).sum())
+    def capacity(self, num_seeds: int) -> Capacity:
+        """What holds for any `num_seeds` seeds and any key."""
+        capacity = Capacity([num_seeds], [])
+        for hop in self._hops:
+            self._extend(capacity, self._most_edges(capacity, hop))
+        return capacity
 
-    @cached_property
-    def _degree_on_host(self) -> Tensor:
-        return self.rowptr.diff().cpu()
+    def can_pad(self, num_seeds: int) -> bool:
+        """Whether the fan-outs bound a batch closely enough for `padded`."""
+        return self._graph.num_edges > 0 and max(self.capacity(num_seeds).edges) <= _ROOM
+
+    def padded(self, seeds: Tensor, key: Tensor, distinct: bool) -> tuple[MiniBatch, Tensor]:
+        """A batch whose shapes follow from the number of seeds alone, and its true number of rows.
+
+        The seeds and the int64 `key` are on the device, and the host reads nothing. Spare rows
+        repeat the first seed and have no edges. No true row reads one, so they change no seed's
+        output and get no gradient. Unless `distinct`, the last hop may repeat nodes too.
+        """
+        capacity = self.capacity(len(seeds))
+        if not distinct:
+            # Numbering is needless work, unless the graph's size is what bounds the rows.
+            distinct = capacity.rows[-1] < capacity.rows[-2] + capacity.edges[-1]
+        nodes = seeds[:1].repeat(capacity.rows[-1])
+        edges = seeds.new_zeros(3, sum(capacity.edges))
+        batch, pointers = self._begin(seeds, nodes)
+        blocks, start = [], 0
+        for hop, most in zip(self._hops, capacity.edges, strict=True):
+            end, rows = sum(capacity.edges[: hop.depth + 1]), capacity.rows[hop.depth + 1]
+            part = edges[:, start:end]
+            numbered = distinct or hop is not self._hops[-1]
+            later = self._draw_hop(batch, hop, pointers, part, key, most, rows, numbered)
+            # Unused room names the last source, as the transpose needs it.
+            used = torch.arange(end - start, device=self.device) < pointers[-1]
+            col = part[_SOURCE].int().where(used, rows - 1)
+            blocks.append(self._block(hop, pointers, col, part[_POSITION], rows))
+            pointers, start = later, end if self._resample else 0
+        return _as_minibatch(nodes, blocks, capacity.rows), batch.tally[-1, 0]
+
+    def _grown(self, seeds: Tensor, key: int) -> _Growth:
+        check_batch(len(seeds), "seeds")
+        bound, capacity = self.capacity(len(seeds)), Capacity([len(seeds)], [])
+        given = upload(torch.cat([seeds, key_tensor([key])]), self.device)
+        batch, pointers = self._begin(given[:-1], given.new_empty(bound.rows[-1]))
+        room = sum(most for most in bound.edges if most <= _ROOM)
+        edges = given.new_empty(3 if self.edge_ids is None else 4, room)
+        growth = _Growth(batch, capacity, edges, [], [])
+        for hop in self._hops:
+            most, used = self._most_edges(capacity, hop), sum(capacity.edges)
+            if most > _ROOM:
+                most = max(self._true_edges(seeds, batch, hop, pointers), 1)
+            check_batch(used + most)
+            self._extend(capacity, most)
+            if used + most > growth.edges.size(1):
+                growth.edges = edges.new_empty(len(edges), used + most)
+                growth.edges[:, :used], edges = edges[:, :used], growth.edges
+            growth.pointers.append(pointers)
+            growth.starts.append(used if self._resample else 0)
+            part, rows = edges[:, growth.starts[-1] :], capacity.rows[-1]
+            pointers = self._draw_hop(batch, hop, pointers, part, given[-1:], most, rows, True)
+        return growth
+
+    def _begin(self, seeds: Tensor, nodes: Tensor) -> tuple[sampling.Batch, Tensor]:
+        first = self._hops[0] if self._hops else Hop(0, 0, False, False)
+        return sampling.begin(self._graph.rowptr, seeds, nodes, first, len(self._hops))
+
+    def _draw_hop(
+        self,
+        batch: sampling.Batch,
+        hop: Hop,
+        pointers: Tensor,
+        edges: Tensor,
+        key: Tensor,
+        most: int,
+        most_rows: int,
+        distinct: bool,
+    ) -> Tensor:
+        """Add `hop` to `batch` and to `edges`. Returns the next hop's pointers, if one follows."""
+        rowptr, col = self._graph.rowptr, self._graph.col
+        ids = self.edge_ids if len(edges) > _ID else None
+        sampling.draw(rowptr, col, ids, key, batch, hop, pointers, edges, most, distinct)
+        if not distinct:
+            return pointers
+        following = None if hop is self._hops[-1] else self._hops[hop.depth + 1]
+        sources = edges[_SOURCE]
+        later = sampling.number(rowptr, batch, hop, pointers, sources, most, following, most_rows)
+        return pointers if later is None else later
+
+    def _most_edges(self, capacity: Capacity, hop: Hop) -> int:
+        """At least 1, since a hop without edges still has to write its tally."""
+        seeds, drawing = capacity.rows[0], capacity.rows[-1]
+        if hop.depth and not self._resample:
+            drawing = min(capacity.edges[-1], self._graph.num_targets)
+        most = drawing * hop.fanout
+        if not hop.replace:  # an edge is then drawn once, unless its target is a repeated seed
+            most = min(most, self._graph.num_edges + seeds * hop.fanout)
+        return max(most, 1)
+
+    def _extend(self, capacity: Capacity, edges: int) -> None:
+        rows = capacity.rows
+        rows.append(min(rows[-1] + edges, rows[0] + self._graph.num_targets))
+        capacity.edges.append(edges)
+
+    def _true_edges(self, seeds: Tensor, batch: sampling.Batch, hop: Hop, pointers: Tensor) -> int:
+        if hop.depth:
+            return int(pointers[-1] - (0 if self._resample else batch.tally[hop.depth, 1]))
+        degree = self._rowptr_on_host[seeds + 1] - self._rowptr_on_host[seeds]
+        if hop.replace:
+            return int(degree.count_nonzero()) * hop.fanout
+        return int(degree.clamp(max=hop.fanout).sum())
+
+    def _minibatch(self, growth: _Growth, tally: list[list[int]]) -> MiniBatch:
+        rows, blocks = [count for count, _ in tally], []
+        for hop, pointers, start in zip(self._hops, growth.pointers, growth.starts, strict=True):
+            edges = growth.edges[:, start : start + tally[hop.depth + 1][1]]
+            targets, sources = rows[hop.depth : hop.depth + 2]
+            rowptr = pointers[: targets + 1]
+            blocks.append(self._block(hop, rowptr, edges[_SOURCE], edges[_POSITION], sources))
+        return _as_minibatch(growth.batch.nodes[: rows[-1]], blocks, rows)
+
+    def _block(self, hop: Hop, rowptr: Tensor, col: Tensor, position: Tensor, rows: int) -> Block:
+        weight = self._graph.weight
+        block = Block(
+            rowptr, col, rows, None if weight is None else weight.index_select(0, position)
+        )
+        drew = [hop] if self._resample else self._hops[: hop.depth + 1]
+        block.longest = max(each.fanout for each in drew)
+        return block
+
+
+def _as_minibatch(nodes: Tensor, blocks: list[Block], rows: list[int]) -> MiniBatch:
+    """`blocks` and `rows` are in the order of the hops, which is the reverse of the layers'."""
+    return MiniBatch(
+        {None: nodes}, [{None: b} for b in blocks[::-1]], [{None: n} for n in rows[::-1]]
+    )
+
+
+def _joined(values: Tensor, parts: list[slice]) -> Tensor:
+    pieces = [values[..., part] for part in parts or [slice(0)]]
+    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)

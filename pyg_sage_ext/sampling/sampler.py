@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from numpy.typing import NDArray
@@ -16,6 +16,9 @@ from pyg_sage_ext.sampling.expand import Plan, expand
 from pyg_sage_ext.sampling.hidden import Gaps, both_directions
 from pyg_sage_ext.sampling.limits import check_batch, checked_fanouts
 from pyg_sage_ext.sampling.topology import Topology
+
+if TYPE_CHECKING:
+    from pyg_sage_ext.sampling.device import DeviceSampler
 
 
 class Sampler:
@@ -49,13 +52,12 @@ class Sampler:
 
         The links in `hidden`, [2, L] for a relation, carry no message in either direction.
         """
-        drawn = self.draw(seeds, key, both_directions(hidden or {}, self.topology.relations))
-        weights = {}
+        if not hidden and self.on_device is not None:
+            return self.on_device.sample(seeds[None], key)
+        without = both_directions(hidden or {}, self.topology.relations)
+        drawn, weights = self._draw_on_host(seeds, key, without, None), {}
         for name, edges in drawn.edges.items():
-            weight = self.topology.relations[name].message_weight
-            if weight is not None and not edges.position.is_cpu:
-                weight = self.topology.adjacency(name).weight
-            if weight is not None:
+            if (weight := self.topology.relations[name].message_weight) is not None:
                 weights[name] = weight.index_select(0, edges.position)
         return drawn.minibatch(list(seeds), weights, self.plan.resample)
 
@@ -67,26 +69,35 @@ class Sampler:
         seed_time: NDArray | None = None,
     ) -> Drawn:
         """Draw as if no edge joined the pairs in `without`, [2, L] for a relation."""
+        if not without and self.on_device is not None:
+            return self.on_device.draw(seeds[None], key)
+        return self._draw_on_host(seeds, key, without, seed_time)
+
+    def _draw_on_host(
+        self,
+        seeds: dict[NodeType, Tensor],
+        key: int,
+        without: dict[EdgeType, Tensor],
+        seed_time: NDArray | None,
+    ) -> Drawn:
         check_batch(sum(map(len, seeds.values())), "seeds")
-        plan = self.plan
-        if not without and self._draws_on_device():
-            return self._device_sampler.sample(
-                seeds[None], plan.fanouts[None], key, replace=plan.replace, resample=plan.resample
-            )
         gaps = {name: Gaps(self.topology, name, pairs) for name, pairs in without.items()}
         arrays = {kind: array(nodes) for kind, nodes in seeds.items()}
-        return expand(self.topology, arrays, seed_time, plan, key, gaps)
+        return expand(self.topology, arrays, seed_time, self.plan, key, gaps)
 
-    def _draws_on_device(self) -> bool:
-        only = self.topology.relations.get(None)
-        if only is None or only.weight is not None or self.plan.disjoint or self.plan.induced:
-            return False
+    @property
+    def on_device(self) -> "DeviceSampler | None":
+        """What draws these batches on the topology's device, unless the host has to."""
+        only, plan = self.topology.relations.get(None), self.plan
+        if only is None or only.weight is not None or plan.disjoint or plan.induced:
+            return None
         in_worker = torch.utils.data.get_worker_info() is not None  # which must not touch CUDA
-        return not in_worker and index_backend(self.topology.device) == "triton"
+        if in_worker or index_backend(self.topology.device) != "triton":
+            return None
+        return self._device_sampler
 
     @cached_property
-    def _device_sampler(self) -> Any:
+    def _device_sampler(self) -> "DeviceSampler":
         from pyg_sage_ext.sampling.device import DeviceSampler  # imports Triton
 
-        adjacency = self.topology.adjacency()
-        return DeviceSampler(adjacency.rowptr, adjacency.col)
+        return DeviceSampler(self.topology, self.plan)

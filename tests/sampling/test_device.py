@@ -7,8 +7,11 @@ pytest.importorskip("triton")
 
 from pyg_sage_ext import NeighborLoader, use_backend
 from pyg_sage_ext.kernels.triton.launch import BLOCK
+from pyg_sage_ext.ops.transfer import key_tensor
 from pyg_sage_ext.sampling import device
 from pyg_sage_ext.sampling.keys import keyed
+from pyg_sage_ext.sampling.sampler import Sampler
+from pyg_sage_ext.sampling.topology import Topology
 from tests.kernels.triton.graphs import DEVICE, needs_cuda
 from tests.kernels.triton.waits import recorded_waits
 
@@ -61,10 +64,10 @@ def test_numbering_is_right_across_programs():
     assert_same_draw(graph(2000, 9000), [2, 1], seeds=seeds)
 
 
-@pytest.mark.parametrize("replace", [False, True])
-def test_hops_sized_exactly_give_the_same_batch(monkeypatch, replace):
-    monkeypatch.setattr(device, "_ROOM", 0)
-    assert_same_draw(graph(), [3, -1], replace=replace)
+@pytest.mark.parametrize(("room", "mode"), [(0, "replace"), (0, "resample"), (50, "directed")])
+def test_hops_sized_exactly_give_the_same_batch(monkeypatch, room, mode):
+    monkeypatch.setattr(device, "_ROOM", room)
+    assert_same_draw(graph(), [3, -1, 1], **{mode: True})
 
 
 def test_no_seeds_and_no_edges_give_an_empty_batch():
@@ -97,14 +100,62 @@ def test_same_seed_gives_the_same_batches_through_the_loader():
             torch.testing.assert_close(ours[name], theirs[name].to(DEVICE))
 
 
+def samplers(fanouts, **modes):
+    """One graph's samplers on the host and on the device."""
+    data = graph()
+    data.edge_weight = torch.rand(300)
+    topology = Topology.of(data)
+    with use_backend("triton"):
+        on_device = Sampler(topology.to(DEVICE), fanouts, **modes).on_device
+    return Sampler(topology, fanouts, **modes), on_device
+
+
+def assert_starts_with(found, expected):
+    """Each of `found`'s blocks has the edges of `expected`'s, by node, and no others."""
+    rows = found.rows[None].cpu(), expected.rows[None]
+    for ours, theirs in zip(found.blocks, expected.blocks, strict=True):
+        ours, theirs = ours[None], theirs[None]
+        size, rowptr = theirs.num_edges, ours.rowptr.cpu()
+        assert torch.equal(rowptr[: theirs.num_targets + 1], theirs.rowptr)
+        assert (rowptr[theirs.num_targets :] == size).all()
+        assert torch.equal(rows[0][ours.col[:size].cpu()], rows[1][theirs.col])
+        assert torch.equal(rows[0][: theirs.num_targets], rows[1][: theirs.num_targets])
+        assert torch.equal(ours.weight[:size].cpu(), theirs.weight)
+        assert (ours.col[size:] == ours.num_sources - 1).all()
+        assert ours.longest >= rowptr.diff().max()
+
+
+@pytest.mark.parametrize("modes", [{}, {"replace": True, "resample": True}], ids=str)
+def test_blocks_are_those_of_the_cpu(modes):
+    host, on_device = samplers([3, 0, 2], **modes)
+    found, expected = on_device.sample(SEEDS, 2**64 - 5), host.sample({None: SEEDS}, 2**64 - 5)
+    assert found.sizes == expected.sizes
+    assert_starts_with(found, expected)
+
+
+@pytest.mark.parametrize("modes", [{}, {"resample": True}], ids=str)
+@pytest.mark.parametrize(
+    ("fanouts", "distinct"), [([2, 1], False), ([2, 1], True), ([4, 3], False)]
+)
+def test_padded_batch_has_fixed_shapes_and_the_cpus_edges(modes, fanouts, distinct):
+    host, on_device = samplers(fanouts, **modes)
+    seeds, key = SEEDS.to(DEVICE), key_tensor([2**63 + 9]).to(DEVICE)
+    with recorded_waits() as waits:
+        found, count = on_device.padded(seeds, key, distinct)
+    expected = host.sample({None: SEEDS}, 2**63 + 9)
+    assert not waits
+    assert [size[None] for size in found.sizes[::-1]] == on_device.capacity(len(SEEDS)).rows
+    assert_starts_with(found, expected)
+    assert (found.rows[None][count:] == SEEDS[0]).all()
+    assert not distinct or count == expected.sizes[0][None]
+
+
 @pytest.mark.parametrize(("room", "expected"), [(device._ROOM, 1), (0, 3)])
 def test_host_waits_once_per_batch_and_never_more_than_once_per_hop(monkeypatch, room, expected):
     monkeypatch.setattr(device, "_ROOM", room)
-    rowptr, col = torch.arange(41, device=DEVICE) * 5, torch.randint(40, (200,), device=DEVICE)
-    sampler = device.DeviceSampler(rowptr, col)
-    sampler.sample(SEEDS, [2], 0, replace=False, resample=False)
+    _, sampler = samplers([2, -1, 2])
     with recorded_waits() as waits:
-        sampler.sample(SEEDS, [2, -1, 2], 0, replace=False, resample=False)
+        sampler.sample(SEEDS, 0)
     on_host = [wait for wait in waits if "degree" in str(wait)]  # the seeds' degrees are there
     assert len(waits) - len(on_host) == expected, waits
 

@@ -22,6 +22,8 @@ from triton.backends.compiler import GPUTarget
 from pyg_sage_ext.kernels import triton as kernels
 from pyg_sage_ext.kernels.interface import Epilogue, accumulator
 from pyg_sage_ext.kernels.triton import sampling, tiles
+from pyg_sage_ext.kernels.triton.adjacency import with_self
+from pyg_sage_ext.kernels.triton.gather import gather_rows
 
 
 def compiled(capability, group):
@@ -66,13 +68,25 @@ def build(index, size):
     kernels.compress(col, col, size, index, True, True)
     kernels.transpose(rowptr, col, size)
     kernels.prepend(rowptr, col, col[:size])
+    with_self(rowptr, col, None, None, size, False, torch.int32)
+    with_self(rowptr, col, rowptr[1:], rowptr, size, True, index)
 
 
 def sample(index, other_modes, size):
     rowptr, col = edges(size, index)
-    batch, modes = sampling.begin(rowptr[1:], size, size, index), (other_modes, other_modes)
-    ends = sampling.count(rowptr, batch, size, size, size, *modes)
-    sampling.draw(rowptr, col, batch, size, ends, size, 9**size % 2**64, *modes)
+    hop, seeds = sampling.Hop(size, size, other_modes, other_modes), rowptr[1:]
+    batch, pointers = sampling.begin(rowptr, seeds, seeds, hop, size)
+    drawn, ids = rowptr.new_empty(4, size), col if other_modes else None
+    for distinct in (False, True):
+        sampling.draw(rowptr, col, ids, seeds, batch, hop, pointers, drawn, size, distinct)
+    for following in (None, hop):
+        sampling.number(rowptr, batch, hop, pointers, drawn[0], size, following, size)
+
+
+def fetch(dtype, width, size):
+    x, rows = torch.zeros(size, width, dtype=dtype), edges(size, torch.int64)[0][1:]
+    gather_rows(torch.empty_like(x), x, rows, rows[0])
+    gather_rows(torch.empty_like(x, dtype=accumulator(dtype)), x, rows)
 
 
 def float_cases(dtype):
@@ -80,6 +94,7 @@ def float_cases(dtype):
     for width in (128, 100, 602):
         vector = min(16, (width & -width) * dtype.itemsize)
         yield f"mean {width}", vector, partial(aggregate, dtype, width, "mean")
+        yield f"gather {width}", vector, partial(fetch, dtype, width)
         yield f"dropout {width}", vector, partial(finish, dtype, width, False)
     for kind, columns in tiles.TILES:  # the variant that needs most registers
         if kind == f"{8 * dtype.itemsize}-bit":
