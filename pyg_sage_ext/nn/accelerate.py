@@ -5,8 +5,9 @@ from typing import Any, TypeVar
 import torch
 import torch_geometric.nn
 
-from .internals import change_class
-from .sage_conv import SAGEConv
+from pyg_sage_ext.nn.internals import change_class
+from pyg_sage_ext.nn.layer import set_options
+from pyg_sage_ext.nn.sage_conv import SAGEConv
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -21,5 +22,5 @@ def accelerate(model: Model) -> Model:
     layers: list[Any] = [m for m in model.modules() if type(m) is torch_geometric.nn.SAGEConv]
     for layer in layers:
         change_class(layer, SAGEConv)
-        layer._set_options(None)
+        set_options(layer, None)
     return model

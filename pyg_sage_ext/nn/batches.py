@@ -1,117 +1,116 @@
-"""From any of PyG's sampled batches to the seeds' outputs."""
+"""`GraphSAGE.forward_batch` on one of PyG's batches: checks and warnings, then the stage loop."""
 
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 
-from ..ops.adjacency import Adjacency
-from ..ops.backend import needs_plain_torch
-from ..ops.blocks import MiniBatch, Sample, trim
-from ..ops.checks import check_same_device
-from ..ops.features import check_range, is_sparse, take_rows, to_csr
-from .stages import is_local, mixes_rows, run_blocks
+from pyg_sage_ext.nn.calls import is_local
+from pyg_sage_ext.nn.notices import say_once
+from pyg_sage_ext.nn.plans import Blocks
+from pyg_sage_ext.nn.stages import Stack, mixing_norm, run
+from pyg_sage_ext.ops.backend import needs_plain_torch
+from pyg_sage_ext.ops.batches import BatchReader
+from pyg_sage_ext.ops.checks import check_same_device
+from pyg_sage_ext.ops.edges import holds_vectors, is_matrix, refuse_second_weight
+from pyg_sage_ext.ops.rows import Rows
 
-_LINK_FIELDS = ("edge_label_index", "src_index", "dst_pos_index", "dst_neg_index")
 
-
-def forward_batch(model: Any, batch: Data, x: Tensor | None) -> Tensor:
-    if isinstance(batch, MiniBatch):
-        assert x is not None
-        return run_blocks(model, x, batch.rows.get(None), [each[None] for each in batch.blocks])
-    if not isinstance(batch, Data):
+def forward_batch(
+    model: torch.nn.Module,
+    stack: Stack,
+    forward: Callable[..., Tensor],
+    batch: Data,
+    x: Tensor | None,
+    weighted: bool,
+) -> Tensor:
+    """The seeds' outputs. `forward` is the unbound function that `stack` stands for."""
+    if isinstance(batch, HeteroData):
         raise TypeError(
-            f"forward_batch takes a homogeneous batch (Data), not a {type(batch).__name__}. "
-            "For a heterogeneous one, call the model that to_hetero returns."
+            "forward_batch takes a homogeneous batch (Data), not a HeteroData. For a "
+            "heterogeneous one, use to_minibatch(to_hetero(model, metadata))."
         )
-    sample: Sample | None = getattr(batch, "_sample", None)
-    _check_depth(model.num_layers, batch, sample)
-    x, rows = _features(batch, x, sample)
-    num_nodes = x.size(0) if rows is None else rows.size(0)
-    if sample is not None and sample.blocks is not None:
-        return run_blocks(model, x, rows, _own_blocks(model, sample.blocks, num_nodes, x))
-
-    edges = batch.edge_index if batch.edge_index is not None else batch.get("adj_t")
-    seeds = _count_seeds(batch, num_nodes)
-    conv = model.convs[0]
-    if (
-        needs_plain_torch(x)
-        or not all(is_local(other) and other.flow == conv.flow for other in model.convs)
-        or any(map(mixes_rows, model.norms))
-    ):
-        x = x if rows is None else take_rows(x, rows).to(next(model.parameters()).dtype)
-        return model._forward(x, edges, batch.edge_weight)[:seeds]
-    nodes = x if rows is None else x.new_empty(num_nodes, 0, layout=torch.strided)
-    adjacency = conv._adjacency((nodes, nodes), edges, None, batch.edge_weight)
-    return run_blocks(model, x, rows, trim(adjacency, seeds, model.num_layers))
-
-
-def _check_depth(depth: int, batch: Data, sample: Sample | None) -> None:
-    if sample is not None:
-        hops = sample.hops
-    elif batch.get("num_sampled_nodes") is not None:
-        hops = len(batch.num_sampled_nodes) - 1
-    else:
-        return  # torch-sparse's sampler does not say
-    if hops != depth:
+    reader, depth = BatchReader(batch, "forward_batch"), len(stack.stages)
+    if reader.hops() not in (None, depth):
         raise ValueError(
-            f"The model has {depth} layer(s), but the batch was sampled with {hops} hop(s). "
-            "Give the loader one fan-out per layer."
+            f"The model has {depth} layer(s), but the batch was sampled with {reader.hops()} "
+            "hop(s). Give the loader one fan-out per layer."
         )
+    if type(model).forward is not forward:
+        _warn_of_skipped_forward(model)
+    rows, edges = _features(reader, x), reader.edges().get(None)
+    weight = batch.edge_weight if weighted else None
+    convs: list[Any] = [stage.convs[None] for stage in stack.stages]
+    flipped = any(conv.flow != "source_to_target" for conv in convs)
+    if reader.is_resampled():
+        if flipped:
+            raise ValueError("resample=True draws sources, so it needs flow='source_to_target'.")
+        check_same_device("x", rows.matrix, "the model", next(model.parameters()))
+    elif (cause := _needs_all_rows(stack, convs, edges)) or needs_plain_torch(rows.matrix):
+        seeds = reader.seeds()[None]
+        if cause:
+            say_once(model, f"forward_batch computes every row, at about PyG's speed: {cause}", 3)
+        x = rows.first(rows.count)
+        x = x if rows.index is None else x.to(next(model.parameters()).dtype)
+        return forward(model, x, edges, weight)[:seeds]
+
+    refuse_second_weight(edges, weight)
+    minibatch = reader.minibatch(depth, flipped)
+    if reader.is_resampled():
+        minibatch = minibatch.to(rows.matrix.device)
+        weight = None if weight is None else weight.to(rows.matrix.device)
+    if not (is_matrix(edges) and weighted and convs[0].fuse):  # else its values are the weights
+        blocks = [{None: layer[None].weighted(weight)} for layer in minibatch.blocks]
+        minibatch = replace(minibatch, blocks=blocks)  # type: ignore[arg-type]
+    return run(stack, {None: rows}, Blocks(minibatch))[None]
 
 
-def _features(batch: Data, x: Any, sample: Sample | None) -> tuple[Tensor, Tensor | None]:
-    """The matrix to read and, if it is the whole graph's, each node's row in it."""
-    if (x is None) == (batch.x is None):
-        raise ValueError(
-            "The batch has no features. Pass the whole graph's matrix as x."
-            if x is None
-            else "The batch has features, and x is given too. Leave out x, or build the loader "
-            "with fetch_features=False."
-        )
-    matrix = batch.x if x is None else x
-    if not isinstance(matrix, Tensor) or matrix.dim() != 2 or not matrix.is_floating_point():
-        found = f"{matrix.dtype} {list(matrix.shape)}" if torch.is_tensor(matrix) else type(matrix)
-        raise ValueError(f"x must be a float tensor [nodes, width], but is {found}.")
-    if x is None:
-        return to_csr(matrix) if is_sparse(matrix) else matrix, None
-    rows = batch.get("n_id") if sample is None else sample.rows
+def _features(reader: BatchReader, x: Any) -> Rows:
+    rows = reader.features(x).get(None)
     if rows is None:
-        raise ValueError("The batch has no n_id to find its nodes in x by.")
-    if "n_id" in batch and len(batch.n_id) != len(rows):
-        raise ValueError(
-            "The batch's nodes changed after sampling, so their rows in x are unknown. "
-            "Build the loader with fetch_features=True."
+        raise ValueError("The batch has no features. Pass the whole graph's matrix as x.")
+    if rows.matrix.dim() != 2 or not rows.matrix.is_floating_point():
+        found = f"{rows.matrix.dtype} {list(rows.matrix.shape)}"
+        raise ValueError(f"x must be a float tensor [nodes, width], but is {found}.")
+    return rows
+
+
+def _needs_all_rows(stack: Stack, convs: list[Any], edges: Any) -> str | None:
+    """Why dropping rows could change the seeds' values, with the way out."""
+    if (norm := mixing_norm(stack)) is not None:
+        return (
+            f"{type(norm).__name__} takes statistics over all the batch's nodes. Use "
+            "norm='layer_norm' with norm_kwargs={'mode': 'node'}, or for a batch norm "
+            "to_minibatch(model, batch_norm='kept_rows')."
         )
-    # Checking before the move costs no wait when the loader ran on the host.
-    check_range("The batch's node {}", rows, x.size(0), "x")
-    return x, rows.to(x.device, non_blocking=x.is_cuda)
-
-
-def _count_seeds(batch: Data, num_nodes: int) -> int:
-    ends = [batch[name].flatten() for name in _LINK_FIELDS if name in batch]
-    if "batch_size" in batch:
-        seeds = int(batch.batch_size)
-    elif ends:
-        seeds = int(torch.cat(ends).max()) + 1 if sum(map(len, ends)) else 0
-    else:
-        raise ValueError(
-            "forward_batch takes a batch from a neighbour loader, but this has no batch_size. "
-            "For a whole graph, call the model itself."
+    flows = {conv.flow for conv in convs}
+    if not all(map(is_local, convs)):
+        return (
+            "a layer is overridden, hooked or explained, or its aggregation pads, so one node's "
+            "output may depend on the others. The package's own layers and variants have no such "
+            "cost."
         )
-    if not 0 <= seeds <= num_nodes:
-        raise ValueError(f"The batch has {seeds} seeds, but {num_nodes} nodes.")
-    return seeds
+    if len(flows) > 1 or (
+        is_matrix(edges) and (flows != {"source_to_target"} or holds_vectors(edges))
+    ):
+        return "the layers need one flow, and a sparse matrix needs plain weights and the default."
+    return None
 
 
-def _own_blocks(model: Any, blocks: list[Adjacency], num_nodes: int, x: Tensor) -> list[Adjacency]:
-    if blocks[0].num_sources != num_nodes:
-        raise ValueError(
-            f"The batch was drawn with {blocks[0].num_sources} nodes, but now has {num_nodes}. "
-            "With resample=True, a transform cannot add or drop nodes."
+@torch.compiler.disable
+def _warn_of_skipped_forward(model: torch.nn.Module) -> None:
+    own = getattr(inspect.unwrap(type(model).forward), "__code__", None)
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not own:
+        frame = frame.f_back
+    if frame is None:  # else that forward is the caller
+        say_once(
+            model,
+            f"forward_batch does not run {type(model).__name__}.forward, so whatever that adds "
+            "to GraphSAGE's is skipped. Use to_minibatch(model), which runs it.",
+            5,
         )
-    if any(conv.flow != "source_to_target" for conv in model.convs):
-        raise ValueError("resample=True draws sources, so it needs flow='source_to_target'.")
-    check_same_device("x", x, "the model", next(model.parameters()))
-    return [block.to(x.device) for block in blocks]

@@ -1,182 +1,249 @@
-"""A layer's fused path, in two steps: work per source (`_send`), then per target (`_receive`)."""
+"""A layer's fused path, in two steps: work per source (`send`), then per target (`receive`).
 
-from typing import TYPE_CHECKING, Any
+It stands beside the layer and not in it, so that it takes no name that a subclass might use, and
+so that it can run PyG's own ``SAGEConv`` too.
+"""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..ops.adjacency import Adjacency
-from ..ops.dense import Tail, apply_tail, compute_dtype, dense
-from ..ops.features import as_dense, is_sparse, take_rows
-from ..ops.reduce import reduce_rows
-from .internals import give_width, has_bias, is_lazy, is_plain, own_weight
-from .linear import fitting, is_bare, rectified
-from .reductions import aggregate_width, combined, reduction, reductions
+from pyg_sage_ext.nn.internals import (
+    WatchedPassing,
+    give_width,
+    has_bias,
+    has_shipped_steps,
+    is_lazy,
+    is_plain,
+    own_weight,
+)
+from pyg_sage_ext.nn.linear import fitting, is_bare, rectified
+from pyg_sage_ext.nn.reductions import aggregate_width, combined, reduction, reductions
+from pyg_sage_ext.ops.adjacency import Adjacency
+from pyg_sage_ext.ops.backend import needs_plain_torch
+from pyg_sage_ext.ops.checks import FLOATS, check_same_device
+from pyg_sage_ext.ops.dense import NO_TAIL, Tail, compute_dtype, dense
+from pyg_sage_ext.ops.edges import (
+    agreed_size,
+    holds_vectors,
+    is_matrix,
+    stated_sizes,
+    to_adjacency,
+)
+from pyg_sage_ext.ops.features import as_dense, is_sparse
+from pyg_sage_ext.ops.pending import Pending
+from pyg_sage_ext.ops.reduce import reduce_rows
+from pyg_sage_ext.ops.rows import Rows
 
 _GATHER_COST = 16  # gathering an element takes about as long as this many multiply-adds
+_RELU, _NORMALIZE = Tail(act="relu"), Tail(normalize=True)
 
 
-def _tail(relu: bool, normalize: bool, dropout: float) -> Tail:
-    return Tail(None, "relu" if relu else None, normalize, dropout)
+def fused(conv: Any) -> "Fused":
+    """The fused path of one of our layers, or of PyG's ``SAGEConv``."""
+    return getattr(type(conv), "_sage_fused", Fused)(conv)
 
 
-def epilogue(out: Tensor, relu: bool, normalize: bool, dropout: float) -> Tensor:
-    return apply_tail(out, _tail(relu, normalize, dropout))
+class Fused:
+    """A new aggregator overrides `has_kernels`, `send` and `reduce`.
 
-
-class FusedSteps:
-    """Mixed into `Layer`. A new aggregator overrides `_has_kernels`, `_send` and `_reduce`.
-
-    `early` says that `lin_l` is applied to the sources, before the aggregation, which gives the
-    same result for a sum or a mean. `relu` and `dropout` are the model's, and follow the layer.
+    `early` says that ``lin_l`` is applied to the sources, before the aggregation, which gives the
+    same result for a sum or a mean.
     """
 
-    if TYPE_CHECKING:
+    def __init__(self, conv: Any) -> None:
+        self.conv, self.modules = conv, conv._modules
+        is_ours = isinstance(conv, WatchedPassing)
+        self.act = conv._sage_act if is_ours else None
+        self.halves: bool = is_ours and conv._sage_halves
 
-        def __getattr__(self, name: str) -> Any: ...
+    def has_kernels(self) -> bool:
+        return None not in reductions(self.modules.get("aggr_module"))
 
-    def _has_kernels(self) -> bool:
-        return None not in reductions(self._modules.get("aggr_module"))
-
-    def _pools(self) -> bool:
-        """Whether a message is more than its source's features."""
-        return self.project and "lin" in self._modules
-
-    def _is_linear(self) -> bool:
-        """Whether the aggregation is a sum or mean that leads straight into bare weights."""
-        return reduction(self.aggr_module) in ("sum", "mean") and self._is_bare()
-
-    def _is_bare(self) -> bool:
-        """Whether the output is only two matrices and the bias of ``lin_l``."""
-        modules = self._modules
-        return is_bare(modules["lin_l"]) and (
-            not self.root_weight or (is_bare(modules["lin_r"]) and not has_bias(modules["lin_r"]))
+    def serves(self, source: Any) -> bool:
+        """Whether the kernels give what propagate would."""
+        return (
+            not needs_plain_torch(source)
+            and source.dtype in FLOATS
+            and source.dim() >= 2
+            and self.conv.node_dim in (-2, source.dim() - 2)
+            and has_shipped_steps(self.conv)
+            and self.has_kernels()
         )
 
-    def _projects_early(self, x: Tensor, adjacency: Adjacency) -> bool:
-        if not is_bare(linear := self._modules["lin_l"]):
+    def follows(self, x: Any, edge_index: Any) -> bool:
+        """Whether the kernels can read these edges. PyG has its own rules for a reversed flow
+        over two node sets or a matrix, and for a matrix whose values are vectors."""
+        if not is_matrix(edge_index):
+            return self.conv.flow == "source_to_target" or x[0] is x[1]
+        return self.conv.flow == "source_to_target" and not holds_vectors(edge_index)
+
+    def count_targets(self, x: Any, edge_index: Any, size: Any) -> int:
+        dim = self.conv.node_dim
+        num_sources, num_targets = stated_sizes(edge_index, size)
+        num_sources = agreed_size(num_sources, x[0].size(dim), "x")
+        if x[1] is not None:
+            return agreed_size(num_targets, x[1].size(dim), "The targets' x")
+        return num_sources if num_targets is None else num_targets
+
+    def adjacency(self, x: Any, edge_index: Any, size: Any, edge_weight: Any) -> Adjacency:
+        conv = self.conv
+        sizes = x[0].size(conv.node_dim), self.count_targets(x, edge_index, size)
+        flipped = conv.flow != "source_to_target"
+        return to_adjacency(edge_index, x[0], sizes, edge_weight, flipped, conv.fuse)
+
+    def pools(self) -> bool:
+        """Whether a message is more than its source's features."""
+        return self.conv.project and "lin" in self.modules
+
+    def is_linear(self) -> bool:
+        """Whether the aggregation is a sum or mean that leads straight into bare weights."""
+        return reduction(self.modules.get("aggr_module")) in ("sum", "mean") and self.is_bare()
+
+    def is_bare(self) -> bool:
+        """Whether the output is only two matrices and the bias of ``lin_l``."""
+        modules = self.modules
+        return is_bare(modules["lin_l"]) and (
+            not self.conv.root_weight
+            or (is_bare(modules["lin_r"]) and not has_bias(modules["lin_r"]))
+        )
+
+    def projects_early(self, x: Tensor, adjacency: Adjacency, copies: bool = False) -> bool:
+        """Whether that is the cheaper order. It `copies` sources that could be read in place."""
+        if not is_bare(linear := self.modules["lin_l"]):
             return False
         after, before = own_weight(linear).shape
-        if is_sparse(x) and not self._pools():
+        if is_sparse(x) and not self.pools():
             pays = True
         elif torch.compiler.is_compiling():  # a rule on the graph's size would recompile with it
             pays = after < before
         else:
             more_rows = adjacency.num_sources - adjacency.num_targets
-            saved = _GATHER_COST * adjacency.num_edges * (before - after)
-            pays = more_rows * before * after < saved
-        return pays and self._is_linear()
+            saved = adjacency.num_edges * (before - after) - copies * adjacency.num_sources * before
+            pays = more_rows * before * after < _GATHER_COST * saved
+        return pays and self.is_linear()
 
-    def _weight(self, name: str, x: Tensor) -> Tensor:
+    def weight(self, name: str, x: Tensor) -> Tensor:
         """The matrix of the bare ``lin_l`` or ``lin_r``, which is to multiply `x`."""
-        weight = own_weight(self._modules[name])
+        weight = own_weight(self.modules[name])
         fitting("x" if name == "lin_l" else "The targets' x", x, weight)
-        if not self._halves:
+        if not self.halves:
             return weight
         rows = weight.size(0)
         return F.pad(weight, (0, 0, 0, rows) if name == "lin_r" else (0, 0, rows, 0))
 
-    def _send(self, x: Tensor, early: bool) -> Tensor:
+    def give_widths(self, source: Tensor, target: Tensor | None) -> None:
+        """Make a lazy layer's first call like all later ones, as recomputing it requires."""
+        modules = self.modules
+        if "lin" in modules and self.conv.project and is_lazy(modules["lin"]):
+            give_width(modules["lin"], source.size(-1))
+        if is_lazy(modules["lin_l"]):
+            width = aggregate_width(modules.get("aggr_module"), source.size(-1))
+            give_width(modules["lin_l"], width)
+        if self.conv.root_weight and target is not None and is_lazy(modules["lin_r"]):
+            give_width(modules["lin_r"], target.size(-1))
+
+    def send(self, x: Tensor, early: bool) -> Tensor:
         """Each source's message."""
-        if self._pools():
-            x = rectified(self.lin, x)
+        if self.pools():
+            x = rectified(self.modules["lin"], x)
         if not early:
             return as_dense(x)
-        return dense([(x, self._weight("lin_l", x))])
+        return dense([(x, self.weight("lin_l", x))])
 
-    def _with_own(self, adjacency: Adjacency, own_rows: Tensor | None) -> Adjacency:
+    def with_own(self, adjacency: Adjacency, own_rows: Tensor | None) -> Adjacency:
         """The edges to aggregate over, given each target's row among the sources (None: first)."""
         return adjacency
 
-    def _reduce(self, messages: Tensor, adjacency: Adjacency, dtype: torch.dtype | None) -> Tensor:
-        module = self._modules["aggr_module"]
+    def averages_in_target(self) -> bool:
+        """Whether `with_own` adds edges, so that the targets must be among the sources."""
+        return False
+
+    def reduce(self, messages: Tensor, adjacency: Adjacency, dtype: torch.dtype | None) -> Tensor:
+        module = self.modules["aggr_module"]
         outs = [reduce_rows(messages, adjacency, name, dtype) for name in reductions(module)]
         return combined(module, outs)
 
-    def _receive(
+    def receive(
         self,
         messages: Tensor,
         target: Tensor | None,
         adjacency: Adjacency,
         early: bool,
-        relu: bool = False,
-        dropout: float = 0.0,
         dtype: torch.dtype | None = None,
-    ) -> Tensor:
+    ) -> Pending:
         """The targets' outputs. `dtype` is that of the aggregate, if not that of the messages."""
-        target = target if self.root_weight else None
-        out = self._reduce(messages, adjacency, dtype)
-        if not (early or self._is_bare()):
-            out = self.lin_l(out)
+        target = target if self.conv.root_weight else None
+        out = self.reduce(messages, adjacency, dtype)
+        if not (early or self.is_bare()):
+            out = self.modules["lin_l"](out)
             if target is not None:
-                own = self.lin_r(as_dense(target))
-                out = torch.cat([own, out], dim=-1) if self._halves else out + own
-            out = out if self._act is None else self._act(out)
-            return epilogue(epilogue(out, False, self.normalize, 0.0), relu, False, dropout)
-        terms = [] if early else [(out, self._weight("lin_l", out))]
+                own = self.modules["lin_r"](as_dense(target))
+                out = torch.cat([own, out], dim=-1) if self.halves else out + own
+            return self._activated(Pending.of(out))
+        terms = [] if early else [(out, self.weight("lin_l", out))]
         if target is not None:
-            terms.append((target, self._weight("lin_r", target)))
-        return self._output(terms, out if early else None, relu, dropout)
+            terms.append((target, self.weight("lin_r", target)))
+        return self._activated(Pending(terms, self.modules["lin_l"].bias, out if early else None))
 
-    def _output(
-        self, terms: list[tuple[Tensor, Tensor]], addend: Tensor | None, relu: bool, dropout: float
-    ) -> Tensor:
-        bias, own_relu = self._modules["lin_l"].bias, is_plain(self._act, torch.nn.ReLU)
-        if self._act is not None and not own_relu:
-            out = epilogue(self._act(dense(terms, bias, addend)), False, self.normalize, 0.0)
-        elif relu and self.normalize and not own_relu:  # the model's ReLU follows the norm
-            out = dense(terms, bias, addend, Tail(normalize=True))
+    def _activated(self, out: Pending) -> Pending:
+        if self.act is not None:
+            is_relu = is_plain(self.act, torch.nn.ReLU)
+            out = out.then(_RELU) if is_relu else Pending.of(self.act(out.value()))
+        return out.then(_NORMALIZE if self.conv.normalize else NO_TAIL)
+
+    def run(self, source: Tensor, target: Tensor | None, adjacency: Adjacency) -> Pending:
+        """The outputs of all the targets of `adjacency`."""
+        self.give_widths(source, target)
+        early = self.projects_early(source, adjacency)
+        return self.receive(self.send(source, early), target, adjacency, early)
+
+    def on_block(
+        self, source: Rows, target: Rows | None, block: Adjacency, alone: bool = True
+    ) -> Pending:
+        """The outputs of a block's targets, which are the first rows of `target`.
+
+        A relation that is not `alone` leaves the targets' own term to be shared with the others.
+        """
+        x, count, root = source.matrix, block.num_targets, self.conv.root_weight
+        check_same_device("The adjacency", block.col, "x", x)
+        self.give_widths(x, None if target is None else target.matrix)
+        dtype = self.input_dtype(x)
+        if target is not source and self.averages_in_target():
+            own = None if target is None else target.first(count).to(dtype)
+            return self.run(source.first(block.num_sources).to(dtype), own, block)
+
+        in_place = source.index is not None and not source.learns
+        early = self.projects_early(x, block, in_place)
+        as_stored, own_rows = not (early or self.pools() or is_sparse(x)), None
+        if as_stored and in_place:
+            assert source.index is not None
+            block, own_rows = block.reading(source.index, x.size(0)), source.index[:count]
+        elif as_stored and source.index is None and source.learns:
+            x = x.to(dtype)  # whole, because a slice's gradient would be copied into a larger one
         else:
-            return dense(terms, bias, addend, _tail(relu or own_relu, self.normalize, dropout))
-        return epilogue(out, relu, False, dropout)
+            x = source.first(max(block.num_sources, count if target is source else 0)).to(dtype)
+        if block.num_sources != x.size(0):
+            block = Adjacency(block.rowptr, block.col, x.size(0), block.weight)
 
-    def _give_widths(self, source: Tensor, target: Tensor | None) -> None:
-        """Make a lazy layer's first call like all later ones, as recomputing it requires."""
-        modules = self._modules
-        if "lin" in modules and self.project and is_lazy(modules["lin"]):
-            give_width(self.lin, source.size(-1))
-        if is_lazy(modules["lin_l"]):
-            give_width(self.lin_l, aggregate_width(self.aggr_module, source.size(-1)))
-        if self.root_weight and target is not None and is_lazy(modules["lin_r"]):
-            give_width(self.lin_r, target.size(-1))
-
-    def _run(
-        self,
-        source: Tensor,
-        target: Tensor | None,
-        adjacency: Adjacency,
-        relu: bool = False,
-        dropout: float = 0.0,
-    ) -> Tensor:
-        self._give_widths(source, target)
-        early = self._projects_early(source, adjacency)
-        return self._receive(self._send(source, early), target, adjacency, early, relu, dropout)
-
-    def _run_block(
-        self, x: Tensor, rows: Tensor | None, block: Adjacency, relu: bool, dropout: float
-    ) -> Tensor:
-        """The outputs of a block's targets. Its sources are ``x[rows]``, or else all of `x`."""
-        dtype, count = self._input_dtype(x), block.num_targets
-        early = self._projects_early(x, block)
-        as_stored = not (early or self._pools() or is_sparse(x))
-        if rows is not None and as_stored and not (x.requires_grad and torch.is_grad_enabled()):
-            block, own = block.reading(rows, x.size(0)), rows[:count]
-        else:
-            x, own = (x if rows is None else take_rows(x, rows)).to(dtype), None
-        if as_stored and self.root_weight and self._is_linear():
+        if as_stored and root and alone and target is source and self.is_linear():
             # One product over [self | aggregate], and one pass back to both halves' sources.
-            weight = torch.cat([self._weight("lin_l", x), self._weight("lin_r", x)][::-1], dim=1)
-            both = self._reduce(x, block.with_self(own, apart=True), compute_dtype(weight))
-            return self._output([(both.view(count, 2 * x.size(1)), weight)], None, relu, dropout)
-        target = None
-        if self.root_weight:
-            target = take_rows(x, slice(count) if own is None else own).to(dtype)
-        messages, block = self._send(x, early), self._with_own(block, own)
-        wider = dtype if as_stored else None
-        return self._receive(messages, target, block, early, relu, dropout, wider)
+            weight = torch.cat([self.weight("lin_l", x), self.weight("lin_r", x)][::-1], dim=1)
+            both = self.reduce(x, block.with_self(own_rows, apart=True), compute_dtype(weight))
+            both = both.view(count, 2 * x.size(1))
+            source.offer(both[:, : x.size(1)])  # for a residual
+            return self._activated(Pending([(both, weight)], self.modules["lin_l"].bias))
+        own = None
+        if root and target is not None:
+            own = target.first(count)
+            own = own.to(self.input_dtype(own))
+        messages, block = self.send(x, early), self.with_own(block, own_rows)
+        return self.receive(messages, own, block, early, dtype if as_stored else None)
 
-    def _input_dtype(self, x: Tensor) -> torch.dtype:
+    def input_dtype(self, x: Tensor) -> torch.dtype:
         """The dtype to read `x` in: the weights', unless autocast narrows them to that of `x`."""
-        weight = next(self.parameters())
+        weight = own_weight(self.modules["lin_l"])
+        weight = next(self.conv.parameters()) if weight is None else weight
         return x.dtype if x.dtype == compute_dtype(weight) else weight.dtype

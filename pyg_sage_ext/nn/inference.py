@@ -1,8 +1,8 @@
 """Exact inference, a layer at a time, so that no node's neighbourhood is computed twice."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,14 +11,20 @@ from torch_geometric.loader import NeighborLoader
 from torch_geometric.sampler.base import SubgraphType
 from tqdm import tqdm
 
-from ..kernels.interface import index_dtype
-from ..kernels.numba.memory import empty
-from ..ops.adjacency import Adjacency
-from ..ops.features import check_range, is_sparse, row_entries, take_rows, to_csr
-from .stages import call_on_block, fused_tail, has_tail, is_direct, is_local, mixes_rows, tail
+from pyg_sage_ext.kernels.numba.memory import empty
+from pyg_sage_ext.nn.calls import call_on_block, is_direct, is_local
+from pyg_sage_ext.nn.fused import fused
+from pyg_sage_ext.nn.linear import applied
+from pyg_sage_ext.nn.stages import Features, Finish, Stage, mixing_norm, run
+from pyg_sage_ext.ops.adjacency import Adjacency
+from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
+from pyg_sage_ext.ops.features import check_range, is_sparse, take_rows, to_csr
+from pyg_sage_ext.ops.neighborhoods import Hop, neighborhoods
+from pyg_sage_ext.ops.pending import Pending
+from pyg_sage_ext.ops.rows import Rows
 
 Allocate = Callable[[int, int, torch.dtype], Tensor]
-Reader = Callable[[Tensor | slice], Tensor]
+ReadRows = Callable[[Tensor], Tensor]
 
 BATCH_SIZE = 8192  # rows; a batch's temporaries then stay in the cache or on the heap
 
@@ -41,31 +47,201 @@ def sees_whole_graph(loader: Any) -> bool:
     )
 
 
-class _Step(NamedTuple):
-    """One layer's work. Its sources are the rows that the layer before it computed."""
+def infer(
+    model: Any,
+    x: Tensor,
+    edges: Tensor | Adjacency,
+    *,
+    edge_weight: Tensor | None = None,
+    nodes: Tensor | None = None,
+    read_rows: ReadRows | None = None,
+    **options: Any,
+) -> Tensor:
+    """`infer_typed` for one node type, whose `edges` may still be a user's ``edge_index``."""
+    if not isinstance(edges, Adjacency):
+        flipped = model.convs[0].flow != "source_to_target"
+        edges = Adjacency.from_edge_index(edges, x.size(0), x.size(0), edge_weight, flipped)
+    options["read_rows"] = None if read_rows is None else {None: read_rows}
+    return infer_typed(model, {None: x}, {None: edges}, {None: nodes}, **options)[None]
 
-    block: Adjacency
-    own: Tensor | None  # each target's row among the sources; None if these are the same nodes
+
+@torch.no_grad()
+def infer_typed(
+    model: Any,
+    x: dict[NodeType, Tensor],
+    edges: dict[EdgeType, Adjacency],
+    nodes: dict[NodeType, Tensor | None],
+    *,
+    depth: int | None = None,
+    batch_size: int = BATCH_SIZE,
+    allocate: Allocate | None = None,
+    read_rows: dict[NodeType, ReadRows] | None = None,
+    progress_bar: bool = False,
+) -> dict[NodeType, Tensor]:
+    """The rows `nodes` of the model's output in evaluation mode, from their neighbourhoods alone.
+
+    Only a layer's input, its output and, if it transforms its sources, their messages are held,
+    on the device of `x`. The model may be on another.
+
+    Args:
+        nodes: For each wanted type, its nodes, or None for all.
+        depth: Stop after this many layers, with what the next layer or the classifier would read.
+        batch_size: The number of targets computed at a time.
+        allocate: Gives each of those buffers, from its rows, width and dtype.
+        read_rows: For some types, gives the features of some nodes in place of ``x[type][nodes]``.
+    """
+    sizes = {kind: matrix.size(0) for kind, matrix in x.items()}
+    wanted = {kind: None if rows is None else rows.long() for kind, rows in nodes.items()}
+    for kind, rows in wanted.items():
+        if rows is not None:
+            check_range("nodes[{}]", rows, sizes[kind], "the graph")
+    device = next(iter(x.values())).device
+
+    def on_device(rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        shape = (rows, width)
+        on_host = device.type == "cpu"
+        return empty(shape, dtype) if on_host else torch.empty(shape, dtype=dtype, device=device)
+
+    with _evaluating(model):
+        stack = whole = model._sage_stack()
+        if (norm := mixing_norm(stack)) is not None:
+            raise ValueError(
+                f"{type(norm).__name__} may use statistics of the whole graph, which layer-wise "
+                "inference never sees at once. Call the model on the whole graph, or use "
+                "batch_norm, or layer_norm with mode='node'."
+            )
+        if depth is not None:
+            last = whole.embedding if depth == len(whole.stages) else lambda out: out
+            stack = whole._replace(stages=whole.stages[:depth], head=lambda out, _: last(out))
+        is_narrowed = all(is_local(conv) for stage in stack.stages for conv in stage.convs.values())
+        planned = wanted if is_narrowed else dict.fromkeys(wanted)
+        inputs, hops = neighborhoods(edges, sizes, planned, len(stack.stages))
+        features = {
+            kind: Rows(to_csr(x[kind]) if is_sparse(x[kind]) else x[kind], rows)
+            for kind, rows in inputs.items()
+        }
+        with tqdm(total=len(hops), desc="Inference", disable=not progress_bar) as bar:
+            weight, spare = next(model.parameters()), allocate or on_device
+            out = run(stack, features, _LayerWise(hops, weight, batch_size, spare, read_rows, bar))
+    return out if is_narrowed else {kind: _taken(out[kind], wanted[kind]) for kind in out}
 
 
-def _plan(adjacency: Adjacency, nodes: Tensor, depth: int) -> tuple[Tensor | None, list[_Step]]:
-    """The nodes whose features are read (None: all), and the steps that lead to `nodes`."""
-    steps: list[_Step] = []
-    size = adjacency.num_targets
-    for _ in range(depth):
-        if len(nodes) == size and torch.equal(nodes, torch.arange(size, device=nodes.device)):
-            steps.append(_Step(adjacency, None))
-            continue
-        rowptr, places = row_entries(adjacency.rowptr, nodes)
-        col = adjacency.col.index_select(0, places).long()
-        needed = torch.zeros(size, dtype=torch.bool, device=nodes.device)
-        needed.index_fill_(0, col, True).index_fill_(0, nodes, True)
-        place, sources = needed.cumsum(0) - 1, needed.nonzero().view(-1)
-        weight = None if adjacency.weight is None else adjacency.weight.index_select(0, places)
-        col = place.to(index_dtype(size, len(col), len(nodes))).index_select(0, col)
-        steps.append(_Step(Adjacency(rowptr, col, len(sources), weight), place[nodes]))
-        nodes = sources
-    return None if steps[-1].block.num_sources == size else nodes, steps[::-1]
+class _Input:
+    """What a layer reads of one node type, handed out on the model's device a piece at a time."""
+
+    def __init__(self, rows: Rows, read: ReadRows | None, like: Tensor) -> None:
+        self.rows, self.read, self.like = rows, read, like
+        self.at_hand = rows.matrix if rows.index is None and read is None else None
+
+    def fetch(self, rows: Tensor | slice) -> Tensor:
+        index = self.rows.index
+        if index is not None:
+            rows = index[rows if isinstance(rows, slice) else rows.to(index.device)]
+        if self.read is None:
+            found = _taken(self.rows.matrix, rows)
+        else:
+            is_range = isinstance(rows, slice)
+            found = self.read(torch.arange(rows.start, rows.stop) if is_range else rows)  # type: ignore
+        return found.to(self.like.device, self.like.dtype)
+
+
+class _Relation:
+    """One relation's layer, ready to give its term for any range of the targets."""
+
+    def __init__(
+        self, conv: Any, source: _Input, block: Adjacency, is_own: bool, plan: "_LayerWise"
+    ) -> None:
+        self.conv, self.source, self.block, self.is_own = conv, source, block, is_own
+        sample, x = source.fetch(slice(0, 0)), source.at_hand
+        self.steps = fused(conv) if is_direct(conv, sample) else None
+        if self.steps is not None and self.steps.averages_in_target() and not is_own:
+            self.steps = None
+        self.messages, self.early = x, False
+        if (steps := self.steps) is not None:
+            self.early = steps.projects_early(sample, block)
+            if x is None or self.early or steps.pools() or is_sparse(x):
+                self.early = self.early or (x is None and steps.is_linear())
+                ranges = _ranges(block.num_sources, plan.batch_size)
+                sent = (steps.send(source.fetch(rows), self.early) for rows in ranges)
+                self.messages = _collected(sent, block.num_sources, plan.allocate)
+
+    def term(self, part: Adjacency, target: Tensor, own: Tensor | slice) -> Pending:
+        """`part` has the edges of the targets, whose rows in their type's input are `own`."""
+        like, near = self.source.like, self.messages
+        if self.steps is None:
+            sources, part = part.compact()
+            x = self.source.fetch(sources)
+            return Pending.of(call_on_block(self.conv, x, target, part.to(like.device)))
+        assert near is not None
+        if self.steps.averages_in_target():
+            device = part.col.device
+            if isinstance(own, slice):
+                own = torch.arange(own.start, own.stop, device=device)
+            part = self.steps.with_own(part, own.to(device))
+        dtype = like.dtype if near is self.source.at_hand else None
+        if near.device != like.device or part.col.device != like.device:
+            sources, part = part.compact()
+            near, part = _taken(near, sources).to(like.device), part.to(like.device)
+        return self.steps.receive(near, target, part, self.early, dtype)
+
+
+class _LayerWise:
+    """The stage loop's plan: all of a layer's targets, `batch_size` at a time."""
+
+    has_own_masks = True
+    norm_arguments: tuple[Any, ...] = ()
+
+    def __init__(
+        self,
+        hops: list[Hop],
+        like: Tensor,
+        batch_size: int,
+        allocate: Allocate,
+        read_rows: dict[NodeType, ReadRows] | None,
+        bar: tqdm,
+    ) -> None:
+        self.hops, self.like, self.batch_size, self.allocate = hops, like, batch_size, allocate
+        self.read_rows, self.bar = read_rows or {}, bar
+
+    def types(self, index: int) -> Iterable[NodeType]:
+        yield from self.hops[index].sizes
+        self.bar.update()
+
+    def compute(
+        self, index: int, stage: Stage, kind: NodeType, x: Features, finish: Finish
+    ) -> Tensor:
+        hop, convs, readers = self.hops[index], stage.into(kind), {} if index else self.read_rows
+        inputs = {each: _Input(rows, readers.get(each), self.like) for each, rows in x.items()}
+        relations = [
+            _Relation(conv, inputs[ends(name)[0]], hop.blocks[name], ends(name)[0] == kind, self)
+            for name, conv in convs.items()
+        ]
+        size, own = hop.sizes[kind], hop.own[kind]
+        ranges = _ranges(size, self.batch_size if all(map(is_local, convs.values())) else size or 1)
+        stops = [0] + [rows.stop for rows in ranges]
+        starts = [relation.block.rowptr[stops].tolist() for relation in relations]
+
+        def piece(number: int, rows: slice) -> Tensor:
+            mine = rows if own is None else own[rows]
+            target, parts = inputs[kind].fetch(mine), []
+            for relation, at in zip(relations, starts, strict=True):
+                block = relation.block
+                part = block.part(rows, slice(at[number], at[number + 1]), block.num_sources)
+                parts.append(relation.term(part, target, mine))
+            if kind in stage.linears:
+                parts.append(applied(stage.linears[kind], target))
+            return finish(parts, rows)
+
+        return _collected((piece(*each) for each in enumerate(ranges)), size, self.allocate)
+
+    def narrowed(self, index: int, kind: NodeType, out: Tensor) -> Tensor:
+        return _taken(out, self.hops[index].own[kind])
+
+
+def _taken(matrix: Tensor, rows: Tensor | slice | None) -> Tensor:
+    if rows is None:
+        return matrix
+    return take_rows(matrix, rows if isinstance(rows, slice) else rows.to(matrix.device))
 
 
 def _ranges(size: int, batch_size: int) -> list[slice]:
@@ -83,48 +259,6 @@ def _collected(pieces: Iterator[Tensor], size: int, allocate: Allocate) -> Tenso
         piece = next(pieces)
 
 
-def _layer(
-    model: Any, index: int, x: Tensor | None, read: Reader, step: _Step, size: int, spare: Allocate
-) -> Iterator[Tensor]:
-    """A stage's output, `size` targets at a time. `x` is all that `read` gives, if at hand."""
-    conv, (block, own) = model.convs[index], step
-    device, dtype = (weight := next(conv.parameters())).device, weight.dtype
-
-    def fetch(rows: Tensor | slice) -> Tensor:
-        return read(rows).to(device, dtype)
-
-    sample = fetch(slice(0, 0))
-    direct = is_direct(conv, sample)
-    early = direct and conv._projects_early(sample, block)
-    messages = x
-    if direct and (x is None or early or conv._pools() or is_sparse(x)):
-        early = early or (x is None and conv._is_linear())
-        sent = (conv._send(fetch(rows), early) for rows in _ranges(block.num_sources, size))
-        messages = _collected(sent, block.num_sources, spare)
-    is_fused = direct and has_tail(model, index) and fused_tail(model, index)
-
-    ranges = _ranges(block.num_targets, size if is_local(conv) else max(block.num_targets, 1))
-    ends = block.rowptr[[0] + [rows.stop for rows in ranges]].tolist()
-    for rows, first, last in zip(ranges, ends, ends[1:], strict=False):
-        part = block.part(rows, slice(first, last), block.num_sources)
-        mine = rows if own is None else own[rows]
-        if not direct:
-            sources, part = part.compact()
-            out = call_on_block(conv, fetch(sources), fetch(mine), part.to(device))
-        else:
-            assert messages is not None
-            own_rows = torch.arange(rows.start, rows.stop) if own is None else own[rows]
-            part, near = conv._with_own(part, own_rows.to(part.col.device)), messages
-            if near.device != device or part.col.device != device:
-                sources, part = part.compact()
-                near, part = take_rows(near, sources.to(near.device)).to(device), part.to(device)
-            target, relu = fetch(mine) if conv.root_weight else None, is_fused and bool(model.act)
-            out = conv._receive(
-                near, target, part, early, relu, 0.0, dtype if messages is x else None
-            )
-        yield tail(model, index, out) if has_tail(model, index) and not is_fused else out
-
-
 @contextlib.contextmanager
 def _evaluating(model: torch.nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
@@ -134,94 +268,3 @@ def _evaluating(model: torch.nn.Module) -> Iterator[None]:
     finally:
         for module, mode in modes:
             module.training = mode
-
-
-@torch.no_grad()
-def infer(
-    model: Any,
-    x: Tensor,
-    edges: Tensor | Adjacency,
-    *,
-    edge_weight: Tensor | None = None,
-    nodes: Tensor | None = None,
-    depth: int | None = None,
-    batch_size: int = BATCH_SIZE,
-    allocate: Allocate | None = None,
-    read_rows: Callable[[Tensor], Tensor] | None = None,
-    progress_bar: bool = False,
-) -> Tensor:
-    """The rows `nodes` of the model's output in evaluation mode, from their neighbourhoods alone.
-
-    Only a layer's input, its output and, if it transforms its sources, their messages are held,
-    on the device of `x`. The model may be on another.
-
-    Args:
-        depth: Stop after this many layers, with what the next layer or the classifier would read.
-        batch_size: The number of targets computed at a time.
-        allocate: Gives each of those buffers, from its rows, width and dtype.
-        read_rows: Gives the features of some nodes, in place of ``x[nodes]``.
-    """
-    size, device = x.size(0), x.device
-    x = to_csr(x) if is_sparse(x) else x
-    if not isinstance(edges, Adjacency):
-        flipped = model.convs[0].flow != "source_to_target"
-        edges = Adjacency.from_edge_index(edges, size, size, edge_weight, flipped)
-    nodes = torch.arange(size) if nodes is None else nodes.long()
-    check_range("nodes[{}]", nodes, size, "the graph")
-    is_narrowed = all(map(is_local, model.convs))
-    planned = nodes if is_narrowed else torch.arange(size)
-    inputs, steps = _plan(edges, planned.to(edges.col.device), depth or model.num_layers)
-
-    def on_device(rows: int, width: int, dtype: torch.dtype) -> Tensor:
-        shape = (rows, width)
-        return empty(shape, dtype) if x.is_cpu else torch.empty(shape, dtype=dtype, device=device)
-
-    def read_input(rows: Tensor | slice) -> Tensor:
-        rows = rows if inputs is None else inputs[rows]
-        if read_rows is None:
-            return _reader(x)(rows)
-        return read_rows(torch.arange(rows.start, rows.stop) if isinstance(rows, slice) else rows)
-
-    allocate = allocate or on_device
-    h = x if inputs is None and read_rows is None else None
-    read: Reader = read_input
-    earlier: list[Tensor] = []  # for jumping knowledge: each stage's output for the latest targets
-    with _evaluating(model):
-        _refuse_mixing(model)
-        for index, step in enumerate(tqdm(steps, "Inference", disable=not progress_bar)):
-            pieces = _layer(model, index, h, read, step, batch_size, allocate)
-            earlier = [out if step.own is None else _reader(out)(step.own) for out in earlier]
-            if index == model.num_layers - 1:
-                pieces = _headed(model, pieces, earlier, depth is None)
-            h = _collected(pieces, step.block.num_targets, allocate)
-            read = _reader(h)
-            del pieces
-            earlier += [h] if hasattr(model, "jk") else []
-    assert h is not None
-    return h if is_narrowed else read(nodes)
-
-
-def _reader(matrix: Tensor) -> Reader:
-    return lambda rows: take_rows(
-        matrix, rows if isinstance(rows, slice) else rows.to(matrix.device)
-    )
-
-
-def _headed(
-    model: Any, pieces: Iterator[Tensor], earlier: list[Tensor], classify: bool
-) -> Iterator[Tensor]:
-    at = 0
-    for piece in pieces:
-        outs = [out[at : at + len(piece)].to(piece.device) for out in earlier]
-        at += len(piece)
-        yield model._head(piece, [*outs, piece]) if classify else model._embedding(piece)
-
-
-def _refuse_mixing(model: Any) -> None:
-    for norm in model.norms:
-        if mixes_rows(norm):
-            raise ValueError(
-                f"{type(norm).__name__} may use statistics of the whole graph, which layer-wise "
-                "inference never sees at once. Call the model on the whole graph, or use "
-                "batch_norm, or layer_norm with mode='node'."
-            )

@@ -5,12 +5,19 @@ from typing import Any
 import torch
 from torch.nn import LazyLinear, Module, UninitializedParameter
 from torch.nn.modules import module as torch_module
-from torch_geometric.nn import MessagePassing
+from torch_geometric.nn import MessagePassing, SAGEConv
 from torch_geometric.utils import is_sparse
 
 _PROPAGATE = MessagePassing.propagate
 _STEPS = ("message", "aggregate", "message_and_aggregate", "update")
 _PACKAGE = __name__.partition(".")[0] + "."
+
+
+def _functions(kind: type) -> tuple[Any, ...]:
+    return tuple(getattr(kind, name) for name in ("forward", *_STEPS))
+
+
+_PYGS = _functions(SAGEConv)
 
 
 def is_unhooked(module: Module) -> bool:
@@ -89,10 +96,10 @@ class WatchedPassing(MessagePassing):
         if "propagate" not in cls.__dict__ and _is_generated(cls):
             cls.propagate = _PROPAGATE
         if cls.__module__.startswith(_PACKAGE):
-            cls._shipped = tuple(getattr(cls, name) for name in ("forward", *_STEPS))
+            cls._sage_shipped = _functions(cls)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_external": _External()}
+        return {**super().__getstate__(), "_sage_external": _External()}
 
     def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
         # The first instance decides whether the class's propagate ever takes sparse input.
@@ -108,13 +115,14 @@ class WatchedPassing(MessagePassing):
 
 
 def has_shipped_forward(layer: Any) -> bool:
-    return isinstance(layer, WatchedPassing) and type(layer).forward is type(layer)._shipped[0]
+    """Whether `layer` has the forward of one of our layers, or of PyG's ``SAGEConv``."""
+    return type(layer).forward is getattr(type(layer), "_sage_shipped", _PYGS)[0]
 
 
-def has_shipped_steps(layer: WatchedPassing) -> bool:
+def has_shipped_steps(layer: MessagePassing) -> bool:
     """Whether propagate would do just what we wrote. Patches come at any time, so ask each time."""
     kind, own = type(layer), layer.__dict__
-    _, message, aggregate, message_and_aggregate, update = kind._shipped
+    _, message, aggregate, message_and_aggregate, update = getattr(kind, "_sage_shipped", _PYGS)
     if torch.compiler.is_compiling():  # it notices a later patch only of what it has seen read
         _ = layer.propagate, layer.message, layer.aggregate, layer.update
     return (

@@ -11,22 +11,19 @@ from torch_geometric.nn.resolver import activation_resolver
 from torch_geometric.typing import Adj, OptPairTensor, OptTensor, Size, SparseTensor
 from torch_geometric.utils import spmm
 
-from ..ops.adjacency import Adjacency
-from ..ops.aggregate import aggregate
-from ..ops.backend import needs_plain_torch
-from ..ops.checks import FLOATS, check_edge_index, check_edge_weight, check_pair
-from ..ops.edges import (
-    agreed_size,
-    holds_vectors,
+from pyg_sage_ext.nn.fused import Fused, fused
+from pyg_sage_ext.nn.internals import WatchedPassing
+from pyg_sage_ext.nn.reductions import aggregate_messages, first_best
+from pyg_sage_ext.ops.aggregate import aggregate
+from pyg_sage_ext.ops.backend import needs_plain_torch
+from pyg_sage_ext.ops.blocks import Block
+from pyg_sage_ext.ops.checks import check_edge_index, check_edge_weight, check_pair
+from pyg_sage_ext.ops.edges import (
     is_matrix,
     refuse_second_weight,
-    stated_sizes,
-    to_adjacency,
 )
-from ..ops.features import as_dense
-from .fused import FusedSteps
-from .internals import WatchedPassing, has_shipped_steps
-from .reductions import aggregate_messages, first_best
+from pyg_sage_ext.ops.features import as_dense, is_sparse, to_csr
+from pyg_sage_ext.ops.rows import Rows
 
 Activation = Union[str, Callable[[Tensor], Tensor], None]
 Channels = Union[int, tuple[int, int]]
@@ -36,34 +33,51 @@ def both_sides(in_channels: Channels) -> tuple[int, int]:
     return (in_channels, in_channels) if isinstance(in_channels, int) else in_channels
 
 
-class Layer(FusedSteps, WatchedPassing):
+def build_output(
+    layer: "Layer",
+    in_channels: Channels,
+    aggregate_channels: int,
+    out_channels: int,
+    normalize: bool,
+    root_weight: bool,
+    bias: bool,
+    act: Activation,
+) -> None:
+    """The end of a layer's constructor, after its own modules."""
+    layer.in_channels, layer.out_channels = in_channels, out_channels
+    layer.normalize, layer.root_weight = normalize, root_weight
+    layer.lin_l = Linear(aggregate_channels, out_channels, bias=bias)
+    if root_weight:
+        layer.lin_r = Linear(both_sides(in_channels)[1], out_channels, bias=False)
+    set_options(layer, act)
+    layer.reset_parameters()
+
+
+def set_options(layer: "Layer", act: Activation) -> None:
+    layer._sage_act = None if act is None else activation_resolver(act)
+    layer._sage_halves = False  # the authors' code joins the two terms instead of adding them
+
+
+class Layer(WatchedPassing):
     """``normalize(act(lin_l(aggregate(messages)) + lin_r(target)))``.
 
     This file is the path through PyG's propagate, which TorchScript must be able to compile.
+    Every name that PyG's layer lacks begins with ``_sage_``, to leave all others to subclasses.
     """
 
-    def _build_output(
-        self,
-        in_channels: Channels,
-        aggregate_channels: int,
-        out_channels: int,
-        normalize: bool,
-        root_weight: bool,
-        bias: bool,
-        act: Activation,
-    ) -> None:
-        self.in_channels, self.out_channels = in_channels, out_channels
-        self.normalize, self.root_weight = normalize, root_weight
-        self.lin_l = Linear(aggregate_channels, out_channels, bias=bias)
-        if root_weight:
-            self.lin_r = Linear(both_sides(in_channels)[1], out_channels, bias=False)
-        self._set_options(act)
-        self.reset_parameters()
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_sage_halves" not in state:  # pickled by version 0.1
+            state["_sage_halves"] = state.pop("_halves")
+            holder = state if "_act" in state else state["_modules"]
+            holder["_sage_act"] = holder.pop("_act")
+        super().__setstate__(state)
 
-    def _set_options(self, act: Activation) -> None:
-        # Private names, because subclasses written for PyG's layer have an `act` of their own.
-        self._act = None if act is None else activation_resolver(act)
-        self._halves = False  # the authors' code joins the two terms instead of adding them
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+        old, new = f"{prefix}_act.", f"{prefix}_sage_act."  # version 0.1's name, and today's
+        if "_sage_act" in self._modules and "_act" not in self._modules:
+            for key in [key for key in state_dict if key.startswith(old)]:
+                state_dict[new + key.removeprefix(old)] = state_dict.pop(key)
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     def reset_parameters(self) -> None:
         # In PyG's order, so that one seed gives both libraries the same weights.
@@ -82,82 +96,45 @@ class Layer(FusedSteps, WatchedPassing):
 
         Args:
             x: ``[nodes, in_channels]``, dense or sparse, or a pair of sources and targets.
-            edge_index: ``[2, edges]``, an ``EdgeIndex``, or a sparse matrix of targets by sources.
+            edge_index: ``[2, edges]``, an ``EdgeIndex``, a sparse matrix of targets by sources,
+                or a block from `to_blocks`, for which only ``block.num_targets`` rows are computed.
             size: The numbers of sources and targets, where `x` does not give them.
-            edge_weight: A factor on each edge's message.
+            edge_weight: A factor on each edge's message. With a block, give the whole batch's.
         """
         if isinstance(x, Tensor):
             x = (x, x)
         elif not torch.jit.is_scripting():
             check_pair(x)
         if not torch.jit.is_scripting():
-            if self._fuses(x[0]) and self._follows(x, edge_index):
-                return self._run(x[0], x[1], self._adjacency(x, edge_index, size, edge_weight))
-            x = self._checked(x, edge_index, size, edge_weight)
+            if isinstance(edge_index, Block):
+                return _on_block(self, x, edge_index, edge_weight)
+            steps = fused(self)
+            if steps.serves(x[0]) and steps.follows(x, edge_index):
+                adjacency = steps.adjacency(x, edge_index, size, edge_weight)
+                return steps.run(x[0], x[1], adjacency).value()
+            x = _checked(steps, x, edge_index, size, edge_weight)
 
         refuse_second_weight(edge_index, edge_weight)
-        out = self.lin_l(self._propagated(x, edge_index, size, edge_weight))
+        out = self.lin_l(self._sage_aggregated(x, edge_index, size, edge_weight))
         target = x[1]
         if hasattr(self, "lin_r"):  # noqa: SIM102
             if self.root_weight and target is not None:
                 own = self.lin_r(target)
-                out = torch.cat([own, out], dim=-1) if self._halves else out + own
-        if self._act is not None:
-            out = self._act(out)
+                out = torch.cat([own, out], dim=-1) if self._sage_halves else out + own
+        if self._sage_act is not None:
+            out = self._sage_act(out)
         return F.normalize(out, p=2.0, dim=-1) if self.normalize else out
 
-    def _fuses(self, source: Any) -> bool:
-        """Whether the kernels give what propagate would."""
-        return (
-            not needs_plain_torch(source)
-            and source.dtype in FLOATS
-            and source.dim() >= 2
-            and self.node_dim in (-2, source.dim() - 2)
-            and has_shipped_steps(self)
-            and self._has_kernels()
-        )
-
-    def _follows(self, x: Any, edge_index: Any) -> bool:
-        """Whether the kernels can read these edges. PyG has its own rules for a reversed flow
-        over two node sets or a matrix, and for a matrix whose values are vectors."""
-        if not is_matrix(edge_index):
-            return self.flow == "source_to_target" or x[0] is x[1]
-        return self.flow == "source_to_target" and not holds_vectors(edge_index)
-
-    def _count_targets(self, x: Any, edge_index: Any, size: Any) -> int:
-        num_sources, num_targets = stated_sizes(edge_index, size)
-        num_sources = agreed_size(num_sources, x[0].size(self.node_dim), "x")
-        if x[1] is not None:
-            return agreed_size(num_targets, x[1].size(self.node_dim), "The targets' x")
-        return num_sources if num_targets is None else num_targets
-
-    def _adjacency(self, x: Any, edge_index: Any, size: Any, edge_weight: Any) -> Adjacency:
-        sizes = x[0].size(self.node_dim), self._count_targets(x, edge_index, size)
-        flipped = self.flow != "source_to_target"
-        return to_adjacency(edge_index, x[0], sizes, edge_weight, flipped, self.fuse)
-
-    def _checked(self, x: Any, edge_index: Any, size: Any, edge_weight: Any) -> Any:
-        """`x`, made dense for propagate, after the checks that the fused path makes."""
-        if needs_plain_torch(x[0]) or torch.compiler.is_compiling():
-            return x
-        if x[0].dim() < -self.node_dim:
-            raise ValueError(f"x must be [nodes, width], but has shape {list(x[0].shape)}.")
-        if self._follows(x, edge_index):
-            _ = self._adjacency(x, edge_index, size, edge_weight).col
-        elif not is_matrix(edge_index):
-            check_edge_weight(edge_weight, check_edge_index(edge_index))
-        return as_dense(x[0]), None if x[1] is None else as_dense(x[1])
-
-    def _propagated(
+    def _sage_aggregated(
         self, x: OptPairTensor, edge_index: Adj, size: Size, edge_weight: OptTensor
     ) -> Tensor:
         """The aggregate of each target's messages."""
         if hasattr(self, "lin"):  # noqa: SIM102
             if self.project:
                 x = (self.lin(x[0]).relu(), x[1])
-        return self._weighted(x, edge_index, size, edge_weight)
+        return self._sage_propagated(x, edge_index, size, edge_weight)
 
-    def _weighted(
+    def _sage_propagated(
         self, x: OptPairTensor, edge_index: Adj, size: Size, edge_weight: OptTensor
     ) -> Tensor:
         if edge_weight is None:
@@ -185,7 +162,7 @@ class Layer(FusedSteps, WatchedPassing):
         elif size is not None:
             num_targets = size[1]
         if not torch.jit.is_scripting():
-            num_targets = self._count_targets(x, edge_index, size)
+            num_targets = fused(self).count_targets(x, edge_index, size)
         edge_index = torch.stack([edges, edge_index[1].long()])
         size = (messages.size(dim), num_targets)
         return self.propagate(edge_index, x=(messages, target), size=size)
@@ -219,3 +196,39 @@ class Layer(FusedSteps, WatchedPassing):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.in_channels}, {self.out_channels})"
+
+
+def _checked(steps: Fused, x: Any, edge_index: Any, size: Any, edge_weight: Any) -> Any:
+    """`x`, made dense for propagate, after the checks that the fused path makes."""
+    if needs_plain_torch(x[0]) or torch.compiler.is_compiling():
+        return x
+    if x[0].dim() < -steps.conv.node_dim:
+        raise ValueError(f"x must be [nodes, width], but has shape {list(x[0].shape)}.")
+    if steps.follows(x, edge_index):
+        _ = steps.adjacency(x, edge_index, size, edge_weight).col
+    elif not is_matrix(edge_index):
+        check_edge_weight(edge_weight, check_edge_index(edge_index))
+    return as_dense(x[0]), None if x[1] is None else as_dense(x[1])
+
+
+def _on_block(layer: Layer, x: Any, block: Block, edge_weight: OptTensor) -> Tensor:
+    if layer.flow != "source_to_target":
+        raise ValueError("A block's edges run from source to target, so it needs that flow.")
+    dim, sizes = layer.node_dim, (block.num_sources, block.num_targets)
+    for name, rows, size in zip(("x", "The targets' x"), x, sizes, strict=True):
+        if rows is not None and rows.size(dim) < size:
+            raise ValueError(
+                f"{name} has {rows.size(dim)} rows, but the block reads {size}. Give each layer "
+                "its own block, in the order of to_blocks."
+            )
+    if edge_weight is not None or not layer.fuse:  # else a sparse matrix's values stay weights
+        block = block.weighted(edge_weight)
+    is_own, steps = x[1] is x[0], fused(layer)
+    if steps.serves(x[0]) and x[0].dim() == 2:
+        source, target = (None if t is None else Rows(to_csr(t) if is_sparse(t) else t) for t in x)
+        assert source is not None
+        return steps.on_block(source, source if is_own else target, block).value()
+    cut = [
+        None if t is None else as_dense(t).narrow(dim, 0, n) for t, n in zip(x, sizes, strict=True)
+    ]
+    return Layer.forward(layer, tuple(cut), block.edge_index(), sizes, block.weight)

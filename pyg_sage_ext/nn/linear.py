@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from torch_geometric.nn import Linear
 
-from ..ops.checks import check_same_device
-from ..ops.dense import Tail, dense
-from ..ops.features import as_dense
-from .internals import is_plain, own_weight
+from pyg_sage_ext.nn.internals import is_plain, own_weight
+from pyg_sage_ext.ops.checks import check_same_device
+from pyg_sage_ext.ops.dense import Tail, compute_dtype, dense
+from pyg_sage_ext.ops.features import as_dense
+from pyg_sage_ext.ops.pending import Pending
 
 
 def is_bare(linear: Any) -> bool:
@@ -31,6 +32,15 @@ def rectified(linear: Any, x: Tensor) -> Tensor:
     if not is_bare(linear):
         return linear(as_dense(x)).relu()
     return dense([(x, fitting("x", x, own_weight(linear)))], linear.bias, tail=Tail(act="relu"))
+
+
+def applied(linear: Any, x: Tensor) -> Pending:
+    """``linear(x)``, for features that may be sparse or stored in fewer bits."""
+    weight = next(linear.parameters())
+    x = x if x.dtype == compute_dtype(weight) else x.to(weight.dtype)
+    if not is_bare(linear):
+        return Pending.of(linear(as_dense(x)))
+    return Pending([(x, fitting("x", x, weight))], linear.bias)
 
 
 class LazySquare(torch.nn.LazyLinear):

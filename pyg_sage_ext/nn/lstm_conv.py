@@ -8,21 +8,59 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.rnn import PackedSequence
 from torch_geometric.typing import Adj, OptPairTensor, OptTensor, Size
 
-from ..kernels import scatter
-from ..ops.adjacency import Adjacency
-from ..ops.backend import is_exporting, needs_plain_torch
-from ..ops.checks import check_same_device
-from ..ops.dense import dense
-from ..ops.edges import is_matrix, to_edge_list
-from ..ops.lstm import last_states, schedule
-from .internals import is_plain
-from .layer import Activation, Channels, Layer, both_sides
+from pyg_sage_ext.kernels import scatter
+from pyg_sage_ext.nn.fused import Fused, fused
+from pyg_sage_ext.nn.internals import is_plain
+from pyg_sage_ext.nn.layer import Activation, Channels, Layer, both_sides, build_output
+from pyg_sage_ext.ops.adjacency import Adjacency
+from pyg_sage_ext.ops.backend import is_exporting, needs_plain_torch
+from pyg_sage_ext.ops.checks import check_same_device
+from pyg_sage_ext.ops.dense import dense
+from pyg_sage_ext.ops.edges import is_matrix, to_edge_list
+from pyg_sage_ext.ops.lstm import last_states, schedule
 
 _WEIGHTS = ["weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0"]
 _NOT_RECORDABLE = (
     "LSTMSAGEConv cannot be scripted, traced or exported, because its number of steps depends on "
     "the graph. Call it directly, or use another variant."
 )
+
+
+class _FusedLSTM(Fused):
+    def has_kernels(self) -> bool:
+        """Whether `lstm` is only its four weights: not pruned, hooked, stacked or replaced."""
+        return type(self.conv.lstm) is _LazyLSTM or (
+            is_plain(self.conv.lstm, torch.nn.LSTM)
+            and [name for name, _ in self.conv.lstm.named_parameters()] == _WEIGHTS
+        )
+
+    def pools(self) -> bool:
+        return True
+
+    def send(self, x: Tensor, early: bool) -> Tensor:
+        if type(self.conv.lstm) is _LazyLSTM:
+            self.conv.lstm.settle(x)
+        weight = self.conv.lstm.weight_ih_l0
+        if x.size(-1) != weight.size(1):
+            raise ValueError(f"x has {x.size(-1)} columns, but the layer takes {weight.size(1)}.")
+        check_same_device("x", x, "the layer", weight)
+        # No bias yet: an edge's weight scales the message alone.
+        return x @ weight.t() if needs_plain_torch(x) else dense([(x, weight)])
+
+    @torch.compiler.disable
+    def reduce(self, messages: Tensor, adjacency: Adjacency, dtype: Any) -> Tensor:
+        lstm, plan = self.conv.lstm, schedule(adjacency, self.conv.training)
+        return last_states(messages, plan, lstm.weight_hh_l0, lstm.bias_ih_l0 + lstm.bias_hh_l0)
+
+    def through_module(self, inputs: Tensor, adjacency: Adjacency) -> Tensor:
+        plan, lead = schedule(adjacency, self.conv.training), inputs.shape[:-2]
+        rows = plan.messages(inputs).movedim(-2, 0).flatten(0, -2)
+        if len(rows):
+            packed = PackedSequence(rows, torch.tensor(plan.sizes, device="cpu") * lead.numel())
+            last = self.conv.lstm(packed)[1][0][-1]
+        else:  # torch refuses an empty sequence, yet the weights need their zero gradients
+            last = self.conv.lstm(rows.new_zeros(1, rows.size(1)))[1][0][:0]
+        return plan.by_target(last.view(plan.sizes[0], *lead, last.size(1)).movedim(0, -2))
 
 
 class LSTMSAGEConv(Layer):
@@ -32,6 +70,8 @@ class LSTMSAGEConv(Layer):
     of `edge_index` in evaluation. `lstm_channels` is the width of the state; by default that of
     the sources. The other arguments are as in `SAGEConv`.
     """
+
+    _sage_fused = _FusedLSTM
 
     def __init__(
         self,
@@ -52,42 +92,17 @@ class LSTMSAGEConv(Layer):
         self.lstm: Any = (
             torch.nn.LSTM(source, width, batch_first=True) if source > 0 else _LazyLSTM(width)
         )
-        self._build_output(in_channels, width, out_channels, normalize, root_weight, bias, act)
+        build_output(self, in_channels, width, out_channels, normalize, root_weight, bias, act)
 
-    def _has_kernels(self) -> bool:
-        """Whether `lstm` is only its four weights: not pruned, hooked, stacked or replaced."""
-        return type(self.lstm) is _LazyLSTM or (
-            is_plain(self.lstm, torch.nn.LSTM)
-            and [name for name, _ in self.lstm.named_parameters()] == _WEIGHTS
-        )
-
-    def _pools(self) -> bool:
-        return True
-
-    def _send(self, x: Tensor, early: bool) -> Tensor:
-        if type(self.lstm) is _LazyLSTM:
-            self.lstm.settle(x)
-        weight = self.lstm.weight_ih_l0
-        if x.size(-1) != weight.size(1):
-            raise ValueError(f"x has {x.size(-1)} columns, but the layer takes {weight.size(1)}.")
-        check_same_device("x", x, "the layer", weight)
-        # No bias yet: an edge's weight scales the message alone.
-        return x @ weight.t() if needs_plain_torch(x) else dense([(x, weight)])
-
-    @torch.compiler.disable
-    def _reduce(self, messages: Tensor, adjacency: Adjacency, dtype: Any) -> Tensor:
-        lstm, plan = self.lstm, schedule(adjacency, self.training)
-        return last_states(messages, plan, lstm.weight_hh_l0, lstm.bias_ih_l0 + lstm.bias_hh_l0)
-
-    def _propagated(
+    def _sage_aggregated(
         self, x: OptPairTensor, edge_index: Adj, size: Size, edge_weight: OptTensor
     ) -> Tensor:
         if torch.jit.is_tracing() or is_exporting():
             raise NotImplementedError(_NOT_RECORDABLE)
         if is_matrix(edge_index):
-            size = x[0].size(self.node_dim), self._count_targets(x, edge_index, size)
+            size = x[0].size(self.node_dim), fused(self).count_targets(x, edge_index, size)
             edge_index, edge_weight = to_edge_list(edge_index)
-        return self._weighted(x, edge_index, size, edge_weight)
+        return self._sage_propagated(x, edge_index, size, edge_weight)
 
     @torch.compiler.disable
     def aggregate(
@@ -103,21 +118,12 @@ class LSTMSAGEConv(Layer):
         sources = torch.arange(count, device=index.device)
         rowptr, col, _ = scatter.compress(sources, index, dim_size, torch.long, False, False)
         adjacency = Adjacency(rowptr, col, count)
-        if self._has_kernels():
-            out = self._reduce(self._send(inputs, False), adjacency, None)
+        steps = _FusedLSTM(self)
+        if steps.has_kernels():
+            out = steps.reduce(steps.send(inputs, False), adjacency, None)
         else:
-            out = self._through_module(inputs, adjacency)
+            out = steps.through_module(inputs, adjacency)
         return out.movedim(-2, self.node_dim)
-
-    def _through_module(self, inputs: Tensor, adjacency: Adjacency) -> Tensor:
-        plan, lead = schedule(adjacency, self.training), inputs.shape[:-2]
-        rows = plan.messages(inputs).movedim(-2, 0).flatten(0, -2)
-        if len(rows):
-            packed = PackedSequence(rows, torch.tensor(plan.sizes, device="cpu") * lead.numel())
-            last = self.lstm(packed)[1][0][-1]
-        else:  # torch refuses an empty sequence, yet the weights need their zero gradients
-            last = self.lstm(rows.new_zeros(1, rows.size(1)))[1][0][:0]
-        return plan.by_target(last.view(plan.sizes[0], *lead, last.size(1)).movedim(0, -2))
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise NotImplementedError(_NOT_RECORDABLE)

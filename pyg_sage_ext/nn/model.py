@@ -12,11 +12,16 @@ from torch_geometric.loader import NeighborLoader
 from torch_geometric.nn import Linear
 from torch_geometric.typing import Adj, OptTensor
 
-from . import batches
-from .inference import BATCH_SIZE, infer, sees_whole_graph
-from .layer import Activation, Channels, Layer
-from .recipes import build_layer, check_choices, use_glorot
-from .stages import is_direct, run_whole
+from pyg_sage_ext.nn import batches
+from pyg_sage_ext.nn.calls import is_direct
+from pyg_sage_ext.nn.fused import fused
+from pyg_sage_ext.nn.inference import BATCH_SIZE, infer, sees_whole_graph
+from pyg_sage_ext.nn.layer import Activation, Channels, Layer
+from pyg_sage_ext.nn.plans import WholeGraph, run_minibatch
+from pyg_sage_ext.nn.recipes import build_layer, check_choices, use_glorot
+from pyg_sage_ext.nn.stages import After, Stack, Stage, run
+from pyg_sage_ext.ops.blocks import MiniBatch
+from pyg_sage_ext.ops.rows import Rows
 
 
 class GraphSAGE(torch_geometric.nn.GraphSAGE):
@@ -35,6 +40,7 @@ class GraphSAGE(torch_geometric.nn.GraphSAGE):
     supports_edge_weight: Final[bool] = True  # type: ignore[misc]
     supports_edge_attr: Final[bool] = False  # type: ignore[misc]
     supports_norm_batch: Final[bool]  # type: ignore[misc]
+    _sage_classifies: Final[bool]  # type: ignore[misc]
 
     def __init__(
         self,
@@ -57,28 +63,38 @@ class GraphSAGE(torch_geometric.nn.GraphSAGE):
         check_choices(variant, recipe, kwargs)
         if recipe == "authors" and jk is not None:
             raise ValueError("recipe='authors' ends in its own classifier, so it takes no jk.")
-        self.variant, self.recipe = variant, recipe
+        self._sage_variant, self._sage_recipe = variant, recipe
+        self._sage_classifies = recipe != "pyg"
         last = None if recipe == "authors" else out_channels
         options = (dropout, act, act_first, act_kwargs, norm, norm_kwargs, jk)
         super().__init__(in_channels, hidden_channels, num_layers, last, *options, **kwargs)
-        self.classifier: Optional[torch.nn.Module] = None
+        for name, value in ("variant", variant), ("recipe", recipe), ("classifier", None):
+            if not hasattr(self, name):  # else a subclass has its own use for the name
+                setattr(self, name, value)
+        self.classifier: Any
         self.act: Any
         if recipe == "paper":
             for conv in self.convs:
-                conv._act = copy.deepcopy(self.act)
+                conv._sage_act = copy.deepcopy(self.act)
             self.act = None
         if recipe == "authors" and out_channels is not None:
             self.out_channels = out_channels
             self.classifier = Linear(hidden_channels, out_channels)
             use_glorot(self.classifier)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_sage_recipe" not in state:  # pickled by version 0.1
+            state |= {"_sage_variant": state["variant"], "_sage_recipe": state["recipe"]}
+            state["_sage_classifies"] = state["recipe"] != "pyg"
+        super().__setstate__(state)
+
     def init_conv(self, in_channels: Channels, out_channels: int, **kwargs: Any) -> Layer:
-        return build_layer(self.variant, self.recipe, in_channels, out_channels, kwargs)
+        return build_layer(self._sage_variant, self._sage_recipe, in_channels, out_channels, kwargs)
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
-        if self.recipe != "pyg" and self.classifier is not None:
-            self.classifier.reset_parameters()  # type: ignore[operator]
+        if self._sage_classifies and self.classifier is not None:
+            self.classifier.reset_parameters()
 
     def forward(
         self,
@@ -93,9 +109,10 @@ class GraphSAGE(torch_geometric.nn.GraphSAGE):
     ) -> Tensor:
         """As PyG's, except that `edge_weight` multiplies the messages. `edge_attr` is unused."""
         if not torch.jit.is_scripting():  # noqa: SIM102
-            if num_sampled_nodes_per_hop is None and self._shares_adjacency(x, edge_index):
-                adjacency = self.convs[0]._adjacency((x, x), edge_index, None, edge_weight)
-                return run_whole(self, x, adjacency, batch, batch_size)
+            if num_sampled_nodes_per_hop is None and _shares_edges(self.convs, x, edge_index):
+                adjacency = fused(self.convs[0]).adjacency((x, x), edge_index, None, edge_weight)
+                plan = WholeGraph(adjacency, (batch, batch_size))
+                return run(self._sage_stack(), {None: Rows(x)}, plan)[None]
 
         # The same stages, spelled out for TorchScript and to_hetero.
         outs: list[Tensor] = []
@@ -119,49 +136,54 @@ class GraphSAGE(torch_geometric.nn.GraphSAGE):
                 x = self.dropout(x)
                 if hasattr(self, "jk"):
                     outs.append(x)
-        return self._head(x, outs)
+        return self._sage_head(x, outs)
 
-    _forward = forward  # for forward_batch, which a subclass's forward may be calling
-
-    def _shares_adjacency(self, x: Any, edge_index: Any) -> bool:
-        """Whether one conversion of `edge_index` can serve all layers."""
-        first = self.convs[0]
-        return all(
-            is_direct(conv, x) and (conv.flow, conv.fuse) == (first.flow, first.fuse)
-            for conv in self.convs
-        ) and first._follows((x, x), edge_index)
-
-    def _head(self, x: Tensor, outs: list[Tensor]) -> Tensor:
+    def _sage_head(self, x: Tensor, outs: list[Tensor]) -> Tensor:
         """What follows the last stage, whose output is `x`. `outs` is for jumping knowledge."""
         if hasattr(self, "jk"):
             x = self.jk(outs)
         if hasattr(self, "lin"):
             x = self.lin(x)
-        return self._classified(self._embedding(x))
+        return self._sage_classified(self._sage_embedding(x))
 
-    def _embedding(self, x: Tensor) -> Tensor:
-        return F.normalize(x, dim=-1) if self.recipe == "authors" else x
+    def _sage_embedding(self, x: Tensor) -> Tensor:
+        return F.normalize(x, dim=-1) if self._sage_recipe == "authors" else x
 
-    def _classified(self, x: Tensor) -> Tensor:
+    def _sage_classified(self, x: Tensor) -> Tensor:
         # With PyG's recipe, a `classifier` belongs to a subclass, which applies it itself.
-        if self.classifier is not None:  # noqa: SIM102
-            if self.recipe != "pyg":
+        if self._sage_classifies:  # noqa: SIM102
+            if self.classifier is not None:
                 x = self.classifier(x)
         return x
 
-    def forward_batch(self, batch: Data, x: Optional[Tensor] = None) -> Tensor:
+    def _sage_stack(self) -> Stack:
+        stages, shared = [], (self.act, self.dropout, self.act_first, self.supports_norm_batch)
+        for index, (conv, norm) in enumerate(zip(self.convs, self.norms)):  # noqa: B905
+            has_tail = index < self.num_layers - 1 or self.jk_mode is not None
+            stages.append(Stage({None: conv}, {None: After(norm, *shared)} if has_tail else {}, {}))
+        return Stack(stages, self._sage_head, self._sage_embedding, "jk" in self._modules)
+
+    def forward_batch(
+        self, batch: Data, x: Optional[Tensor] = None, *, use_edge_weight: bool = True
+    ) -> Tensor:
         """The outputs of a sampled batch's seeds, computing only the rows that lead to them.
 
-        ``batch.edge_weight`` is used if there is one. Dropout has its own masks, which follow
-        ``torch.manual_seed``.
+        Dropout has its own masks, which follow ``torch.manual_seed``. A subclass's ``forward`` is
+        not run: `to_minibatch` is for that, and for any other model.
 
         Args:
             batch: From our or PyG's neighbour loaders, with one hop per layer. The seeds of a link
                 batch are the nodes that its ``edge_label_index`` or triplets point to.
             x: For a batch without features, the whole graph's, which are read in place. They may
                 be sparse, or stored in fewer bits than the model.
+            use_edge_weight: Whether ``batch.edge_weight``, if there is one, scales the messages.
+                Turn it off where the weights are only for sampling.
         """
-        return batches.forward_batch(self, batch, x)
+        if isinstance(batch, MiniBatch):
+            assert x is not None
+            return run_minibatch(self, batch, {None: x})[None]
+        stack = self._sage_stack()
+        return batches.forward_batch(self, stack, GraphSAGE.forward, batch, x, use_edge_weight)
 
     def inference(
         self,
@@ -178,6 +200,9 @@ class GraphSAGE(torch_geometric.nn.GraphSAGE):
         With ``num_neighbors=[-1]`` the result is exact, and the loader's graph is read directly.
         The loader may then have `input_nodes`, and the graph an `edge_weight`, to be given here.
         """
+        graph = getattr(loader, "data", None)
+        if isinstance(graph, Data) and graph.x is None and loader.transform is None:
+            raise ValueError("The loader's graph has no features (x), which inference reads.")
         is_own = type(self).inference_per_layer is torch_geometric.nn.GraphSAGE.inference_per_layer
         if is_own and sees_whole_graph(loader):
             if self.training:
@@ -195,7 +220,15 @@ class GraphSAGE(torch_geometric.nn.GraphSAGE):
         if edge_weight is not None:
             raise ValueError("edge_weight needs a plain loader with num_neighbors=[-1].")
         out = super().inference(loader, device, embedding_device, progress_bar, cache)
-        if self.recipe == "pyg":
+        if not self._sage_classifies:
             return out
         with torch.no_grad():
-            return self._classified(self._embedding(out.to(device))).to(embedding_device)
+            return self._sage_classified(self._sage_embedding(out.to(device))).to(embedding_device)
+
+
+def _shares_edges(convs: Any, x: Any, edge_index: Any) -> bool:
+    """Whether one conversion of `edge_index` can serve all layers."""
+    first = convs[0]
+    return all(
+        is_direct(conv, x) and (conv.flow, conv.fuse) == (first.flow, first.fuse) for conv in convs
+    ) and fused(first).follows((x, x), edge_index)

@@ -4,12 +4,12 @@ from typing import Optional
 
 from torch_geometric.nn import Linear
 
-from .layer import Activation, Channels, Layer, both_sides
-from .linear import LazySquare
+from pyg_sage_ext.nn.layer import Activation, Channels, Layer, both_sides, build_output
+from pyg_sage_ext.nn.linear import LazySquare
 
 
 class _PoolSAGEConv(Layer):
-    _AGGR = ""
+    _sage_aggr = ""
 
     def __init__(
         self,
@@ -22,14 +22,14 @@ class _PoolSAGEConv(Layer):
         bias: bool = True,
         act: Activation = None,
     ) -> None:
-        super().__init__(self._AGGR)
+        super().__init__(self._sage_aggr)
         if pool_channels is not None and pool_channels < 1:
             raise ValueError(f"pool_channels must be at least 1, but is {pool_channels}.")
         source = both_sides(in_channels)[0]
         width = source if pool_channels is None else pool_channels
         self.project = True
         self.lin = Linear(source, width) if width > 0 else LazySquare()
-        self._build_output(in_channels, width, out_channels, normalize, root_weight, bias, act)
+        build_output(self, in_channels, width, out_channels, normalize, root_weight, bias, act)
 
 
 class MeanPoolSAGEConv(_PoolSAGEConv):
@@ -39,7 +39,7 @@ class MeanPoolSAGEConv(_PoolSAGEConv):
     arguments are as in `SAGEConv`.
     """
 
-    _AGGR = "mean"
+    _sage_aggr = "mean"
 
 
 class MaxPoolSAGEConv(_PoolSAGEConv):
@@ -49,4 +49,4 @@ class MaxPoolSAGEConv(_PoolSAGEConv):
     arguments are as in `SAGEConv`.
     """
 
-    _AGGR = "max"
+    _sage_aggr = "max"

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from .gcn_conv import GCNSAGEConv
-from .layer import Channels, Layer
-from .lstm_conv import LSTMSAGEConv
-from .pool_conv import MaxPoolSAGEConv, MeanPoolSAGEConv
-from .sage_conv import SAGEConv
+from pyg_sage_ext.nn.gcn_conv import GCNSAGEConv
+from pyg_sage_ext.nn.layer import Channels, Layer
+from pyg_sage_ext.nn.lstm_conv import LSTMSAGEConv
+from pyg_sage_ext.nn.pool_conv import MaxPoolSAGEConv, MeanPoolSAGEConv
+from pyg_sage_ext.nn.sage_conv import SAGEConv
 
 VARIANTS: dict[str, type[Layer]] = {
     "mean": SAGEConv,
@@ -51,7 +51,7 @@ def build_layer(
         )
     options = {**_AUTHORS_WIDTHS.get(variant, {}), **options}
     layer = kind(in_channels, out_channels // 2 if halves else out_channels, bias=False, **options)
-    layer._halves, layer.out_channels = halves, out_channels
+    layer._sage_halves, layer.out_channels = halves, out_channels
     for linear in layer.children():
         use_glorot(linear)
     return layer

@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor
 from torch_geometric.nn import aggr
 
-from ..kernels import scatter
-from ..kernels.interface import accumulator
-from .internals import is_plain, is_unhooked
+from pyg_sage_ext.kernels import scatter
+from pyg_sage_ext.kernels.interface import accumulator
+from pyg_sage_ext.nn.internals import is_plain, is_unhooked
 
 _FUSED = {
     aggr.MeanAggregation: "mean",

@@ -5,7 +5,7 @@ from typing import Any, Union
 import torch_geometric.nn
 from torch_geometric.nn import Aggregation
 
-from .layer import Activation, Channels, Layer
+from pyg_sage_ext.nn.layer import Activation, Channels, Layer, set_options
 
 
 class SAGEConv(Layer, torch_geometric.nn.SAGEConv):
@@ -42,7 +42,7 @@ class SAGEConv(Layer, torch_geometric.nn.SAGEConv):
         super().__init__(
             in_channels, out_channels, aggr, normalize, root_weight, project, bias, **kwargs
         )
-        self._set_options(act)
+        set_options(self, act)
 
     reset_parameters = torch_geometric.nn.SAGEConv.reset_parameters
     __repr__ = torch_geometric.nn.SAGEConv.__repr__

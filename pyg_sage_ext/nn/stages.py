@@ -1,23 +1,136 @@
-"""A model run stage by stage on checked adjacencies. A stage is a layer with the norm, activation
-and dropout that follow it."""
+"""The one loop over a model's stages. A stage is a layer for each relation, whose outputs are
+summed for each node type, and the norm, activation and dropout that follow.
 
-from typing import Any
+A `Plan` decides which rows are computed: all of them, a batch's blocks, or a chunk at a time.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch_geometric.nn
 from torch import Tensor
+from torch.nn import Module
 
-from ..ops.adjacency import Adjacency
-from ..ops.features import as_dense, take_rows
-from .internals import has_shipped_forward, has_shipped_steps, is_plain, is_unhooked
-from .reductions import is_row_wise
+from pyg_sage_ext.nn.internals import is_plain
+from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
+from pyg_sage_ext.ops.dense import LayerNorm, Tail
+from pyg_sage_ext.ops.pending import Pending, total
+from pyg_sage_ext.ops.rows import Rows
 
 _ROW_NORMS = (torch.nn.Identity, torch.nn.LayerNorm, torch.nn.RMSNorm)
+GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
+
+Step = Callable[..., Tensor]
 
 
-def is_direct(conv: Any, x: Tensor) -> bool:
-    """Whether the layer's fused steps may be run on `x` in place of calling it."""
-    return has_shipped_forward(conv) and is_unhooked(conv) and conv._fuses(x)
+class After(NamedTuple):
+    """What follows a layer for one node type."""
+
+    norm: Module
+    act: Step | None
+    dropout: Module
+    act_first: bool = False
+    norm_takes_batch: bool = False
+
+
+class Stage(NamedTuple):
+    convs: dict[EdgeType, Module]
+    after: dict[NodeType, After]  # empty where the layer's output is the model's
+    linears: dict[NodeType, Module]  # in place of layers, for types that no relation leads into
+
+    def into(self, kind: NodeType) -> dict[EdgeType, Module]:
+        return {name: conv for name, conv in self.convs.items() if ends(name)[1] == kind}
+
+
+class Stack(NamedTuple):
+    """A model as the loop sees it."""
+
+    stages: list[Stage]
+    head: Callable[[Tensor, list[Tensor]], Tensor]  # from the last output, and all if it `jumps`
+    embedding: Callable[[Tensor], Tensor]  # what the classifier would read of the last output
+    jumps: bool
+
+
+class Staged(Protocol):
+    def _sage_stack(self) -> Stack: ...
+
+
+Features = dict[NodeType, Rows]
+Finish = Callable[[list[Pending], slice], Tensor]  # from some targets' terms, and which they are
+
+
+class Plan(Protocol):
+    has_own_masks: bool  # whether dropout may use the kernels' masks in place of torch's
+    norm_arguments: tuple[Any, ...]
+
+    def types(self, index: int) -> Iterable[NodeType]:
+        """The node types that stage `index` computes."""
+
+    def compute(
+        self, index: int, stage: Stage, kind: NodeType, x: Features, finish: Finish
+    ) -> Tensor:
+        """The output of one type, through `finish`."""
+
+    def narrowed(self, index: int, kind: NodeType, out: Tensor) -> Tensor:
+        """The rows of the stage before `index` that are targets of that stage."""
+
+
+def run(stack: Stack, x: Features, plan: Plan) -> dict[NodeType, Tensor]:
+    """The model's output for the last stage's targets."""
+    out: dict[NodeType, Tensor] = {}
+    earlier: dict[NodeType, list[Tensor]] = {}  # for jumping knowledge
+    for index, stage in enumerate(stack.stages):
+        out = {}
+        for kind in plan.types(index):
+            before = [plan.narrowed(index, kind, each) for each in earlier.get(kind, [])]
+            head = stack.head if index == len(stack.stages) - 1 else None
+            finish = _Finisher(plan, stage.after.get(kind), head, before)
+            out[kind] = plan.compute(index, stage, kind, x, finish)
+            earlier[kind] = [*before, out[kind]] if stack.jumps else []
+        x = {kind: Rows(each) for kind, each in out.items()}
+    return out
+
+
+class _Finisher:
+    def __init__(
+        self, plan: Plan, after: After | None, head: Step | None, earlier: list[Tensor]
+    ) -> None:
+        self.plan, self.after, self.head, self.earlier = plan, after, head, earlier
+
+    def __call__(self, parts: list[Pending], rows: slice) -> Tensor:
+        pending = total(parts)
+        out = (pending if self.after is None else self._tail(pending, self.after)).value()
+        if self.head is None:
+            return out
+        return self.head(out, [*(each[rows].to(out.device) for each in self.earlier), out])
+
+    def _tail(self, out: Pending, after: After) -> Pending:
+        norm = after.norm, self.plan.norm_arguments if after.norm_takes_batch else ()
+        for step, arguments in [(after.act, ()), norm][:: 1 if after.act_first else -1]:
+            if step is not None:
+                tail = _as_tail(step, out.shape[-1])
+                out = Pending.of(step(out.value(), *arguments)) if tail is None else out.then(tail)
+        dropout: Any = after.dropout
+        if self.plan.has_own_masks and is_plain(dropout, torch.nn.Dropout):
+            return out.then(Tail(dropout=dropout.p if dropout.training else 0.0))
+        return Pending.of(dropout(out.value()))
+
+
+def _as_tail(step: Any, width: int) -> Tail | None:
+    """The kernels' equal of a norm or an activation, if they have one."""
+    if is_plain(step, torch.nn.Identity):
+        return Tail()
+    if is_plain(step, torch.nn.ReLU):
+        return Tail(act="relu")
+    if is_plain(step, torch.nn.GELU):
+        return Tail(act=GELUS[step.approximate])
+    if (is_plain(step, torch.nn.LayerNorm) and tuple(step.normalized_shape) == (width,)) or (
+        is_plain(step, torch_geometric.nn.LayerNorm)
+        and (step.mode, step.in_channels) == ("node", width)
+    ):
+        return Tail(norm=LayerNorm(step.weight, step.bias, step.eps))
+    return None
 
 
 def mixes_rows(norm: Any) -> bool:
@@ -30,77 +143,6 @@ def mixes_rows(norm: Any) -> bool:
     return type(norm) not in _ROW_NORMS
 
 
-def is_local(conv: Any) -> bool:
-    """Whether the layer's output for a target is known to depend on that target's edges alone."""
-    return (
-        has_shipped_forward(conv)
-        and has_shipped_steps(conv)
-        and (conv._has_kernels() or is_row_wise(conv.aggr_module))
-    )
-
-
-def has_tail(model: Any, index: int) -> bool:
-    return index < model.num_layers - 1 or model.jk_mode is not None
-
-
-def fused_tail(model: Any, index: int) -> bool:
-    """Whether all that stands between the layer and its dropout is at most a ReLU."""
-    return is_plain(model.norms[index], torch.nn.Identity) and (
-        model.act is None or is_plain(model.act, torch.nn.ReLU)
-    )
-
-
-def tail(model: Any, index: int, x: Tensor, batch: Any = None, batch_size: Any = None) -> Tensor:
-    """The norm and activation after layer `index`."""
-    if model.act is not None and model.act_first:
-        x = model.act(x)
-    norm = model.norms[index]
-    x = norm(x, batch, batch_size) if model.supports_norm_batch else norm(x)
-    return x if model.act is None or model.act_first else model.act(x)
-
-
-def call_on_block(conv: Any, source: Tensor, target: Tensor, block: Adjacency) -> Tensor:
-    """A layer that must be called as a module, on a block."""
-    dtype, weights = next(conv.parameters()).dtype, {}
-    if block.weight is not None:
-        weights["edge_weight"] = block.weight
-    if conv.flow == "source_to_target":
-        return conv((source.to(dtype), target.to(dtype)), block.edge_index(), **weights)
-    # With the flow reversed PyG takes one node set, so the targets go in front of the sources.
-    count, nodes = target.size(0), torch.cat([as_dense(target), as_dense(source)]).to(dtype)
-    sources, targets = block.edge_index()
-    return conv(nodes, torch.stack([targets, sources + count]), **weights)[:count]
-
-
-def run_whole(model: Any, x: Tensor, adjacency: Adjacency, batch: Any, batch_size: Any) -> Tensor:
-    """Every node's output. Every layer is direct. Dropout is torch's, as in PyG's model."""
-    outs = []
-    for index, conv in enumerate(model.convs):
-        is_fused = has_tail(model, index) and fused_tail(model, index)
-        x = conv._run(x, x, adjacency, is_fused and model.act is not None)
-        if has_tail(model, index):
-            x = model.dropout(x if is_fused else tail(model, index, x, batch, batch_size))
-            outs += [x] if hasattr(model, "jk") else []
-    return model._head(x, outs)
-
-
-def run_blocks(model: Any, x: Tensor, rows: Tensor | None, blocks: list[Adjacency]) -> Tensor:
-    """The outputs of the last block's targets. The first one's sources are `x`, or ``x[rows]``."""
-    outs, count = [], blocks[0].num_sources
-    x, rows = (take_rows(x, slice(count)), None) if rows is None else (x, rows[:count])
-    rate = model.dropout.p if is_plain(model.dropout, torch.nn.Dropout) else None
-    for index, (conv, block) in enumerate(zip(model.convs, blocks, strict=True)):
-        is_fused = False
-        if is_direct(conv, x):
-            is_fused = has_tail(model, index) and fused_tail(model, index) and rate is not None
-            dropout = rate if is_fused and model.dropout.training else 0.0
-            x = conv._run_block(x, rows, block, is_fused and model.act is not None, dropout)
-        else:
-            x = x if rows is None else take_rows(x, rows)
-            x = call_on_block(conv, x, take_rows(x, slice(block.num_targets)), block)
-        if has_tail(model, index):
-            x = x if is_fused else model.dropout(tail(model, index, x))
-            outs.append(x)
-        rows = None
-    seeds = blocks[-1].num_targets
-    return model._head(x, [out[:seeds] for out in outs] if hasattr(model, "jk") else [])
+def mixing_norm(stack: Stack) -> Module | None:
+    norms = (after.norm for stage in stack.stages for after in stage.after.values())
+    return next(filter(mixes_rows, norms), None)

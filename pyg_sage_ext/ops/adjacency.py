@@ -17,6 +17,8 @@ class Adjacency:
     rows of its sources.
     """
 
+    longest: int | None = None  # a bound on a row's length, where one is known without looking
+
     def __init__(
         self, rowptr: Tensor, col: Tensor, num_sources: int, weight: Tensor | None = None
     ) -> None:
@@ -34,10 +36,8 @@ class Adjacency:
         """Check and compress a user's edges. With `flipped`, the targets are in the first row."""
         edge_index = check_edge_index(edge_index)
         check_edge_weight(weight, edge_index)
-        compress = _compress_op if torch.compiler.is_compiling() else _compress
-        backend = index_backend(edge_index.device)
         rowptr, col, order = compress(
-            edge_index, num_sources, num_targets, flipped, weight is not None, backend
+            edge_index, num_sources, num_targets, flipped, weight is not None
         )
         if weight is not None:
             weight = weight.reshape(-1).index_select(0, order)
@@ -103,6 +103,15 @@ class Adjacency:
         if apart:
             rowptr = torch.stack([rowptr, rowptr + 1], dim=1).view(-1)[:-1]
         return Adjacency(rowptr, col, self.num_sources, weight)
+
+
+def compress(
+    edge_index: Tensor, num_sources: int, num_targets: int, flipped: bool, keep_order: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Check the indices, and give rowptr, col and, if `keep_order`, each edge's former place."""
+    run = _compress_op if torch.compiler.is_compiling() else _compress
+    backend = index_backend(edge_index.device)
+    return run(edge_index, num_sources, num_targets, flipped, keep_order, backend)
 
 
 def _compress(

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pyg_sage_ext.ops.adjacency import Adjacency
+from pyg_sage_ext.ops.checks import check_edge_weight
 
 NodeType = str | None
 EdgeType = tuple[str, str, str] | None
@@ -39,6 +40,27 @@ class Block(Adjacency):
     ) -> None:
         super().__init__(rowptr, col, num_sources, weight)
         self.places, self.total = places, total
+
+    def first(self, num_targets: int, num_edges: int, num_sources: int) -> "Block":
+        """The first targets' edges. The caller knows their counts, so the device is not asked."""
+        weight, places = (None if t is None else t[:num_edges] for t in (self.weight, self.places))
+        rowptr, col = self.rowptr[: num_targets + 1], self.col[:num_edges]
+        return Block(rowptr, col, num_sources, weight, places, self.total)
+
+    def weighted(self, edge_weight: Tensor | None) -> "Block":
+        """The same edges, with their share of a weight for each edge of the batch."""
+        if edge_weight is None:
+            if self.weight is None:
+                return self
+        elif self.places is None:
+            raise ValueError(
+                "edge_weight goes with an edge_index, but this block was not cut from one. Put "
+                "the weights of a sparse adjacency in the values of a torch sparse matrix."
+            )
+        else:
+            check_edge_weight(edge_weight, self.col.new_empty(2, 1).expand(2, self.total))
+            edge_weight = edge_weight.reshape(-1).index_select(0, self.places)
+        return Block(self.rowptr, self.col, self.num_sources, edge_weight, self.places, self.total)
 
     def to(self, device: torch.device | str) -> "Block":
         """The same block on `device`."""
@@ -79,46 +101,10 @@ class MiniBatch:
 class Sample(NamedTuple):
     """What our loaders know of a batch beyond PyG's fields. They leave it in ``batch._sample``."""
 
-    rows: Tensor  # each node's row in the whole graph; `n_id` may be the user's own attribute
+    # Each node's row in the whole graph, by type if there are types. `n_id` may be the user's own.
+    rows: Tensor | dict[NodeType, Tensor]
     hops: int
     blocks: list[Adjacency] | None = None  # only when every layer has its own draw
 
 
 torch.serialization.add_safe_globals([Sample])  # so a saved batch loads wherever PyG's does
-
-
-def trim(adjacency: Adjacency, num_seeds: int, depth: int) -> list[Adjacency]:
-    """The blocks, first layer first, that give the first `num_seeds` rows after `depth` layers.
-
-    Each block keeps the shortest prefix of the nodes that holds all its sources. That is right
-    for any numbering, and least where nodes are numbered hop by hop, as samplers do. It needs no
-    per-hop counts, which some samplers lack and which a user's transform makes wrong.
-    """
-    rowptr, col = adjacency.rowptr, adjacency.col
-    if col.device.type == "cpu":
-        sizes = [num_seeds]
-        for _ in range(depth):
-            read = col[: int(rowptr[sizes[-1]])]
-            sizes.append(max(sizes[-1], int(read.max()) + 1 if len(read) else 0))
-        edges = rowptr[sizes].tolist()
-    else:
-        sizes, edges = _prefixes_on_device(rowptr, col, num_seeds, depth)
-    return [
-        adjacency.part(slice(sizes[hop]), slice(edges[hop]), sizes[hop + 1])
-        for hop in reversed(range(depth))
-    ]
-
-
-def _prefixes_on_device(
-    rowptr: Tensor, col: Tensor, num_seeds: int, depth: int
-) -> tuple[list[int], list[int]]:
-    """Node and edge counts hop by hop, read back with one wait for all hops."""
-    place = torch.arange(col.size(0) + 1, device=col.device)
-    needed = torch.cat([col + 1, col.new_zeros(1)])  # never empty, so it has a maximum
-    sizes = [rowptr.new_full((1,), num_seeds)]
-    for _ in range(depth):
-        read = needed * (place < rowptr.index_select(0, sizes[-1]))
-        sizes.append(torch.maximum(sizes[-1], read.max()))
-    counts = torch.cat(sizes)
-    nodes, edges = torch.stack([counts, rowptr.index_select(0, counts)]).tolist()
-    return nodes, edges

@@ -34,7 +34,7 @@ def by_formula(variant, conv, source, target, edge_index, weight=None):
         rows.append(own.max(0).values if variant == "maxpool" else own.mean(0))
     out = conv.lin_l(torch.stack(rows))
     out = out + conv.lin_r(target) if conv.root_weight else out
-    out = out if conv._act is None else conv._act(out)
+    out = out if conv._sage_act is None else conv._sage_act(out)
     return torch.nn.functional.normalize(out) if conv.normalize else out
 
 

@@ -42,7 +42,7 @@ def node_by_node(conv, x, edge_index, weight=None):
             )
     out = conv.lin_l(torch.stack(states))
     out = out + conv.lin_r(target) if conv.root_weight else out
-    out = out if conv._act is None else conv._act(out)
+    out = out if conv._sage_act is None else conv._sage_act(out)
     return F.normalize(out) if conv.normalize else out
 
 

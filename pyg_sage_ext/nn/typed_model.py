@@ -1,0 +1,87 @@
+"""GraphSAGE for several node types, as `fit` trains it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import ModuleDict, ModuleList
+
+from pyg_sage_ext.nn.recipes import build_layer, check_choices
+from pyg_sage_ext.nn.stages import After, Stack, Stage
+from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
+
+
+class TypedGraphSAGE(torch.nn.Module):
+    """A layer per relation and depth, summed for each node type, with ReLU and dropout between.
+
+    It runs through `run_minibatch` and `infer_typed`. Modules are named by their type's position
+    in `in_channels` or `edge_types`, since users' names may hold any character.
+
+    Args:
+        in_channels: The width of each node type's features.
+        seed_types: The types whose outputs are read. Layers that cannot reach them are not built.
+        options: Arguments of each layer.
+    """
+
+    def __init__(
+        self,
+        in_channels: dict[NodeType, int],
+        edge_types: Iterable[EdgeType],
+        hidden_channels: int,
+        num_layers: int,
+        out_channels: int | None = None,
+        *,
+        dropout: float = 0.0,
+        variant: str = "mean",
+        layer_norm: bool = False,
+        seed_types: Iterable[NodeType] | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        check_choices(variant, "pyg", options)
+        self.node_types, self.edge_types = list(in_channels), list(edge_types)
+        self.num_layers, self.out_channels = num_layers, out_channels or hidden_channels
+        self.act, self.dropout = torch.nn.ReLU(), torch.nn.Dropout(dropout)
+        self.convs, self.linears, self.norms = ModuleList(), ModuleList(), ModuleList()
+
+        computed = [set(self.node_types if seed_types is None else seed_types)]
+        while len(computed) < num_layers:
+            read = {ends(name)[0] for name in self.edge_types if ends(name)[1] in computed[0]}
+            computed.insert(0, computed[0] | read)
+        reached, widths = {ends(name)[1] for name in self.edge_types}, dict(in_channels)
+        for index, kinds in enumerate(computed):
+            is_last = index == num_layers - 1
+            width = self.out_channels if is_last else hidden_channels
+            convs, linears, norms = ModuleDict(), ModuleDict(), ModuleDict()
+            for place, (source, target) in enumerate(map(ends, self.edge_types)):
+                if target in kinds:
+                    pair = widths[source], widths[target]
+                    convs[str(place)] = build_layer(variant, "pyg", pair, width, options)
+            for place, kind in enumerate(self.node_types):
+                if kind in kinds - reached:
+                    linears[str(place)] = torch.nn.Linear(widths[kind], width)
+                if kind in kinds and not is_last:
+                    norm = torch.nn.LayerNorm(width) if layer_norm else torch.nn.Identity()
+                    norms[str(place)] = norm
+            self.convs.append(convs)
+            self.linears.append(linears)
+            self.norms.append(norms)
+            widths = dict.fromkeys(kinds, width)
+
+    def _sage_stack(self) -> Stack:
+        def named(modules: Any, names: list[Any]) -> dict[Any, Any]:
+            return {names[int(place)]: module for place, module in modules.items()}
+
+        stages = []
+        for convs, linears, norms in zip(self.convs, self.linears, self.norms, strict=True):
+            by_type = named(norms, self.node_types)
+            after = {kind: After(norm, self.act, self.dropout) for kind, norm in by_type.items()}
+            stages.append(
+                Stage(named(convs, self.edge_types), after, named(linears, self.node_types))
+            )
+        return Stack(stages, _last, _last, jumps=False)
+
+
+def _last(out: Tensor, *_: Any) -> Tensor:
+    return out

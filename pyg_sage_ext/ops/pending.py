@@ -1,0 +1,109 @@
+"""A result that is described but not yet computed, so that what follows it can join its pass."""
+
+import torch
+from torch import Tensor
+
+from pyg_sage_ext.ops.backend import needs_plain_torch
+from pyg_sage_ext.ops.dense import NO_TAIL, Tail, apply_tail, compute_dtype, dense
+
+
+class Pending:
+    """``tail(addend + sum(x @ weight.T for x, weight in terms) + bias)``, as `dense` takes it.
+
+    `then` and `plus` extend the description where one pass can still compute it, and otherwise
+    compute what there is and begin another. Each object is used once.
+    """
+
+    def __init__(
+        self,
+        terms: list[tuple[Tensor, Tensor]],
+        bias: Tensor | None = None,
+        addend: Tensor | None = None,
+        tail: Tail = NO_TAIL,
+        is_shared: bool = False,
+    ) -> None:
+        self.terms, self.bias, self.addend, self.tail = terms, bias, addend, tail
+        self.is_shared = is_shared  # `addend` is all there is, and must not be overwritten
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Pending":
+        return Pending([], None, tensor, NO_TAIL, True)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if self.addend is not None:
+            return tuple(self.addend.shape)
+        x, weight = self.terms[0]
+        return (*x.shape[:-1], weight.size(0))
+
+    def value(self) -> Tensor:
+        addend, tail = self.addend, self.tail
+        if self.is_shared:
+            assert addend is not None
+            pays = tail.dropout > 0 and addend.is_floating_point()  # the copy costs a pass
+            if not pays or needs_plain_torch(addend):
+                return apply_tail(addend, tail)
+            addend = addend.clone()
+        return dense(self.terms, self.bias, addend, tail)
+
+    def then(self, tail: Tail) -> "Pending":
+        """This result, followed by `tail`."""
+        mine, new = _steps(self.tail), _steps(tail)
+        if not new:
+            return self
+        if mine and new[0] <= mine[-1]:
+            return Pending.of(self.value()).then(tail)
+        joined = Tail(*(tail[step] if step in new else self.tail[step] for step in _STEPS))
+        return Pending(self.terms, self.bias, self.addend, joined, self.is_shared)
+
+    def plus(self, other: "Pending") -> "Pending":
+        """The sum of two results, in one matrix multiplication if both are still open."""
+        if self.shape != other.shape:
+            return Pending.of(self.value() + other.value())
+        if self._is_open() and other._is_open() and self._dtype() == other._dtype():
+            bias, addend = _added(self.bias, other.bias), _added(self.addend, other.addend)
+            return Pending(_merged(self.terms + other.terms), bias, addend)
+        if self.is_shared and not _steps(self.tail):
+            self, other = other, self
+        done = other.value()
+        if self._is_open() and done.dtype == self._dtype():  # a norm or an activation may follow
+            addend = done.clone() if self.addend is None else self.addend + done
+            return Pending(self.terms, self.bias, addend)
+        return self.then(Tail(residual=done))
+
+    def _is_open(self) -> bool:
+        return not self.is_shared and not _steps(self.tail)
+
+    def _dtype(self) -> torch.dtype:
+        return compute_dtype(self.terms[0][1]) if self.addend is None else self.addend.dtype
+
+
+def total(parts: list[Pending]) -> Pending:
+    out = parts[0]
+    for part in parts[1:]:
+        out = out.plus(part)
+    return out
+
+
+_STEPS = range(len(Tail._fields))
+
+
+def _steps(tail: Tail) -> list[int]:
+    """The places of the fields that do something."""
+    return [step for step in _STEPS if isinstance(tail[step], Tensor) or tail[step]]
+
+
+def _added(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+    return a if b is None else b if a is None else a + b
+
+
+def _merged(terms: list[tuple[Tensor, Tensor]]) -> list[tuple[Tensor, Tensor]]:
+    """Each relation multiplies the targets' own features, so add those weights first."""
+    merged: list[tuple[Tensor, Tensor]] = []
+    for x, weight in terms:
+        place = next((place for place, (other, _) in enumerate(merged) if other is x), None)
+        if place is None:
+            merged.append((x, weight))
+        else:
+            merged[place] = x, merged[place][1] + weight
+    return merged
