@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .nn.sage_conv import SAGEConv
     from .ops.aggregate import aggregate
     from .ops.backend import use_backend
+    from .ops.batches import to_blocks
     from .train.fit import fit
 
 __version__ = "0.1.0"
@@ -40,6 +41,7 @@ __all__ = [
     "aggregate",
     "fit",
     "read_graph",
+    "to_blocks",
     "unsupervised_loss",
     "use_backend",
 ]
@@ -60,6 +62,7 @@ _HOMES = {
     "aggregate": "ops.aggregate",
     "fit": "train.fit",
     "read_graph": "io.graph",
+    "to_blocks": "ops.batches",
     "unsupervised_loss": "nn.loss",
     "use_backend": "ops.backend",
 }

@@ -15,7 +15,7 @@ from pyg_sage_ext.kernels import scatter
 from pyg_sage_ext.kernels import triton as launchers
 from pyg_sage_ext.kernels.interface import Epilogue
 from pyg_sage_ext.ops.adjacency import Adjacency
-from pyg_sage_ext.ops.blocks import trim
+from pyg_sage_ext.ops.batches import to_blocks
 
 SAMPLED, WHOLE = "batch", "whole graph"
 
@@ -42,11 +42,8 @@ def adjacencies(trial: Trial, workload: Workload) -> dict[str, Adjacency]:
     workload = trial.sized(workload)
     data = trial.graph(workload)
     batch = workload.batch(data)
-    sampled, whole = (
-        Adjacency.from_edge_index(graph.edge_index, graph.num_nodes, graph.num_nodes)
-        for graph in (batch, data)
-    )
-    return {SAMPLED: trim(sampled, batch.batch_size, len(workload.fan_out))[0], WHOLE: whole}
+    whole = Adjacency.from_edge_index(data.edge_index, data.num_nodes, data.num_nodes)
+    return {SAMPLED: to_blocks(batch)[0], WHOLE: whole}
 
 
 def aggregation(edges: Adjacency, width: int, dtype: torch.dtype, reduce: str) -> list[Launch]:

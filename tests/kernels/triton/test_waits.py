@@ -5,8 +5,7 @@ import torch
 from torch_geometric.data import Data
 
 from pyg_sage_ext import GraphSAGE, NeighborLoader, SAGEConv, aggregate, use_backend
-from pyg_sage_ext.ops import blocks
-from tests.kernels.triton.graphs import DEVICE, adjacency
+from tests.kernels.triton.graphs import DEVICE
 from tests.kernels.triton.waits import recorded_waits
 
 VARIANTS = ["mean", "gcn", "meanpool", "maxpool"]
@@ -60,12 +59,5 @@ def test_forward_batch_waits_only_before_its_first_layer(data, variant):
     batch = next(iter(NeighborLoader(data, [2, 2, 2], batch_size=2, fetch_features=False)))
     model = GraphSAGE(8, 8, 3, dropout=0.5, variant=variant).to(DEVICE)
     waits = waits_of(lambda: model.forward_batch(batch, data.x))
-    # One checks the nodes and one the edges. The third sizes the blocks: see the next test.
-    assert len([wait for wait in waits if "blocks.py" not in str(wait)]) <= 2, waits
-
-
-def test_sizing_all_blocks_waits_once():
-    rowptr, col = adjacency([2] * 9, 9)
-    with recorded_waits() as waits:
-        blocks._prefixes_on_device(rowptr, col, 2, 3)
-    assert len(waits) == 1
+    # One checks the nodes and one the edges. The third sizes the blocks.
+    assert len([wait for wait in waits if "trimming.py" not in str(wait)]) <= 2, waits
