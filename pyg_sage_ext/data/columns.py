@@ -195,7 +195,7 @@ def has_columns(store: Any) -> bool:
 
 def order_column(store: Any, name: str) -> Tensor:
     """A float64 number for each node, or NaN, from the tensor or the feature called `name`."""
-    value = store[name] if name in store else None
+    value = getattr(store, name, None)
     if isinstance(value, Tensor) and value.shape == (store.num_nodes,):
         return value.cpu().double()
     named = has_columns(store) or hasattr(store, "feature_names")

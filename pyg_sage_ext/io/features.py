@@ -1,22 +1,28 @@
-"""A table of features into `x`: dense from a wide table, sparse from a long one or from lists."""
+"""A table of features: its layout, and sparse `x` from a long table or from lists."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch_geometric.data import Data
 
+from pyg_sage_ext.io.cells import VECTOR, Column, twins
 from pyg_sage_ext.io.columns import FEATURE, data_columns
 from pyg_sage_ext.io.index import Index, first_of_each
+from pyg_sage_ext.io.kinds import read_vectors
 from pyg_sage_ext.io.numbers import read_numbers
 from pyg_sage_ext.io.options import Options
-from pyg_sage_ext.io.table import Table, counted, fold, places, quoted
+from pyg_sage_ext.io.table import Table, counted
+from pyg_sage_ext.io.wide import (
+    Vocabulary,
+    add_columns,
+    add_vectors,
+    known_columns,
+    row_positions,
+    stated_kinds,
+)
 from pyg_sage_ext.ops.features import to_csr
-
-_IGNORE = "Fill it in, or leave the column out with `ignore_columns`."
-_TOTALS = ("total", "totals", "sum", "grandtotal")
 
 
 def add_features(
@@ -26,45 +32,39 @@ def add_features(
     nodes: Index,
     options: Options,
     answers: Sequence[int],
-    vocabulary: Sequence[str] | None,
+    vocabulary: Vocabulary,
 ) -> None:
     """`node` is the column of ids, and the columns `answers` are left out. A wide table that has
-    all of a model's `vocabulary` gives only those columns."""
-    _check_last_row(data, table, node, nodes)
+    all of a model's `vocabulary` gives only those columns, as the kinds that the model knows."""
     ignored = [table.require(name, "ignore_columns") for name in options.ignore_columns]
-    ignored += answers
     rest = [column for column in data_columns(table) if column not in (node, *ignored)]
+    known = known_columns(table, rest, vocabulary)
+    rest = list(known) or [column for column in rest if column not in answers]
     if not rest:
         raise ValueError(f"{table.origin} has no column of features beside the ids and labels.")
+    stated = stated_kinds(table, options, rest)
+    if known and isinstance(vocabulary, Mapping):
+        stated = {column: vocabulary[name] for column, name in known.items()}
 
-    if len(rest) == 1 and table.is_list(rest[0]):
+    layout = "a wide table"
+    if not stated and len(rest) == 1 and table.is_list(rest[0]):
         layout = _lists(data, table, node, rest[0], nodes)
-    elif (feature := _feature_column(table, node, rest, options)) is not None:
+    elif not stated and (feature := _feature_column(table, node, rest, options)) is not None:
         layout = _long(data, table, node, feature, rest, nodes, options)
     else:
-        names = [table.names[column] for column in rest] if table.names else []
-        chosen = [rest[place] for place in places(vocabulary or (), names)]
-        rest = chosen or rest
-        if table.names:
-            data.feature_names = list(vocabulary or ()) if chosen else _distinct(table, names)
-        _dense(data, table, node, nodes, read_numbers(table, rest, options.decimal, _IGNORE))
-        layout = "a wide table"
+        names = list(known.values()) or (table.names and [table.names[c] for c in rest])
+        if known and not stated:  # The model reads a matrix, which has no room for gaps or words.
+            read_numbers(table, rest, options.decimal, "The model was trained on numbers alone.")
+        add_columns(data, table, node, nodes, {c: stated.get(c) for c in rest}, names, options)
     if options.fill_features:
-        filled = nodes.count - table.distinct(node)
-        table.note(f"gave zeros to {counted(filled, 'node')} that it lacks")
+        filled = counted(nodes.count - table.distinct(node), "node")
+        given = "empty cells" if "columns" in data else "no features"
+        table.note(f"gave {given} to {filled} that it lacks")
     left_out = [column for column in table.columns if column != node and column not in rest]
     table.note(
         f"{layout}, ids in {table.title(node)}"
         + (f"; left out {table.titles(left_out)}" if left_out else "")
     )
-
-
-def _check_last_row(data: Data, table: Table, node: int, nodes: Index) -> None:
-    row, name = table.at(table.count() - 1, node)
-    if table.delimiter and fold(name) in _TOTALS and nodes.ids:
-        position = nodes.ids.index(name)
-        if not (data.edge_index == position).any():
-            raise table.error(row, f"{name!r} has no edges and looks like a total. Remove the row.")
 
 
 def _feature_column(table: Table, node: int, rest: list[int], options: Options) -> int | None:
@@ -76,32 +76,12 @@ def _feature_column(table: Table, node: int, rest: list[int], options: Options) 
         return None
     if table.first(rf"regexp_full_match({table.text(column)}, '[-+]?\d*[.,]\d+([eE].*)?')"):
         return None
+    if read_vectors(table, column) and table.distinct(node) == table.count():
+        return None
     if table.names:
         return column
     # A wide table has one row for each id.
     return column if table.distinct(node, column) >= 1.5 * table.distinct(node) else None
-
-
-def _distinct(table: Table, names: list[str]) -> list[str]:
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise ValueError(f"{table.origin} has several columns named {quoted(repeated)}.")
-    return names
-
-
-def _dense(data: Data, table: Table, node: int, nodes: Index, values: np.ndarray) -> None:
-    positions = nodes.positions(table, node)
-    kept, clash = first_of_each(positions, values)
-    if clash is not None:
-        row, name = table.at(clash, node)
-        raise table.error(
-            row,
-            f"{name!r} has a row above with other values. Keep one. If the ids are not in "
-            f"{table.title(node)}, give `id_column`; if this is a long table, `feature_id_column`.",
-        )
-    x = np.zeros((nodes.count, values.shape[1]), np.float32)
-    x[positions] = values
-    data.x = torch.from_numpy(x)
-    data.summary["repeated_features"] = len(positions) - len(kept)
 
 
 def _long(
@@ -138,6 +118,7 @@ def _lists(data: Data, table: Table, node: int, column: int, nodes: Index) -> st
     select = f"SELECT n, c{node} AS c0, unnest(c{column}) AS c1 FROM {table.relation}"
     names = ["id", table.names[column]] if table.names else None
     cells = Table(table.db, table.origin, f"({select})", [table.types[node], kind], names)
+    cells.doubts = table.doubts
     size = f"coalesce(len(c{column}), 0)"
     [(shortest, longest, repeating)] = table.rows(
         f"SELECT min({size}), max({size}), avg((list_unique(c{column}) < {size})::INT) "
@@ -152,7 +133,9 @@ def _lists(data: Data, table: Table, node: int, column: int, nodes: Index) -> st
                 f"the lists hold fractions, so they are vectors and not feature ids, but {name!r} "
                 f"has {counted(shortest, 'value')} and another has {longest}.",
             )
-        _dense(data, table, node, nodes, read_numbers(cells, [1], None).reshape(-1, longest))
+        values = read_numbers(cells, [1], None).reshape(-1, longest)
+        positions = row_positions(data, table, node, nodes, [values])
+        add_vectors(data, Column(VECTOR, values).placed(positions, nodes.count))
         return "vectors"
     _sparse(data, cells, 0, 1, nodes, None)
     if shortest == longest > 1 and table.count() > 1:
@@ -170,6 +153,8 @@ def _sparse(
     features = Index.of_cells((cells, feature))
     if not features.count:
         raise ValueError(f"{cells.origin} gives no node any feature.")
+    if pair := twins(features.ids or ()):
+        cells.doubt(f"feature ids are text, so {pair[0]!r} and {pair[1]!r} are two features.")
     # One cell's node and feature must come from one ordering of the rows.
     numbered = f"(SELECT * REPLACE (row_number() OVER () AS n) FROM {cells.relation})"
     ordered = replace(cells, relation=numbered)

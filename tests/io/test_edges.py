@@ -61,7 +61,7 @@ def test_an_edge_to_a_node_without_features_is_refused_or_filled():
         read(features=features)
     data = read(features="id,f\na,1\nc,3\n", fill_features=True)
     assert data.x.tolist() == [[1], [0], [3]]
-    assert "features.csv: gave zeros to 1 node that it lacks" in data.summary["notes"]
+    assert "features.csv: gave empty cells to 1 node that it lacks" in data.summary["notes"]
 
 
 def test_a_first_column_named_id_that_repeats_holds_nodes():

@@ -205,7 +205,7 @@ def test_numbers_read_alike_however_they_are_spelt(text):
     assert features_of(read(features=text)) == {"a": [1.5, -2], "b": [0.25, 1000], "c": [3, 0]}
 
 
-@pytest.mark.parametrize("cell", ["NaN", "inf", "1e39", "n/a", "12 kg", "(3)", "1.2.3", ""])
+@pytest.mark.parametrize("cell", ["inf", "1e39", "12 kg", "(3)", "1.2.3"])
 def test_a_cell_that_is_no_finite_number_is_named(cell):
     with pytest.raises(ValueError, match=r"features\.csv, row 3: column 'q' .* finite number"):
         read(features=f"id,p,q\na,1,2\nb,3,{cell}\nc,5,6\n")

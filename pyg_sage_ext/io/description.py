@@ -1,0 +1,214 @@
+"""graph.yaml: which tables hold each node type and each relation. Imports no torch."""
+
+import difflib
+import os
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from pyg_sage_ext.io.options import FILES, NEEDS, Options
+
+Relation = tuple[str, str, str]
+
+DEFAULT_NAME = "to"
+_FORMAT = ("header", "decimal", "skip_rows")
+EDGE_KEYS = (
+    *("edges", "source_type", "target_type", "directed", "weighted"),
+    *("source_column", "target_column", "weight_column", "time_column", *_FORMAT),
+)
+NODE_KEYS = (
+    *("features", "labels", "id_column", "row_ids", "task", "split_by"),
+    *(*NEEDS["features"], *NEEDS["labels"], *_FORMAT),
+)
+_TYPES = {spec.name: spec.metadata for spec in fields(Options)} | {
+    "name": {"type": str},
+    "predict": {"type": bool},
+}
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+# A HeteroData keeps its own attributes under the same keys as its node types.
+_RESERVED = ("summary", "directed", "predict", "read_options")
+
+
+@dataclass
+class Description:
+    """The options of each node type that has tables, and of each relation."""
+
+    nodes: dict[str, Options] = field(default_factory=dict)
+    edges: dict[Relation, Options] = field(default_factory=dict)
+    predict: Relation | None = None
+
+    def types(self) -> list[str]:
+        return list(dict.fromkeys(end for relation in self.edges for end in relation[::2]))
+
+    def add_relation(self, options: Options, name: str = DEFAULT_NAME) -> Relation:
+        for key in ("edges", "source_type", "target_type"):
+            value = getattr(options, key)
+            if value is None or (key != "edges" and not value):
+                raise ValueError(
+                    f"`{key}` is missing. Give `edges`, `source_type` and `target_type`."
+                )
+            if key != "edges" and value in _RESERVED:
+                raise ValueError(f"`{key}` cannot be {value!r}. Give the type another name.")
+        relation = str(options.source_type), name, str(options.target_type)
+        taken = {r for pair in self.edges.items() for r in stored_as(*pair)}
+        if clash := taken.intersection(stored_as(relation, options)):
+            raise ValueError(
+                f"another entry already gives the relation {min(clash)}. Give each its own `name`."
+            )
+        self.edges[relation] = options
+        return relation
+
+
+def stored_as(relation: Relation, options: Options) -> list[Relation]:
+    """The relation, and its reverse if it needs one. Within one type, it is its own reverse."""
+    source, name, target = relation
+    alone = options.directed or source == target
+    return [relation] if alone else [relation, (target, f"rev_{name}", source)]
+
+
+def subset(options: Options, keys: tuple[str, ...]) -> dict[str, Any]:
+    return {key: getattr(options, key) for key in keys}
+
+
+def read_description(options: Options) -> Description:
+    """The file `options.graph`. The other `options` hold for the entries that do not set them."""
+    if options.source_type or options.target_type:
+        raise ValueError(
+            "`graph` names the node types itself. Drop `source_type` and `target_type`."
+        )
+    file = _File(options)
+    top = file.mapping(file.root(), "the file", ("nodes", "edges"))
+    if "edges" not in top or top["edges"].id != "sequence" or not top["edges"].value:
+        raise file.error(
+            top.get("edges"),
+            "`edges` must list the relations, each like "
+            "`- {edges: wrote.csv, source_type: author, target_type: paper}`.",
+        )
+    description = Description()
+    for entry in top["edges"].value:
+        file.add_relation(description, entry)
+    for name, entry in file.mapping(top.get("nodes"), "`nodes`").items():
+        file.add_type(description, name, entry)
+    if options.split_by and not description.nodes:
+        raise file.error(None, "`split_by` needs a node type with labels.")
+    return description
+
+
+def graph_files(graph: str | os.PathLike[str]) -> list[Path]:
+    """The files that a graph.yaml names."""
+    description = read_description(Options(graph=graph))
+    entries = (*description.nodes.values(), *description.edges.values())
+    return [path for entry in entries for key in FILES if (path := getattr(entry, key))]
+
+
+class _File:
+    """Reads YAML's tree of text, and not its values: a tree knows its lines and its repeated
+    keys, and keeps a column called `no` or `007` as it is."""
+
+    def __init__(self, options: Options) -> None:
+        if not isinstance(options.graph, str | os.PathLike):
+            raise TypeError(f"`graph` must be a path, not {type(options.graph).__name__}.")
+        self.options, self.path = options, Path(options.graph).expanduser()
+
+    def root(self) -> Any:
+        try:
+            import yaml
+        except ModuleNotFoundError as error:
+            raise ModuleNotFoundError(
+                "`graph` needs PyYAML, which comes with the extra cli: "
+                "pip install 'pyg_sage_ext[cli]'."
+            ) from error
+        try:
+            with open(self.path, "rb") as file:
+                return yaml.compose(file, yaml.SafeLoader)
+        except yaml.YAMLError as error:
+            cause = " ".join(str(error).split())
+            raise ValueError(f"{self.path} is not valid YAML: {cause}.") from error
+
+    def error(self, node: Any, message: str) -> ValueError:
+        line = "" if node is None else f", line {node.start_mark.line + 1}"
+        return ValueError(f"{self.path}{line}: {message}")
+
+    def mapping(self, node: Any, what: str, keys: tuple[str, ...] | None = None) -> dict[str, Any]:
+        if node is None or _is_null(node):
+            return {}
+        if node.id != "mapping":
+            raise self.error(node, f"{what} must hold keys with values, as in `key: value`.")
+        found = {}
+        for key, value in node.value:
+            name = key.value if key.id == "scalar" else "?"
+            if keys is not None and name not in keys:
+                advice = _did_you_mean(name, keys) or f" Its keys are {', '.join(keys)}."
+                raise self.error(key, f"{what} cannot have the key {name!r}.{advice}")
+            if name in found:
+                raise self.error(key, f"{what} has the key {name!r} twice. Keep one.")
+            found[name] = value
+        return found
+
+    def add_relation(self, description: Description, entry: Any) -> None:
+        own = self._values(entry, "an entry of `edges`", (*EDGE_KEYS, "name", "predict"))
+        name, predict = own.pop("name", DEFAULT_NAME), own.pop("predict", False)
+        try:
+            if predict and description.predict:
+                raise ValueError(f"{description.predict} has `predict: true` too. Keep one.")
+            options = Options(**subset(self.options, EDGE_KEYS) | own)
+            relation = description.add_relation(options, name)
+        except ValueError as error:
+            raise self.error(entry, str(error)) from None
+        description.predict = relation if predict else description.predict
+
+    def add_type(self, description: Description, name: str, entry: Any) -> None:
+        keys = tuple(key for key in NODE_KEYS if key != "split_by")
+        own, types = self._values(entry, f"the type {name!r}", keys), description.types()
+        labelled = [other for other, given in description.nodes.items() if given.labels]
+        try:
+            if name not in types:
+                raise ValueError(
+                    f"no relation has the type {name!r} as `source_type` or `target_type`. The "
+                    f"types are {', '.join(types)}.{_did_you_mean(name, types)}"
+                )
+            if "labels" in own and labelled:
+                raise ValueError(
+                    f"both {labelled[0]!r} and {name!r} have `labels`, but a model predicts one "
+                    "type. Keep the labels of one."
+                )
+            shared = subset(self.options, NODE_KEYS)
+            if "labels" not in own:
+                shared["split_by"] = None
+            if own:
+                description.nodes[name] = Options(**shared | own)
+        except ValueError as error:
+            raise self.error(entry, str(error)) from None
+
+    def _values(self, entry: Any, what: str, keys: tuple[str, ...]) -> dict[str, Any]:
+        given = self.mapping(entry, what, keys).items()
+        return {key: self._value(key, node) for key, node in given if not _is_null(node)}
+
+    def _value(self, key: str, node: Any) -> Any:
+        many = "nargs" in _TYPES[key]
+        if many and node.id == "sequence" and all(item.id == "scalar" for item in node.value):
+            return [item.value for item in node.value]
+        if node.id != "scalar":
+            raise self.error(node, f"`{key}` takes one value{', or a list' * many}.")
+        if _TYPES[key]["type"] is bool:
+            if node.value.lower() not in _TRUTHS:
+                raise self.error(node, f"`{key}` is {node.value!r}, but must be true or false.")
+            return _TRUTHS[node.value.lower()]
+        if key not in FILES:
+            return node.value
+        path = self.path.parent / os.path.expanduser(node.value)
+        if not path.exists():
+            raise self.error(
+                node,
+                f"`{key}` names {path}, which does not exist. Paths are relative to this file.",
+            )
+        return path
+
+
+def _is_null(node: Any) -> bool:
+    return node.tag.endswith(":null")
+
+
+def _did_you_mean(name: str, names: Any) -> str:
+    near = difflib.get_close_matches(name, names, 1)
+    return f" Is {near[0]!r} meant?" if near else ""
