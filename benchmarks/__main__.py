@@ -29,7 +29,20 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, default=Path("benchmark-results"), metavar="DIR")
     parser.add_argument("--data", type=Path, metavar="DIR", help="the folder of the real graphs")
     parser.add_argument("--effort", type=float, default=1.0, help="multiplies the time budgets")
+    parser.add_argument("--dgl", type=Path, metavar="PYTHON", help="a Python that has DGL")
+    parser.add_argument(
+        "--workers",
+        type=int,
+        nargs="+",
+        default=(),
+        metavar="N",
+        help="numbers of loader workers that each peer of a step also tries; it keeps its best",
+    )
     options = parser.parse_args(arguments)
+    if options.dgl and not options.dgl.is_file():
+        parser.error(f"there is no program {options.dgl}")
+    if min(options.workers, default=1) < 1:
+        parser.error("--workers takes numbers from 1 up")
     for name in set(options.sections) - set(sections.NAMES):
         parser.error(f"there is no section {name!r}; choose from {', '.join(sections.NAMES)}")
     if options.data and not options.data.is_dir():
@@ -43,17 +56,20 @@ def main(arguments: list[str] | None = None) -> None:
 
     options.out.mkdir(parents=True, exist_ok=True)
     data = options.data.resolve() if options.data and not options.quick else None
+    dgl, workers = options.dgl and options.dgl.absolute(), tuple(options.workers)
     for name in options.sections or sections.NAMES:
-        _run(Run(name, options.quick, data, options.only, options.effort), options.out)
+        run = Run(name, options.quick, data, options.only, options.effort, dgl, workers)
+        _run(run, options.out)
 
 
 def _run(run: Run, out: Path) -> None:
     section = importlib.import_module(f"benchmarks.sections.{run.section}")
     variables = getattr(section, "ENVIRONMENT", {})
-    if not variables.items() <= os.environ.items():
+    if not run.quick and not variables.items() <= os.environ.items():
         command = [sys.executable, "-m", "benchmarks", run.section, f"--out={out.resolve()}"]
         command += [f"--only={run.only}", f"--effort={run.effort}"]
-        command += ["--quick"] * run.quick + [f"--data={run.data}"] * bool(run.data)
+        command += [f"--data={run.data}"] * bool(run.data) + [f"--dgl={run.dgl}"] * bool(run.dgl)
+        command += ["--workers", *map(str, run.workers)] * bool(run.workers)
         subprocess.run(command, env=os.environ | variables, cwd=ROOT, check=True)
         return
 

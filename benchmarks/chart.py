@@ -1,4 +1,4 @@
-"""The chart: three training steps in ms, and below them every case against its best peer."""
+"""The chart: the headline's steps in ms, and below them every case against its best peer."""
 
 from pathlib import Path
 
@@ -6,18 +6,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from benchmarks.results import FLOOR, OURS, PRODUCTS_ALONE, Row, by_case
-from benchmarks.tables import TIMES, best_peer, figure, ratio
+from benchmarks.results import FLOOR, OURS, Row, by_case
+from benchmarks.tables import HEADLINES, TIMES, best_peer, figure, ratio
 
-_STEPS = ("products, mean", "reddit, mean", "reddit, maxpool")
 _BARS = {
     "stock": "PyG, stock",
-    "compiled": "PyG, torch.compile",
-    "trimmed": "PyG, trim_to_layer",
     "expert": "PyG, expertly tuned",
+    "DGL": "DGL",
+    "DGL GraphBolt": "DGL, GraphBolt",
     "layer swapped": "ours, only the layer",
-    OURS: "ours, whole pipeline",
-    PRODUCTS_ALONE: PRODUCTS_ALONE,
+    OURS: "ours, whole step",
 }
 _STRIPS = {
     "aggregation": "aggregation",
@@ -26,21 +24,27 @@ _STRIPS = {
     "sampler": "sampler",
     "step": "step",
     "heap": "step, heap kept",
+    "models": "own models",
+    "models_heap": "own models, heap kept",
     "sparse": "step, sparse features",
     "inference": "inference",
     "memory": "memory of a step",
 }
 _BLUE, _RED, _GREY = "#1f63b5", "#d1432f", "#9aa0a8"
-_COLOURS = {OURS: _BLUE, "layer swapped": "#8db8e8", PRODUCTS_ALONE: "#33373d"}
+_COLOURS = {OURS: _BLUE, "layer swapped": "#8db8e8"}
 
 
 def draw(rows: list[Row], path: Path) -> None:
     cases = by_case(row for row in rows if row.contender != FLOOR)
     chart = Figure(figsize=(11, 6.6), layout="constrained")
     upper, lower = chart.subfigures(2, 1, squeeze=False, hspace=0.05).flat
-    upper.suptitle("One training step, in ms (shorter is better)", fontweight="bold")
-    for axes, name in zip(upper.subplots(1, len(_STEPS), sharey=True), _STEPS, strict=True):
-        _bars(axes, name, cases.get(("step", name), []))
+    upper.suptitle(
+        "One training step with the heap kept, in ms (shorter is better)", fontweight="bold"
+    )
+    steps = [key for key in HEADLINES if key in cases]
+    panels = upper.subplots(1, max(len(steps), 1), sharey=True, squeeze=False).flat
+    for axes, key in zip(panels, steps, strict=False):
+        _bars(axes, key[1], cases[key])
     lower.suptitle(
         "Every case but start-up: the best peer's figure over ours (red: we lose)",
         fontweight="bold",
@@ -51,7 +55,7 @@ def draw(rows: list[Row], path: Path) -> None:
 
 
 def _bars(axes: Axes, title: str, case: list[Row]) -> None:
-    ms = {row.contender: row.value for row in case if row.value}
+    ms = {row.column: row.value for row in case if row.value}
     values = [ms.get(name, 0) for name in _BARS]
     colours = [_COLOURS.get(name, _GREY) for name in _BARS]
     bars = axes.barh(list(_BARS.values()), values, color=colours)
@@ -64,7 +68,9 @@ def _bars(axes: Axes, title: str, case: list[Row]) -> None:
 
 
 def _strips(axes: Axes, cases: dict[tuple[str, str], list[Row]]) -> None:
-    for place, section in enumerate(_STRIPS):
+    measured = {section for section, _ in cases}
+    strips = {section: label for section, label in _STRIPS.items() if section in measured}
+    for place, section in enumerate(strips):
         gains = [
             gain
             for (name, _), case in cases.items()
@@ -77,7 +83,7 @@ def _strips(axes: Axes, cases: dict[tuple[str, str], list[Row]]) -> None:
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter(lambda value, _: f"{value:g}{TIMES}")
     axes.xaxis.set_minor_formatter(NullFormatter())
-    axes.set_yticks(range(len(_STRIPS)), list(_STRIPS.values()))
-    axes.set_ylim(len(_STRIPS) - 0.5, -0.5)
+    axes.set_yticks(range(len(strips)), list(strips.values()))
+    axes.set_ylim(len(strips) - 0.5, -0.5)
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)

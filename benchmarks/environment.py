@@ -34,6 +34,9 @@ def _installed(name: str) -> list[metadata.Distribution]:
 
 
 def _processor() -> str:
-    description = Path("/proc/cpuinfo")
-    found = description.exists() and re.search(r"model name\s*: (.*)", description.read_text())
-    return found[1] if found else platform.processor() or platform.machine()
+    """With its family and model, since a virtual machine may give many generations one name."""
+    path = Path("/proc/cpuinfo")
+    about = dict(re.findall(r"^(.+?)\t*: (.*)", path.read_text(), re.M)) if path.exists() else {}
+    if {"model name", "cpu family", "model"} <= about.keys():
+        return f"{about['model name']}, family {about['cpu family']} model {about['model']}"
+    return platform.processor() or platform.machine()

@@ -10,13 +10,13 @@ from benchmarks.results import Row
 from pyg_sage_ext.io.atomic import replacing
 
 PUBLISHED = ROOT / "docs" / "benchmarks" / "results.csv"
-PAGES = (ROOT / "docs" / "performance.md", ROOT / "README.md")
+PAGES = (ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "performance.md", ROOT / "README.md")
 
 _MARKED = re.compile(r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _SUMMARIES = {
     "setup": tables.setup_list,
     "headline": tables.headline_table,
-    "shortfalls": tables.shortfalls_table,
+    "losses": tables.losses_table,
 }
 
 

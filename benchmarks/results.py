@@ -29,6 +29,11 @@ class Row:
     versions: str = ""
     date: str = ""
 
+    @property
+    def column(self) -> str:
+        """The contender without the detail that may follow a colon, as in "stock: 2 workers"."""
+        return self.contender.partition(": ")[0]
+
 
 _NUMBERS = ("value", "low", "high", "target")
 
@@ -46,6 +51,13 @@ def timed_rows(
         for name, ms in times.items()
         for target in [targets.get(name)]
     ]
+
+
+def fastest_row(section: str, case: str, name: str, times: Mapping[int, list[float]]) -> Row:
+    """A contender at its best number of loader workers. `times` is keyed by that number."""
+    workers = min(times, key=lambda count: statistics.median(times[count]))
+    detail = f": {workers} worker{'s' * (workers > 1)}" if workers else ""
+    return timed_rows(section, case, {name + detail: times[workers]})[0]
 
 
 def by_case(rows: Iterable[Row]) -> dict[tuple[str, str], list[Row]]:

@@ -23,6 +23,9 @@ class Run:
     data: Path | None = None
     only: str = ""
     effort: float = 1.0
+    dgl: Path | None = None  # a Python that has DGL
+    workers: tuple[int, ...] = ()  # the numbers of loader workers that peers try, besides none
+    peers: bool = True  # False spares the costliest peers where only our own times are wanted
 
     def wants(self, case: str) -> bool:
         return re.search(self.only, case) is not None
@@ -41,6 +44,9 @@ class Run:
             return _real_graph(name, self.data)
         return graph(self.sized(REAL[name]))
 
+    def budget(self, seconds: float) -> float:
+        return 1e-9 if self.quick else seconds * self.effort
+
     def time(
         self,
         case: str,
@@ -51,8 +57,7 @@ class Run:
         warm_up: bool = True,
     ) -> list[Row]:
         """Time each contender for about `seconds`. A quick run calls each once."""
-        seconds = 1e-9 if self.quick else seconds * self.effort
-        times = measure(contenders, seconds, warm_up=warm_up and not self.quick)
+        times = measure(contenders, self.budget(seconds), warm_up=warm_up and not self.quick)
         return timed_rows(self.section, case, times, targets)
 
     def floor(self, case: str, *, traffic: float = 0, flops: float = 0) -> Row:

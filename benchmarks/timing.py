@@ -46,6 +46,17 @@ def measure(
     return times
 
 
+def measure_alone(step: Call, seconds: float, workers: int = 0) -> list[float]:
+    """The times of steps in a row, for a loader that works ahead.
+
+    Taking turns would let it work in the others' time. The untimed steps use up the batches that
+    it made while it started: torch's loaders keep two for each worker.
+    """
+    for _ in range(2 + 2 * workers):
+        step()
+    return measure({"": step}, seconds, warm_up=False)[""]
+
+
 class Mismatch(AssertionError):
     """A contender computes something else, so its time means nothing."""
 

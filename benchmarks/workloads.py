@@ -1,4 +1,4 @@
-"""The graphs that the benchmarks run on: two generated workloads, and real graphs from a folder."""
+"""The graphs that the benchmarks run on: generated workloads, and real graphs from a folder."""
 
 import csv
 import itertools
@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 from torch_geometric.utils import to_undirected
 
 import pyg_sage_ext
@@ -29,6 +29,7 @@ class Workload:
     fan_out: tuple[int, ...] = (25, 10)
     batch_size: int = 512
     width: int = 256
+    seed_type: str | None = None
 
     def scaled(self, share: float) -> "Workload":
         """That share of the nodes, edges and seeds. Degrees and widths stay."""
@@ -47,8 +48,7 @@ class Workload:
         """Unsorted edges in both directions, with a few very large hubs."""
         generator = torch.Generator().manual_seed(0)
         names = torch.randperm(self.num_nodes, generator=generator)
-        draws = torch.rand(2, self.num_edges // 2, generator=generator, dtype=torch.float64)
-        ends = names[draws.square_().mul_(self.num_nodes).long()]
+        ends = _skewed(names, (2, self.num_edges // 2), generator)
         return torch.cat([ends, ends.flip(0)], dim=1)
 
     def graph(self, device: torch.device | str = "cpu") -> Data:
@@ -60,11 +60,61 @@ class Workload:
 
     def batch(self, data: Data) -> Data:
         """One sampled batch of `data`, with its features."""
-        loader = pyg_sage_ext.NeighborLoader(data, list(self.fan_out), batch_size=self.batch_size)
+        loader = pyg_sage_ext.NeighborLoader(
+            data, list(self.fan_out), self.seed_type, batch_size=self.batch_size
+        )
         torch.manual_seed(0)
         return next(iter(loader))
 
 
+_MAG_NODES = {"paper": 92_000, "author": 142_000, "institution": 1_100, "field": 7_500}
+_MAG_EDGES = {
+    ("author", "writes", "paper"): 893_000,
+    ("paper", "cites", "paper"): 677_000,
+    ("paper", "has_topic", "field"): 938_000,
+    ("author", "affiliated_with", "institution"): 130_000,
+}
+
+
+class Mag(Workload):
+    """Its nodes and edges are shared out among the types of ogbn-mag, in their proportions."""
+
+    def graph(self, device: torch.device | str = "cpu") -> HeteroData:
+        generator, data, names = torch.Generator().manual_seed(0), HeteroData(), {}
+        for kind, full in _MAG_NODES.items():
+            size = max(full * self.num_nodes // MAG.num_nodes, 2)
+            data[kind].x = torch.randn(size, self.num_features, generator=generator)
+            names[kind] = torch.randperm(size, generator=generator)
+        papers = len(names["paper"])
+        data["paper"].y = torch.randint(self.num_classes, (papers,), generator=generator)
+        for (source, name, target), full in _MAG_EDGES.items():
+            size = full * self.num_edges // MAG.num_edges
+            ends = torch.stack([_skewed(names[k], (size,), generator) for k in (source, target)])
+            if source == target:
+                data[source, name, target].edge_index = torch.cat([ends, ends.flip(0)], dim=1)
+            else:
+                data[source, name, target].edge_index = ends
+                data[target, f"rev_{name}", source].edge_index = ends.flip(0)
+        return data.to(device)
+
+
+def _skewed(names: Tensor, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    """Draws from `names`, the first ones far more often than the last."""
+    draws = torch.rand(shape, generator=generator, dtype=torch.float64)
+    return names[draws.square_().mul_(len(names)).long()]
+
+
+MAG = Mag(
+    "mag",
+    num_nodes=sum(_MAG_NODES.values()),
+    num_edges=2 * sum(_MAG_EDGES.values()),
+    num_features=128,
+    num_classes=64,
+    fan_out=(10, 10),
+    batch_size=1024,
+    width=64,
+    seed_type="paper",
+)
 PRODUCTS = Workload("products", 500_000, 25_000_000, 100, 47, (15, 10, 5), 1024)
 REDDIT = Workload("reddit", 230_000, 23_000_000, 602, 41)
 HUBS = Workload("hubs", 10_000, 500_000, 100, 47)  # small enough for peers to take whole

@@ -7,7 +7,7 @@ import torch
 import torch_geometric
 from torch import Tensor
 from torch.nn.functional import cross_entropy, dropout
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 from torch_geometric.nn import SAGEConv
 from torch_geometric.typing import WITH_PYG_LIB, WITH_TORCH_SPARSE, SparseTensor
 from torch_geometric.utils import add_self_loops, trim_to_layer
@@ -19,11 +19,12 @@ from benchmarks.workloads import Workload
 
 STOCK, TRIMMED, EXPERT, COMPILED = "stock", "trimmed", "expert", "compiled"
 SWAPPED = "layer swapped"  # stock, with our layer in place of PyG's and nothing else
+NARROW = f"{OURS}, bfloat16"  # under autocast
 PEERS = (STOCK, COMPILED, TRIMMED, EXPERT)
 # Without pyg-lib, PyG cannot sample, or gives no per-hop counts to trim by.
 LOADER_NOTE = "" if WITH_PYG_LIB else "fed by our loader, as pyg-lib is not installed"
 
-_DROPOUT = 0.5
+DROPOUT = 0.5
 _LAYER_ARGUMENTS: dict[str, dict[str, Any]] = {
     "mean": {},
     "gcn": {"root_weight": False},  # on edges with self-loops added
@@ -47,7 +48,7 @@ class Stock(torch.nn.Module):
         for layer, conv in enumerate(self.convs):
             x, edge_index = self.convolve(layer, conv, x, edge_index, *counts)
             if layer < len(self.convs) - 1:
-                x = dropout(x.relu_(), _DROPOUT, self.training)
+                x = dropout(x.relu_(), DROPOUT, self.training)
         return x
 
     def convolve(
@@ -85,18 +86,23 @@ class Expert(Stock):
         return conv((x, x[:num_targets]), adjacency), edge_index
 
     def adjacency(self, edges: Tensor, shape: tuple[int, int]) -> Any:
-        source, target = edges
         if self.variant == "lstm":  # PyG has no sparse product for it
             return edges
-        if WITH_TORCH_SPARSE:
-            return SparseTensor(
-                row=target, col=source, sparse_sizes=shape, is_sorted=True, trust_data=True
-            )
-        if self.variant == "maxpool" and not edges.is_cpu:  # nor has torch, off the CPU
-            return edges
-        rowptr = torch.searchsorted(target, torch.arange(shape[0] + 1, device=edges.device))
-        ones = torch.ones_like(source, dtype=torch.float32)
-        return torch.sparse_csr_tensor(rowptr, source, ones, shape)
+        if self.variant == "maxpool" and not (edges.is_cpu or WITH_TORCH_SPARSE):
+            return edges  # nor has torch, off the CPU
+        return sorted_matrix(edges, shape)
+
+
+def sorted_matrix(edges: Tensor, shape: tuple[int, int]) -> Any:
+    """PyG's fastest format, from edges that are sorted by target."""
+    source, target = edges
+    if WITH_TORCH_SPARSE:
+        return SparseTensor(
+            row=target, col=source, sparse_sizes=shape, is_sorted=True, trust_data=True
+        )
+    rowptr = torch.searchsorted(target, torch.arange(shape[0] + 1, device=edges.device))
+    ones = torch.ones_like(source, dtype=torch.float32)
+    return torch.sparse_csr_tensor(rowptr, source, ones, shape)
 
 
 class Step:
@@ -113,7 +119,8 @@ class Step:
 
     def train_on(self, batch: Data) -> None:
         self.optimizer.zero_grad()
-        cross_entropy(self.predict(batch), batch.y[: batch.batch_size]).backward()
+        seeds = batch[next(iter(batch.batch_size_dict))] if isinstance(batch, HeteroData) else batch
+        cross_entropy(self.predict(batch), seeds.y[: seeds.batch_size]).backward()
         self.optimizer.step()
 
     @torch.no_grad()
@@ -126,12 +133,13 @@ class Step:
 
 def peer_loader_class(data: Data) -> Any:
     """PyG's loader where it can serve, else ours. See `LOADER_NOTE`."""
-    home = torch_geometric.loader if WITH_PYG_LIB and data.edge_index.is_cpu else pyg_sage_ext
+    on_cpu = data.edge_stores[0].edge_index.is_cpu
+    home = torch_geometric.loader if WITH_PYG_LIB and on_cpu else pyg_sage_ext
     return home.NeighborLoader
 
 
-def peer_loader(workload: Workload, data: Data) -> Iterable[Data]:
-    return _shuffled(peer_loader_class(data), workload, data)
+def peer_loader(workload: Workload, data: Data, **options: Any) -> Iterable[Data]:
+    return _shuffled(peer_loader_class(data), workload, data, **options)
 
 
 def our_loader(workload: Workload, data: Data) -> Iterable[Data]:
@@ -144,7 +152,7 @@ def our_model(workload: Workload, variant: str) -> Any:
         workload.width,
         len(workload.fan_out),
         workload.num_classes,
-        dropout=_DROPOUT,
+        dropout=DROPOUT,
         variant=variant,
     )
 
@@ -162,6 +170,12 @@ def our_step(workload: Workload, variant: str, x: Tensor, batches: Iterable[Data
     return Step(
         model, lambda batch: model.forward_batch(batch, None if "x" in batch else x), batches
     )
+
+
+def narrow_step(workload: Workload, variant: str, x: Tensor, batches: Iterable[Data]) -> Step:
+    step = our_step(workload, variant, x, batches)
+    step.predict = torch.autocast(x.device.type, torch.bfloat16)(step.predict)
+    return step
 
 
 def peer_step(
@@ -190,9 +204,10 @@ def check_steps(steps: dict[str, Step], batch: Data) -> None:
         check_equal(name, step.evaluate(batch), expected)
 
 
-def _shuffled(loader: Any, workload: Workload, data: Data, **options: bool) -> Iterable[Data]:
+def _shuffled(loader: Any, workload: Workload, data: Data, **options: Any) -> Iterable[Data]:
     fan_out, size = list(workload.fan_out), workload.batch_size
-    return loader(data, fan_out, batch_size=size, shuffle=True, drop_last=True, **options)
+    options |= {"input_nodes": workload.seed_type, "shuffle": True, "drop_last": True}
+    return loader(data, fan_out, batch_size=size, **options)
 
 
 def endless(batches: Iterable[Data]) -> Iterator[Data]:

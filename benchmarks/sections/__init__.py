@@ -14,4 +14,9 @@ NAMES = (
     "startup",
     "growth",
     "threads",
+    "serial",
 )
+
+# glibc reads this when a process starts, so the command gives a section whose ENVIRONMENT it is a
+# process of its own.
+HEAP_KEPT = {"GLIBC_TUNABLES": "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=17179869184"}

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch_geometric import EdgeIndex
 from torch_geometric.data import Data
 
 import pyg_sage_ext
@@ -17,6 +18,7 @@ from benchmarks.workloads import HUBS, PRODUCTS, REAL
 
 _SAMPLED = "products batch"
 _SORTED = f"{OURS}, edges sorted"
+_READY = f"{OURS}, EdgeIndex"  # built outside the time, as the peers' formats are
 _INPUTS = (
     (_SAMPLED, 16, "float32"),
     (_SAMPLED, 128, "float32"),
@@ -53,9 +55,14 @@ def _graph(run: Run, name: str) -> Data:
 
 
 def _compare(run: Run, case: str, x: Tensor, edge_index: Tensor, reduce: str) -> list[Row]:
-    peers = aggregation_peers(edge_index, len(x), len(x), reduce, x.dtype)
     grad = x.detach().flip(0)
-    orders = {OURS: edge_index, _SORTED: edge_index[:, edge_index[1].argsort(stable=True)]}
+    if not run.peers:
+        alone = functools.partial(pyg_sage_ext.aggregate, edge_index=edge_index, reduce=reduce)
+        return run.time(case, {OURS: functools.partial(passes, alone, x, grad)}, 0.12)
+    peers = aggregation_peers(edge_index, len(x), len(x), reduce, x.dtype)
+    by_target = edge_index[:, edge_index[1].argsort(stable=True)]
+    ready = EdgeIndex(by_target, sparse_size=(len(x), len(x)), sort_order="col").fill_cache_()
+    orders = {OURS: edge_index, _SORTED: by_target, _READY: ready}
     ours: dict[str, Aggregator] = {
         name: functools.partial(pyg_sage_ext.aggregate, edge_index=edges, reduce=reduce)
         for name, edges in orders.items()

@@ -1,17 +1,21 @@
-"""A whole training step of each variant, beside PyG at four levels of tuning."""
+"""A whole training step of each variant, beside DGL and PyG at four levels of tuning."""
 
+import copy
 import functools
+import gc
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+import torch
 from torch_geometric.data import Data
 
 from benchmarks import products
 from benchmarks.peers import step as peers
-from benchmarks.peers.step import COMPILED, EXPERT, STOCK, SWAPPED, TRIMMED, Step
-from benchmarks.results import OURS, PRODUCTS_ALONE, Row
+from benchmarks.peers.dgl import dgl_rows
+from benchmarks.peers.step import COMPILED, EXPERT, NARROW, STOCK, SWAPPED, TRIMMED, Step
+from benchmarks.results import OURS, PRODUCTS_ALONE, Row, fastest_row
 from benchmarks.run import Run, graph
-from benchmarks.timing import Call
+from benchmarks.timing import Call, measure_alone
 from benchmarks.workloads import PRODUCTS, REDDIT, Workload
 
 # One fan-out for all hops: PyG's LSTM then pads nothing, so its values can equal ours.
@@ -32,45 +36,62 @@ CASES = (
     (REDDIT, "maxpool", _UNCOMPILED),
     (_SMALL, "lstm", (STOCK, TRIMMED, EXPERT)),
 )
-_OVER_PRODUCTS = 1.5
-_OVER_EXPERT = {"meanpool": 1.3, "maxpool": 2.0}
-_MEAN_OVER_EXPERT = {PRODUCTS.name: 5.0, REDDIT.name: 3.0}
+_SECONDS = 1.5
 
 
 def measure(run: Run) -> Iterator[list[Row]]:
     for workload, variant, names in CASES:
         if run.wants(case := f"{workload.name}, {variant}"):
-            targets = {PRODUCTS_ALONE: 1 / _OVER_PRODUCTS}
-            if variant == "mean":
-                targets[EXPERT] = _MEAN_OVER_EXPERT[workload.name]
-            elif variant in _OVER_EXPERT:
-                targets[EXPERT] = _OVER_EXPERT[variant]
-            yield compare(run, case, run.sized(workload), variant, names, targets)
+            yield compare(run, case, run.sized(workload), variant, names)
 
 
 def compare(
-    run: Run,
-    case: str,
-    workload: Workload,
-    variant: str,
-    names: Sequence[str],
-    targets: dict[str, float],
+    run: Run, case: str, workload: Workload, variant: str, names: Sequence[str]
 ) -> list[Row]:
-    steps = checked_steps(workload, variant, names)
+    data = graph(workload)
+    if not run.peers:
+        ours = peers.our_step(workload, variant, data.x, peers.our_loader(workload, data))
+        return run.time(case, {OURS: ours}, _SECONDS)
+    steps = checked_steps(workload, variant, [name for name in names if name != NARROW])
+    if NARROW in names and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        steps[NARROW] = peers.narrow_step(workload, variant, data.x, loaders(workload)[0])
     batch = next(steps[OURS].batches)
     needed = products.step_products(workload, variant, batch)
     calls: dict[str, Call] = {**steps, PRODUCTS_ALONE: products.alone(needed)}
     floor = run.floor(
         case,
-        traffic=sum(batch.num_sampled_nodes) * graph(workload).x[0].nbytes,
+        traffic=sum(batch.num_sampled_nodes) * data.x[0].nbytes,
         flops=sum(product.flops for product in needed),
     )
-    return [*noted(run.time(case, calls, 1.5, targets)), floor]
+    rows = with_workers(run, run.time(case, calls, _SECONDS), workload, steps, _SECONDS)
+    return [*noted(rows), *dgl_rows(run, case, workload, variant, steps[OURS], _SECONDS), floor]
+
+
+def with_workers(
+    run: Run, rows: list[Row], workload: Workload, steps: dict[str, Step], seconds: float
+) -> list[Row]:
+    """`rows`, in which each peer has the number of loader workers that makes it fastest."""
+    sampler, found = loaders(workload)[1].node_sampler, []
+    for row in rows:
+        times = {}
+        for workers in run.workers if _is_on_pygs_loader(row) else ():
+            options = {"num_workers": workers, "persistent_workers": True}
+            loader = peers.peer_loader(
+                workload, graph(workload), neighbor_sampler=sampler, **options
+            )
+            step = copy.copy(steps[row.contender])
+            step.batches = peers.endless(loader)
+            times[workers] = measure_alone(step, run.budget(seconds), workers)
+            del step, loader
+            gc.collect()  # ends the workers
+        tried = [fastest_row(run.section, row.case, row.contender, times)] if times else []
+        found.append(min([row, *tried], key=lambda each: each.value or 0))
+    return found
 
 
 def checked_steps(workload: Workload, variant: str, names: Sequence[str]) -> dict[str, Step]:
     """Our step and the named peers', from the same weights, once they agree on a small batch."""
-    our_batches, peer_batches, small_batch = _loaders(workload)
+    our_batches, peer_batches, small_batch = loaders(workload)
     ours = peers.our_step(workload, variant, graph(workload).x, our_batches)
     steps = {OURS: ours}
     steps |= {name: peers.peer_step(name, workload, variant, ours, peer_batches) for name in names}
@@ -81,13 +102,18 @@ def checked_steps(workload: Workload, variant: str, names: Sequence[str]) -> dic
 def noted(rows: list[Row]) -> list[Row]:
     """Say so where the peers could not use PyG's own loader."""
     for row in rows:
-        if row.contender not in (OURS, PRODUCTS_ALONE):
+        if _is_on_pygs_loader(row):
             row.note = peers.LOADER_NOTE
     return rows
 
 
+def _is_on_pygs_loader(row: Row) -> bool:
+    return row.contender != PRODUCTS_ALONE and not row.contender.startswith(OURS)
+
+
 @functools.lru_cache(2)
-def _loaders(workload: Workload) -> tuple[Iterable[Data], Iterable[Data], Data]:
+def loaders(workload: Workload) -> tuple[Iterable[Data], Iterable[Data], Data]:
+    """Ours, the peers', and a small batch with features on which to compare scores."""
     data = graph(workload)
     small_batch = replace(workload, batch_size=8).batch(data)
     return peers.our_loader(workload, data), peers.peer_loader(workload, data), small_batch

@@ -1,6 +1,8 @@
+import os
+
 import pytest
 
-from benchmarks import report, results, sections
+from benchmarks import ROOT, compare, report, results, sections
 from benchmarks.__main__ import main
 
 
@@ -19,6 +21,8 @@ def test_only_runs_the_matching_cases_and_records_the_machine(tmp_path):
         (["--data", "nowhere"], "no folder nowhere"),
         (["--only", "("], "not a regular expression"),
         (["--effort", "0"], "must be above 0"),
+        (["--dgl", "nowhere"], "no program nowhere"),
+        (["--workers", "0"], "from 1 up"),
     ],
 )
 def test_bad_arguments_are_named(capsys, arguments, cause):
@@ -37,3 +41,17 @@ def test_a_quick_run_fills_every_table_and_draws_the_chart(tmp_path):
     report.main([str(page), "--csv", str(tmp_path / "quick.csv")])
     assert "Not measured." not in page.read_text("utf-8")
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_two_checkouts_are_timed_in_turns(capsys):
+    compare.main([str(ROOT), "--quick", "--only", "^(reddit|30 nodes, 16 to 16), mean\\b"])
+    assert len(capsys.readouterr().out.splitlines()) == 1 + 3
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("DGL_PYTHON" not in os.environ, reason="set DGL_PYTHON to a Python with DGL")
+def test_dgl_gives_our_scores_with_both_loaders(tmp_path):
+    options = ["--dgl", os.environ["DGL_PYTHON"], "--workers", "1", "--out", str(tmp_path)]
+    main(["heap", "--quick", "--only", "products, mean", *options])
+    assert {"DGL", "DGL GraphBolt"} < {row.column for row in results.read(tmp_path / "quick.csv")}

@@ -2,6 +2,7 @@ import pytest
 
 from benchmarks import report, results, sections, tables
 from benchmarks.results import FLOOR, OURS, PRODUCTS_ALONE, Row
+from benchmarks.sections.serial import split
 
 X = tables.TIMES
 
@@ -28,33 +29,55 @@ def test_a_rerun_replaces_only_its_own_rows(tmp_path, whole):
     assert results.read(path) == other + new + ([] if whole else sibling)
 
 
-def test_losses_and_missed_targets_are_marked_and_listed():
+def test_losses_are_published_and_targets_stay_in_the_terminal():
     values = {OURS: 10, "stock": 9, "trimmed": 50, "expert": 20, PRODUCTS_ALONE: 5, FLOOR: 2}
     targets = {"trimmed": 5, "expert": 3, PRODUCTS_ALONE: 1 / 1.5}
     case = rows_of("step", "a", values, targets)
     assert [tables.cell(row, case) for row in case] == [
         "10.0",
         f"9.00 (0.90{X}, **lost**)",
-        f"50.0 (5.00{X}, target 5{X})",
-        f"20.0 (2.00{X}, target 3{X}, **missed**)",
-        f"5.00 (ours is 2.00{X} this, target 1.5{X}, **missed**)",
+        f"50.0 (5.00{X})",
+        f"20.0 (2.00{X})",
+        f"5.00 (ours is 2.00{X} this)",
         f"2.00 (ours is 5.00{X} this)",
     ]
-    listed = [line.split(" | ")[2] for line in tables.shortfalls_table(case).splitlines()[2:]]
-    assert listed == ["stock", "expert", PRODUCTS_ALONE]
+    assert [line.split(" | ")[2] for line in tables.losses_table(case).splitlines()[2:]] == [
+        "stock"
+    ]
+    for verdict in (f"5{X} met", f"3{X} missed", f"1.5{X} missed"):
+        assert f"target {verdict}" in tables.line(case)
 
 
 def test_aggregation_is_judged_by_its_fastest_peer():
     values = {OURS: 10, "PyG": 90, "embedding_bag": 8, "sparse.mm": 30, FLOOR: 1}
     table = tables.section_table(rows_of("aggregation", "a", values))
-    assert f"embedding_bag 8.00 (0.80{X}, **lost**)" in table
+    assert f"8.00 (0.80{X}, **lost**) embedding_bag" in table
     assert "sparse.mm" not in table
 
 
-def test_headline_tells_the_layer_from_the_pipeline():
-    values = {OURS: 10, "stock": 300, "layer swapped": 200, "expert": 50}
-    table = tables.headline_table(rows_of("step", "reddit, mean", values))
-    assert table.splitlines()[2:] == [f"| reddit, mean | 1.5{X} | 30.0{X} | 5.0{X} |"]
+def test_headline_has_the_heap_kept_and_names_the_best_peer():
+    values = {OURS: 10, "stock: 1 worker": 300, "layer swapped": 200, "expert": 50, "DGL": 40}
+    rows = rows_of("heap", "reddit, mean", values) + rows_of("step", "products, mean", values)
+    assert tables.headline_table(rows).split("\n\n")[0].splitlines()[2:] == [
+        f"| `GraphSAGE` on `reddit` | 10.0 ms | 4.0{X} (DGL) | 30.0{X} | 1.5{X} |"
+    ]
+
+
+def test_a_table_says_which_processor_gave_which_case():
+    rows = [Row("heap", case, OURS, 1, hardware=where) for case, where in ("ax", "by", "cx")]
+    assert tables.section_table(rows).endswith("Measured on x: a; c. Measured on y: b.")
+
+
+def test_a_peer_keeps_its_fastest_number_of_workers():
+    row = results.fastest_row("step", "a", "DGL", {0: [9, 9], 1: [1, 8, 8], 2: [7]})
+    assert (row.contender, row.column, row.value) == ("DGL: 2 workers", "DGL", 7)
+
+
+@pytest.mark.parametrize(("two", "serial"), [(60, 20), (40, 0), (120, 100)])
+def test_serial_time_follows_amdahls_law(two, serial):
+    found = {row.contender: row.value for row in split("serial", "a", {1: [100], 2: [two]})}
+    assert found["serial"] == found["serial share, %"] == 100 - found["threaded"] == serial
+    assert found["8 cores, calculated"] == serial + (100 - serial) / 8
 
 
 def test_only_the_text_between_markers_is_rewritten():
