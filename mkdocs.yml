@@ -1,0 +1,62 @@
+site_name: pyg_sage_ext
+site_description: Fast, repeatable GraphSAGE for PyTorch Geometric
+site_dir: build/site
+strict: true
+hooks: [docs/site_pages.py]
+exclude_docs: |
+  site_pages.py
+  __pycache__/
+
+theme:
+  name: readthedocs
+
+nav:
+  - index.md
+  - With a PyG model:
+      - drop-in.md
+      - sampling.md
+      - api.md
+      - examples.md
+  - With tables:
+      - tutorial.md
+      - files.md
+      - training.md
+      - command.md
+      - model-file.md
+  - Speed and scale:
+      - performance.md
+      - scaling.md
+      - gpu.md
+      - benchmarks.md
+  - Comparisons:
+      - paper.md
+      - features.md
+  - reference.md
+  - Development:
+      - architecture.md
+      - contributing.md
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - admonition
+  - pymdownx.superfences  # code blocks inside lists
+  - pymdownx.highlight: {use_pygments: false}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_options: {warn_missing_types: false}
+            docstring_section_style: list
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
