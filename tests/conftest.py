@@ -17,6 +17,13 @@ BACKENDS = [
 ]
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "shared_data" in item.fixturenames:
+            item.add_marker("real_data")
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

@@ -3,10 +3,13 @@ import pytest
 from pyg_sage_ext.ops import dense, edge_list
 
 
-@pytest.fixture(autouse=True)
-def _fuse_small_outputs(monkeypatch):
-    """These graphs are tiny, but must meet the kernels that large ones meet."""
-    monkeypatch.setattr(dense, "_FEW", 0)
+@pytest.fixture(
+    autouse=True, params=["large", pytest.param("small", marks=pytest.mark.small_graphs)]
+)
+def _size_of_outputs(request, monkeypatch):
+    """These graphs are tiny. They take their own path, and also the kernels of large graphs."""
+    if request.param == "large":
+        monkeypatch.setattr(dense, "_FEW", 0)
 
 
 @pytest.fixture(params=["unsorted", "sorted"])
