@@ -202,8 +202,9 @@ def _kind_of(stored_as: str, cells: list[str], places: np.ndarray) -> str:
         parts = mean(len(words_of(cell)) / max(len(items_of(cell)), 1) for cell in texts)
         if parts <= 3:
             return LIST
-    words, distinct = mean(len(words_of(cell)) for cell in texts), 2 * len(counts) > sum(counts)
-    return TEXT if words > (1.5 if distinct else 3) else CATEGORY
+    seldom_repeats = len(counts) > 0.75 * sum(counts)
+    words = mean(len(words_of(cell)) for cell in texts)
+    return TEXT if words > (1.5 if seldom_repeats else 3) else CATEGORY
 
 
 def _are_amounts(cells: list[str]) -> bool:

@@ -1,0 +1,203 @@
+import copy
+import datetime
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch_geometric.data import Data
+
+from pyg_sage_ext import read_graph
+from pyg_sage_ext.data import column_encoders
+from pyg_sage_ext.data.columns import Encoder, has_columns, order_column
+
+pytest.importorskip("duckdb")
+pandas = pytest.importorskip("pandas")
+
+ROWS = [
+    {
+        "age": 20 + row / 7 if row % 5 else None,
+        "paid": [True, False, None][row % 3],
+        "city": ["Rome", "Oslo", None, "Bern"][row % 4],
+        "bio": f"Likes tea, cake and word{row % 70}" if row % 9 else None,
+        "tags": [["a", "b"], ["b"], []][row % 3],
+        "seen": datetime.datetime(2023, 1, 1) + datetime.timedelta(hours=101 * row),
+        "place": [row * 10.0, 0.5] if row % 6 else None,
+    }
+    for row in range(140)
+]
+
+
+def graph(rows, edges=((0, 0),), **options):
+    """`rows` are a list of rows, or a dict of columns."""
+    frame = pandas.DataFrame(rows).rename_axis("id")
+    return read_graph(np.array([*edges] * 3), features=frame, **options)
+
+
+def fitted(data, standardize=None):
+    return Encoder.fit(data, torch.arange(data.num_nodes), standardize)
+
+
+def encoded(values, **options):
+    data = graph({"v": values}, **options)
+    return fitted(data).encode(data)
+
+
+@pytest.mark.parametrize("left_out, sparse", [([], True), (["bio"], False)])
+def test_python_rows_and_a_restored_encoder_give_the_tables_rows(left_out, sparse):
+    rows = [{name: row[name] for name in row if name not in left_out} for row in ROWS]
+    data = graph(rows)
+    encoder = fitted(data)
+    x = encoder.encode(data)
+    assert (x.dtype, x.shape, encoder.sparse) == (torch.float32, (140, encoder.width), sparse)
+    assert x.layout == (torch.sparse_csr if sparse else torch.strided)
+    assert x.to_dense().isfinite().all()
+    if sparse:
+        parts = x.crow_indices(), x.col_indices(), x.values()
+        torch.sparse_csr_tensor(*parts, x.shape, check_invariants=True)
+    restored = Encoder.from_state(copy.deepcopy(encoder.state()))
+    assert restored.encode(data).to_dense().equal(x.to_dense())
+    assert restored.encode_rows(rows).to_dense().equal(x.to_dense())
+    assert restored.encode_rows([]).shape == (0, encoder.width)
+
+
+def test_a_few_rows_get_the_same_values_whatever_kinds_they_seem_to_have():
+    rows = [{"zip": z, "ok": ok} for z in ("007", "A1", "B2") for ok in ("yes", "no", "maybe")]
+    encoder = fitted(graph(rows))
+    few = graph(rows[:2])
+    assert few.summary["columns"] == {"zip": "number", "ok": "yes/no"}
+    assert encoder.encode(few).equal(encoder.encode(graph(rows))[:2])
+
+
+def test_columns_are_found_by_name():
+    encoder = fitted(graph({"Home town": ["a", "b"], "age": [30, 40]}))
+    expected = encoder.encode_rows([{"Home town": "b", "age": 30}])
+    with pytest.warns(UserWarning, match="Ignoring 1 feature .* 'new'"):
+        assert encoder.encode(graph([{"age": 30, "new": 1, "home_town": "b"}])).equal(expected)
+    with pytest.raises(ValueError, match="lacks 1 of the model's 2 features, such as 'age'"):
+        encoder.encode(graph({"Home town": ["a"]}))
+    with pytest.raises(ValueError, match=r"no column 'aeg'. Its columns are 'Home town', 'age'"):
+        encoder.encode_rows([{"aeg": 30}])
+
+
+def test_a_bare_matrix_is_read_by_position():
+    data = graph({"p": [10, 20], "q": [5, 0]})
+    encoder = fitted(data)
+    assert encoder.encode(Data(x=data.x)).equal(encoder.encode(data))
+    with pytest.raises(ValueError, match="has 1 feature, but the model was trained on 2"):
+        encoder.encode(Data(x=data.x[:, :1]))
+
+
+@pytest.mark.parametrize(
+    "row, cause",
+    [
+        ({"age": "old"}, "'age': 'old' is not a finite number"),
+        ({"age": math.inf}, "'age': 'inf' is not a finite number"),
+        ({"seen": "soon"}, "'seen': 'soon' is not a date"),
+        ({"place": [1, 2, 3]}, "'place': .* not a vector of 2 numbers"),
+    ],
+)
+def test_a_value_of_the_wrong_kind_is_refused(row, cause):
+    with pytest.raises(ValueError, match=cause):
+        fitted(graph(ROWS)).encode_rows([row])
+
+
+def test_only_the_given_rows_shape_the_encoder():
+    other = {"age": 1e6, "city": "Kyiv", "bio": "new words in this one", "tags": ["z"]}
+    data = graph(ROWS + [ROWS[1] | other | {"place": [1e5, 1e5]}] * 5)
+    x = Encoder.fit(data, torch.arange(140)).encode(data).to_dense()
+    assert x[:140].equal(fitted(graph(ROWS)).encode(graph(ROWS)).to_dense())
+
+
+def test_unseen_categories_and_words_add_nothing():
+    encoder = fitted(graph({"c": ["x", "y"], "t": ["red sky", "blue sky"]}, text="t"))
+    assert not encoder.encode_rows([{"c": "z", "t": "green sea"}]).any()
+    same = encoder.encode_rows([{"c": "x", "t": "red sky"}, {"c": "X", "t": "Red, unheard SKY!"}])
+    assert same[0].equal(same[1])
+
+
+def test_words_are_weighted_by_rarity_in_a_row_of_unit_length():
+    rare = 1 + math.log(2)
+    expected = torch.tensor([[1, 0, rare], [1, rare, 0]]) / math.hypot(1, rare)
+    torch.testing.assert_close(encoded(["red sky", "blue sky"], text="v"), expected)
+
+
+def test_the_vocabulary_is_bounded_and_keeps_the_commonest(monkeypatch):
+    monkeypatch.setattr(column_encoders, "MOST_TOKENS", 70)
+    x = encoded([f"c{row // 2}" for row in range(400)] + ["z"] * 3)
+    assert (x.shape[1], x.layout, len(x.values())) == (70, torch.sparse_csr, 69 * 2 + 3)
+
+
+def test_a_column_of_unique_codes_is_not_learned():
+    with pytest.warns(UserWarning, match="'v' has no value that two nodes share"):
+        assert encoded([f"code{row}" for row in range(200)]).equal(torch.zeros(200, 1))
+
+
+@pytest.mark.parametrize("first", [20240101, 10**15])
+def test_large_numbers_that_lie_close_together_are_told_apart(first):
+    x = encoded([first, first + 1, first + 2, first + 3])
+    torch.testing.assert_close(x, encoded([100, 101, 102, 103]))
+    assert (x.diff(dim=0) > 0.3).all()
+
+
+def test_a_heavy_tail_neither_swamps_the_other_values_nor_changes_their_order():
+    values = np.sort(np.exp(4 * np.random.default_rng(0).standard_normal(2000)))
+    values[-1] = 1e30
+    x = encoded(values)[:, 0]
+    assert x.abs().max() < 5 and (x.diff() >= 0).all()
+    assert x[900] - x[100] > 0.5
+
+
+def test_a_number_beyond_those_of_training_counts_as_the_nearest():
+    x = fitted(graph({"v": [10, 20, 30]})).encode_rows([{"v": 30}, {"v": 1e20}])
+    assert x[0].equal(x[1])
+
+
+def test_nodes_that_are_filled_in_are_missing_and_not_zero():
+    columns = {"year": [2016, 2017, 2018], "size": [5, 6, 9]}
+    data = graph(columns, edges=[(0, 3)], fill_features=True)
+    x = fitted(data).encode(data)
+    assert x[:3, :2].equal(fitted(graph(columns)).encode(graph(columns)))
+    torch.testing.assert_close(x[3, :2], x[:3, :2].mean(0))
+    assert x[:, 2:].tolist() == [[0], [0], [0], [1]]
+
+
+@pytest.mark.parametrize("values, standardize", [([0.1, 0.0, 0.7], None), ([5, 900, 7], False)])
+def test_numbers_of_unit_size_stay_as_they_are(values, standardize):
+    data = graph({"v": values})
+    assert fitted(data, standardize).encode(data).equal(data.x)
+    assert not fitted(data, True).encode(data).equal(data.x)
+
+
+def test_a_date_gives_its_moment_and_its_place_in_the_week():
+    x = encoded([f"2024-01-{day:02}" for day in range(1, 23)])
+    assert x.shape == (22, 3) and (x[:, 0].diff() > 0).all()
+    torch.testing.assert_close(x[7:, 1:], x[:-7, 1:])
+    assert (x[1, 1:] - x[0, 1:]).norm() > 0.8
+
+
+def test_the_order_of_day_and_month_is_remembered_and_never_guessed():
+    encoder = fitted(graph({"v": ["31/01/2024", "01/03/2024"]}))
+    x = encoder.encode_rows([{"v": "01/02/2024"}, {"v": datetime.date(2024, 2, 1)}])
+    assert x[0].equal(x[1])
+    with pytest.raises(ValueError, match="'01/02/2024' may start with the day or with the month"):
+        encoded(["01/02/2024", "01/03/2024"])
+
+
+def test_a_matrix_that_the_user_has_changed_is_the_one_that_counts():
+    data = graph({"v": [10.1, 20.1, 30.1]})
+    encoder = fitted(data)
+    expected = encoder.encode(data).flip(0)
+    data.x = data.x.flip(0)
+    torch.testing.assert_close(encoder.encode(data), expected)
+    data.x = torch.ones(3, 2)
+    assert not has_columns(data)
+
+
+def test_a_feature_or_a_tensor_orders_the_nodes():
+    data = graph({"day": ["1970-01-03", None], "city": ["a", "b"]})
+    assert order_column(data, "Day").nan_to_num(-1).tolist() == [2 * 86_400, -1]
+    data.rank = torch.tensor([2, 1])
+    assert order_column(data, "rank").tolist() == [2, 1]
+    with pytest.raises(ValueError, match="no numbers or dates of that name, only 'day'"):
+        order_column(data, "city")
