@@ -17,6 +17,8 @@ _EXAMPLES = {
         "train                                  # a built-in graph, with no download",
         "train --dataset Cora --variant maxpool",
         f"train {_GRAPH} --labels labels.csv --out model.sage",
+        "train --edges edges.csv --features nodes.csv --labels nodes.csv --label-column price "
+        "--task regression",
     ],
     "predict": [f"predict model.sage {_GRAPH} --out predictions.csv"],
     "embed": [f"embed model.sage {_GRAPH} --out embeddings.npy"],
@@ -65,14 +67,14 @@ def parser() -> argparse.ArgumentParser:
         "--plot",
         type=file_argument,
         metavar="FILE",
-        help="draw learning curves and embeddings (.png, .svg or .pdf)",
+        help="draw learning curves and the result (.png, .svg or .pdf)",
     )
     results.add_argument("--json", action="store_true", help="print the report as one JSON object")
     add_graph_flags(train, labels=True)
     add_fields(train.add_argument_group("training"), Settings, field_names(Settings))
 
     for name, text, formats in (
-        ("predict", "write each node's label and its probability", ".csv, .tsv or .parquet"),
+        ("predict", "write each node's predicted label or value", ".csv, .tsv or .parquet"),
         ("embed", "write each node's embedding", ".npy (with .ids.txt), .csv, .tsv or .parquet"),
     ):
         use = command(name, text, f"MODEL {graph} [--nodes FILE] [--out FILE] [options]")
@@ -86,6 +88,14 @@ def parser() -> argparse.ArgumentParser:
             metavar="FILE",
             help="only these ids, one on each line (default: all)",
         )
+        if name == "predict":
+            results.add_argument(
+                "--probabilities", action="store_true", help="add a column p_CLASS for each class"
+            )
+        else:
+            results.add_argument(
+                "--node-type", metavar="TYPE", help="of several, which (default: the predicted one)"
+            )
         add_fields(results, Settings, ("device", "scratch"))
         add_graph_flags(use, labels=False)
 
@@ -100,9 +110,10 @@ def with_flags(message: str) -> str:
     def spelt(match: re.Match[str]) -> str:
         if match[1] not in (*field_names(Options), *field_names(Settings)):
             return match[0]
-        return flag(f"no_{match[1]}" if match[2] == "False" else match[1])
+        name = flag(f"no_{match[1]}" if match[2] == "False" else match[1])
+        return f"{name} {match[3]}" if match[3] else name
 
-    return re.sub(r"`(\w+)(?:=(True|False))?`", spelt, message)
+    return re.sub(r"""`(\w+)(?:=(True|False)|=['"](\w+)['"])?`""", spelt, message)
 
 
 def checked_settings(arguments: argparse.Namespace) -> dict[str, Any]:

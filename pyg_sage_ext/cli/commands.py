@@ -1,10 +1,10 @@
-"""The four commands. Each returns its exit status, and loads torch only once its flags are good."""
+"""The commands. Each returns its exit status, and loads torch only once its flags are good."""
 
 import json
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,15 +13,20 @@ from pyg_sage_ext.cli.console import INTERRUPTED, rank, say, show
 from pyg_sage_ext.cli.outputs import check_id_list, check_outputs, check_plot, require, sparing
 from pyg_sage_ext.cli.sources import Source
 from pyg_sage_ext.io.atomic import naming
+from pyg_sage_ext.train.settings import Settings
 
 if TYPE_CHECKING:
+    from pyg_sage_ext.data.graph import AnyData
     from pyg_sage_ext.model.trained import TrainedModel
+
+_NOT_SAVED = "The model is not saved; --out FILE saves it."
 
 
 def train(arguments: Namespace) -> int:
     settings, source = checked_settings(arguments), Source(arguments)
     out, plot = arguments.out, arguments.plot
-    if source.options and "labels" not in source.options and not settings.get("unsupervised"):
+    lacks_labels = "edges" in source.options and "labels" not in source.options
+    if lacks_labels and not settings.get("unsupervised") and settings.get("task") != "link":
         raise ValueError("Give --labels, or --unsupervised to learn from the edges alone.")
     if out is not None or "checkpoint" in settings:
         require("safetensors", "A model file")
@@ -32,27 +37,42 @@ def train(arguments: Namespace) -> int:
 
     from pyg_sage_ext.cli.plot import write_plot
     from pyg_sage_ext.cli.report import score_lines
-    from pyg_sage_ext.train.fit import fit
+    from pyg_sage_ext.train.fit import fit_task
 
-    data = source.read()
-    trained = fit(data, **settings)
+    data, saver = source.load(), _Saver(None if rank() else out)
+    trained, task = fit_task(data, Settings(**settings), keep=saver.save)
     report = trained.report
-    if columns := source.edge_columns():
-        report["edge_columns"] = columns
-    if report["interrupted"]:
-        out, plot = (path and sparing(path) for path in (out, plot))
     if not rank():
-        try:
-            if out:
-                trained.save(out)
-        finally:  # A full disk need not lose the scores too.
-            summary = {"graph": data.summary} if "summary" in data else {}
-            show(json.dumps(report | summary) if arguments.json else "\n".join(score_lines(report)))
-        say(f"Saved the model to {out}." if out else "The model is not saved; --out FILE saves it.")
+        summary = {"graph": data.summary} if hasattr(data, "summary") else {}
+        show(json.dumps(report | summary) if arguments.json else "\n".join(score_lines(report)))
+        if saver.error:  # Only now, since a full disk need not lose the scores too.
+            raise saver.error
+        say(f"Saved the model to {saver.path}." if out else _NOT_SAVED)
         if plot:
-            write_plot(plot, trained, data)
+            plot = sparing(plot) if report["interrupted"] else plot
+            write_plot(plot, trained, task)
             say(f"Drew {plot}.")
     return INTERRUPTED if report["interrupted"] else 0
+
+
+@dataclass
+class _Saver:
+    """Saves the model once it is scored, and again when its report has the baselines."""
+
+    path: str | None
+    error: OSError | None = None
+    saved: bool = False
+
+    def save(self, trained: "TrainedModel") -> None:
+        if self.path is None or (self.saved and not Path(self.path).is_file()):  # as for a pipe
+            return
+        if trained.report["interrupted"] and not self.saved:
+            self.path = sparing(self.path)
+        try:
+            trained.save(self.path)
+            self.saved, self.error = True, None
+        except OSError as error:
+            self.error = error
 
 
 def predict(arguments: Namespace) -> int:
@@ -64,12 +84,12 @@ def embed(arguments: Namespace) -> int:
 
 
 def info(arguments: Namespace) -> int:
-    from pyg_sage_ext.cli.report import model_lines, score_lines
-    from pyg_sage_ext.model.archive import VERSION
+    from pyg_sage_ext.cli.description import model_lines, schema_json
+    from pyg_sage_ext.cli.report import score_lines
 
-    trained = _load(arguments.model)
+    trained = load_model(arguments.model)
     if arguments.json:
-        about = {"format_version": VERSION, "schema": asdict(trained._schema)}
+        about = {"format_version": trained._version, "schema": schema_json(trained)}
         text = json.dumps(trained.report | about)
     else:
         text = "\n".join([*model_lines(trained), "", *score_lines(trained.report)])
@@ -82,40 +102,60 @@ def _apply(arguments: Namespace, embeddings: bool) -> int:
     settings, source = checked_settings(arguments), Source(arguments)
     out = None if arguments.out == "-" else arguments.out
 
+    from pyg_sage_ext.data.graph import store_of
+    from pyg_sage_ext.data.nodes import ids_at, positions
     from pyg_sage_ext.io.ids import read_nodes
-    from pyg_sage_ext.io.results import result_files, write_embeddings, write_predictions
+    from pyg_sage_ext.io.results import result_files, write_embeddings
     from pyg_sage_ext.io.table import counted
+    from pyg_sage_ext.model.inference import Scorer
     from pyg_sage_ext.train.ranks import checked_device
 
     outputs = [] if out is None else result_files(out, embeddings=embeddings)
     inputs = [Path(path).expanduser() for path in (arguments.model, arguments.nodes) if path]
     check_outputs(outputs, [*inputs, *source.files()], settings)
     check_id_list(outputs)
-    trained = _load(arguments.model)
+    trained = load_model(arguments.model)
     trained._network.to(checked_device(settings.get("device", "cpu")))
-    source.doubt_edge_columns(trained.report.get("edge_columns", {}))
-    data = source.read(trained._schema)
-    nodes = None if arguments.nodes is None else read_nodes(arguments.nodes, data)
+    node_type = trained._node_type(arguments.node_type if embeddings else None)
+    data = read_for(trained, source)
+    store = store_of(data, node_type)
+    with applying(arguments.model, source):
+        graph = trained._graph(data)
+    nodes = None if arguments.nodes is None else read_nodes(arguments.nodes, store)
+    ids = ids_at(store, graph.num_nodes[node_type], nodes)
 
-    ids: Any = data.node_ids if "node_ids" in data else range(data.num_nodes)
-    ids = ids if nodes is None else [ids[node] for node in nodes.tolist()]
-    if embeddings:
-        # A result that is bound for a file need never be in memory.
-        beside = outputs[0].resolve().parent if outputs and outputs[0].suffix else None
-        scratch = settings.get("scratch", beside)
-        with naming(scratch), _applying(arguments.model, source):
-            write_embeddings(out, ids, trained.embed(data, nodes, scratch=scratch))
-    else:
-        with naming(settings.get("scratch")), _applying(arguments.model, source):
-            result = trained.predict(data, nodes, scratch=settings.get("scratch"))
-        write_predictions(out, ids, result.probabilities, result.classes, result.multilabel)
+    # Embeddings that are bound for a file need never be in memory.
+    beside = outputs[0].resolve().parent if embeddings and outputs and outputs[0].suffix else None
+    scratch = settings.get("scratch", beside)
+    with naming(scratch), applying(arguments.model, source):
+        scorer, view = Scorer(trained._network, scratch), trained._network.view(data, graph)
+        wanted = positions(nodes, store, graph.num_nodes[node_type])
+        if embeddings:
+            found = view.finite(scorer(view, {node_type: wanted}, embed=True))
+            write_embeddings(out, ids, found[node_type])
+        else:
+            results = trained._results(scorer, view, wanted)
+            trained._node_head().write(out, ids, results, arguments.probabilities)
     if outputs:
         say(f"Wrote {counted(len(ids), 'node')} to {' and '.join(map(str, outputs))}.")
     return 0
 
 
+def read_for(trained: "TrainedModel", source: Source) -> "AnyData":
+    """The graph of `source`, read as the model's training files were."""
+    schema = trained._network.schema
+    remembered: dict[str, Any] = {"directed": bool(schema.directed)}
+    if None in schema.relations:
+        remembered["weighted"] = schema.relations[None] is not None
+    vocabularies = {
+        kind: node.encoder.kinds if node.encoder else node.feature_names
+        for kind, node in schema.nodes.items()
+    }
+    return source.load(remembered | schema.read_options, vocabularies.get(None, vocabularies))
+
+
 @contextmanager
-def _applying(model: str, source: Source) -> Iterator[None]:
+def applying(model: str, source: Source) -> Iterator[None]:
     """Names the files in a mismatch, since a model sees only a graph."""
     try:
         yield
@@ -124,7 +164,7 @@ def _applying(model: str, source: Source) -> Iterator[None]:
         raise ValueError(f"Cannot use {model} on {graph}. {error}") from error
 
 
-def _load(path: str) -> "TrainedModel":
+def load_model(path: str) -> "TrainedModel":
     require("safetensors", "A model file")
     from pyg_sage_ext.model.trained import TrainedModel
 

@@ -1,10 +1,13 @@
 """The entry point: one line for bad input, and an exit status."""
 
 import os
+import signal
 import sys
+import threading
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from pyg_sage_ext.cli import commands
@@ -19,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs `pyg-sage`. PYG_SAGE_DEBUG=1 turns its one-line errors back into tracebacks."""
     arguments = parser().parse_args(argv)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _sigterm_as_ctrl_c():
             warnings.showwarning = _show_warning
             warnings.filterwarnings("ignore", "Sparse (CS. tensor support|invariant checks)")
             status = getattr(commands, arguments.command)(arguments)
@@ -41,6 +44,19 @@ def main(argv: Sequence[str] | None = None) -> int:
             who += f" (rank {rank()})"
         print(f"{who}: error: {_one_line(error)}", file=sys.stderr)
         return 1
+
+
+@contextmanager
+def _sigterm_as_ctrl_c() -> Iterator[None]:
+    """A scheduler's SIGTERM then saves the best model, and removes the temporary files too."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _full(error: Exception) -> bool:

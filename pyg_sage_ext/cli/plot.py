@@ -1,4 +1,4 @@
-"""One picture of a run: its learning curves, and a map of its embeddings."""
+"""One picture of a run: its learning curves, and the view of its result that suits the task."""
 
 import os
 import warnings
@@ -7,12 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch_geometric.data import Data
 
-from pyg_sage_ext.data.labels import read_labels
+from pyg_sage_ext.cli.report import number, title_of
 from pyg_sage_ext.data.randomness import at_most
 from pyg_sage_ext.io.atomic import replacing
 from pyg_sage_ext.model.trained import TrainedModel
+from pyg_sage_ext.tasks.classification import Classification
+from pyg_sage_ext.tasks.metrics import ranked
+from pyg_sage_ext.tasks.regression import Regression
+from pyg_sage_ext.tasks.task import Task
+from pyg_sage_ext.tasks.walks import Walks
 
 _MOST_POINTS = 4000
 _COLOURS = (
@@ -28,7 +32,7 @@ _STYLE = {
 }
 
 
-def write_plot(path: str | os.PathLike[str], trained: TrainedModel, data: Data) -> None:
+def write_plot(path: str | os.PathLike[str], trained: TrainedModel, task: Task) -> None:
     """The ending of `path` chooses the format."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
@@ -39,7 +43,7 @@ def write_plot(path: str | os.PathLike[str], trained: TrainedModel, data: Data) 
         loss, score, nodes = figure.subplots(1, 3, width_ratios=(1, 1, 1.15))
         _draw_loss(loss, trained.report)
         _draw_score(score, trained.report)
-        _draw_map(nodes, trained, data)
+        _draw_result(nodes, trained, task)
         figure.savefig(temporary, format=Path(path).suffix[1:].lower())
 
 
@@ -70,19 +74,71 @@ def _draw_score(axes: Any, report: dict[str, Any]) -> None:
     if metric != report["metric"]:  # Unsupervised: the curve is of edges, not of the probe.
         test, baselines = report["mrr"], report.get("mrr_baselines", {})
     if test is not None:
-        axes.plot(report["best_epoch"], test, "D", color=_COLOURS[0], label=f"test {test:.3f}")
+        axes.plot(report["best_epoch"], test, "D", color=_COLOURS[0], label=f"test {number(test)}")
     for (name, value), style in zip(baselines.items(), (":", "--", "-."), strict=False):
         if value is not None:
-            axes.axhline(value, color="0.4", linestyle=style, label=f"{name} baseline {value:.3f}")
-    _finish(axes, report, {"mrr": "MRR", "micro_f1": "Micro-F1"}.get(metric, "Accuracy"))
+            label = f"{name} baseline {number(value)}"
+            axes.axhline(value, color="0.4", linestyle=style, label=label)
+    _finish(axes, report, title_of(metric))
 
 
-def _draw_map(axes: Any, trained: TrainedModel, data: Data) -> None:
-    nodes = at_most(torch.arange(data.num_nodes), _MOST_POINTS, key=0)
-    points = _two_dimensions(trained.embed(data, nodes))
-    labels = read_labels(data, data.num_nodes)
+def _draw_result(axes: Any, trained: TrainedModel, task: Task) -> None:
+    if isinstance(task, Walks) and task.probed:
+        task = task.probed
+    if isinstance(task, Regression) and len(task.split.test):
+        _draw_estimates(axes, trained, task)
+    elif isinstance(task, Classification) and _ranks_two_classes(trained.report):
+        _draw_precision(axes, trained, task)
+    else:
+        _draw_map(axes, trained, task)
+
+
+def _ranks_two_classes(report: dict[str, Any]) -> bool:
+    return "positive_class" in report and report["scores"]["test"].get("ap") is not None
+
+
+def _draw_estimates(axes: Any, trained: TrainedModel, task: Regression) -> None:
+    nodes, names = at_most(task.split.test, _MOST_POINTS, key=0), task.labels.names
+    truth = task.labels.y[nodes]
+    found, unit = trained.predict(task.data, nodes).values.view_as(truth), ""
+    if len(names) > 1:  # Their units differ.
+        mean, scale = truth.new_tensor(task.head.mean), truth.new_tensor(task.head.scale)
+        truth, found = (truth - mean) / scale, (found - mean) / scale
+        unit = ", in standard deviations"
+    for column, (name, colour) in enumerate(zip(names, _COLOURS, strict=False)):
+        points = truth[:, column].numpy(), found[:, column].numpy()
+        axes.scatter(*points, s=7, c=colour, alpha=0.5, linewidths=0, label=str(name)[:24])
+    axes.axline([float(truth.nanmean())] * 2, slope=1, color="0.4", linewidth=1)
+    axes.set(title=f"Prediction against truth, {len(nodes):,} test nodes")
+    axes.set(xlabel=f"truth{unit}", ylabel=f"prediction{unit}")
+    if len(names) > 1:
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+
+
+def _draw_precision(axes: Any, trained: TrainedModel, task: Classification) -> None:
+    nodes, head = task.split.test, task.head
+    scores = trained.predict(task.data, nodes).probabilities[:, head.positive]
+    truth = task.labels.y[nodes] == head.positive
+    values, hits, false = ranked(scores, truth)
+    recall, precision = (hits / hits[-1]).numpy(), (hits / (hits + false)).numpy()
+    label = f"average precision {number(trained.report['scores']['test']['ap'])}"
+    axes.step(recall, precision, where="pre", color=_COLOURS[0], label=label)
+    axes.axhline(precision[-1], color="0.4", linestyle=":", label=f"chance {precision[-1]:.3f}")
+    if above := int((values > head.threshold).sum()):
+        label = f"threshold {number(head.threshold)}"
+        axes.plot(recall[above - 1], precision[above - 1], "D", color=_COLOURS[1], label=label)
+    name = str(trained.report["positive_class"])[:24]
+    axes.set(title=f"Precision against recall for {name!r}, test nodes")
+    axes.set(xlabel="recall", ylabel="precision", xlim=(0, 1.02), ylim=(0, 1.02))
+    axes.legend(loc="upper left", bbox_to_anchor=(0, -0.14), ncols=2)
+
+
+def _draw_map(axes: Any, trained: TrainedModel, task: Task) -> None:
+    nodes = at_most(torch.arange(task.graph.num_nodes[task.head.node_type]), _MOST_POINTS, key=0)
+    points = _two_dimensions(trained.embed(task.data, nodes))
     colours, handles, names = ["0.75"] * len(nodes), [], []
-    if labels is not None and not labels.multilabel:
+    if isinstance(task, Classification) and not task.head.multilabel:
+        labels = task.labels
         y = labels.y[nodes]
         counts = torch.bincount(y[y >= 0])
         commonest = counts.argsort(descending=True, stable=True)[: len(_COLOURS)]
@@ -90,7 +146,7 @@ def _draw_map(axes: Any, trained: TrainedModel, data: Data) -> None:
             zip(sorted(commonest[counts[commonest] > 0].tolist()), _COLOURS, strict=False)
         )
         colours = [palette.get(label, "0.75") for label in y.tolist()]
-        keys = {colour: str(labels.classes[label])[:24] for label, colour in palette.items()}
+        keys = {colour: str(labels.names[label])[:24] for label, colour in palette.items()}
         keys |= {"0.75": "other or none"} if "0.75" in colours else {}
         handles = [axes.scatter([], [], color=colour) for colour in keys]
         names = list(keys.values())

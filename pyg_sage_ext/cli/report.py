@@ -1,22 +1,28 @@
-"""A graph, a model and its scores in words."""
+"""A graph and a run's scores in words."""
 
-import textwrap
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch_geometric.data import Data
+from torch_geometric.data import HeteroData
 
-from pyg_sage_ext.cli.flags import flag
+from pyg_sage_ext.data.graph import AnyData, Store
 from pyg_sage_ext.io.table import counted, quoted
-from pyg_sage_ext.train.settings import Settings
 
-if TYPE_CHECKING:
-    from pyg_sage_ext.model.trained import TrainedModel
-
-_METRICS = {"accuracy": "Accuracy", "micro_f1": "Micro-F1", "mrr": "MRR of held-out edges"}
+_TITLES = {
+    "accuracy": "Accuracy",
+    "macro_f1": "Macro-F1",
+    "micro_f1": "Micro-F1",
+    "auc": "AUC",
+    "ap": "Average precision",
+    "r2": "R²",
+    "rmse": "RMSE",
+    "mae": "MAE",
+    "mrr": "MRR",
+}
 _BASELINES = {
     "features": "features only",
     "majority": "majority class",
+    "mean": "training mean",
     "untrained": "untrained model",
     "constant": "constant embedding",
 }
@@ -29,30 +35,65 @@ _COUNTS = {
 }
 
 
-def graph_lines(data: Data) -> list[str]:
+def title_of(metric: str) -> str:
+    name, _, target = metric.partition("/")
+    return _TITLES.get(name, name) + (f" of {target}" if target else "")
+
+
+def number(score: float | None) -> str:
+    """An error in a target's own units may be of any size."""
+    if score is None:
+        return ""
+    if abs(score) >= 1e9 or 0 < abs(score) < 1e-3:
+        return f"{score:.2e}"
+    return f"{score:,.0f}" if abs(score) >= 1000 else f"{score:.3f}"
+
+
+def graph_lines(data: AnyData) -> list[str]:
     """What was read."""
-    summary = data.summary if "summary" in data else {}
-    kind = "undirected" if summary and not data.directed else "directed"
-    kind += "" if data.edge_weight is None else " weighted"
-    edges = counted(summary.get("edges", data.num_edges), f"{kind} edge")
-    parts = [counted(data.num_nodes, "node"), edges, "no features"]
-    if data.x is not None:
-        sparse = "" if data.x.layout == torch.strided else "sparse "
-        parts[-1] = counted(data.x.size(1), f"{sparse}feature")
-    lines = [f"Read {', '.join(parts)}."]
-    if data.y is not None:
-        many = data.y.dim() == 2
-        known = int((data.y >= 0).reshape(len(data.y), -1).any(1).sum())
-        names = data.class_names if "class_names" in data else None
-        count = len(names) if names else data.y.size(1) if many else int(data.y.max()) + 1
+    notes = [f"  {note}" for note in getattr(data, "summary", {}).get("notes", ())]
+    if not isinstance(data, HeteroData):
+        read = f"Read {counted(data.num_nodes, 'node')}, {_edges(data)}, {_features(data)}."
+        return [read, *_details(data), *notes]
+    lines = []
+    for kind, store in data.node_items():
+        lines.append(f"Read {kind}: {counted(store.num_nodes, 'node')}, {_features(store)}.")
+        lines += _details(store)
+    for name, store in data.edge_items():
+        if not name[1].startswith("rev_"):
+            lines += [f"Read {' -> '.join(name)}: {_edges(store)}.", *_details(store)]
+    return lines + notes
+
+
+def _edges(store: Store) -> str:
+    summary = getattr(store, "summary", {})
+    kind = "undirected" if summary and not store.directed else "directed"
+    kind += " weighted" if "edge_weight" in store else ""
+    return counted(summary.get("edges", store.num_edges), f"{kind} edge")
+
+
+def _features(store: Store) -> str:
+    if (x := getattr(store, "x", None)) is not None:
+        return counted(x.size(1), "feature" if x.layout == torch.strided else "sparse feature")
+    return counted(len(store.columns), "feature") if "columns" in store else "no features"
+
+
+def _details(store: Store) -> list[str]:
+    summary, lines = getattr(store, "summary", {}), []
+    if (y := getattr(store, "y", None)) is not None:
+        amounts = "target_names" in store
+        known = int((~y.isnan() if amounts else y >= 0).reshape(len(y), -1).any(1).sum())
+        names = getattr(store, "target_names" if amounts else "class_names", None)
+        count = len(names) if names else y.size(1) if y.dim() == 2 else int(y.max()) + 1
         lines.append(
-            f"  {counted(known, 'labelled node')}, {counted(count, 'class')}"
-            + (", any number to a node" if many else "")
+            f"  {counted(known, 'labelled node')}, "
+            + counted(count, "target" if amounts else "class")
+            + (", any number to a node" if y.dim() == 2 and not amounts else "")
             + (f": {quoted(names)}" if names else "")
         )
     if counts := [counted(summary[key], noun) for key, noun in _COUNTS.items() if key in summary]:
         lines.append(f"  {', '.join(counts)}")
-    return lines + [f"  {note}" for note in summary.get("notes", ())]
+    return lines
 
 
 def score_lines(report: dict[str, Any]) -> list[str]:
@@ -65,25 +106,42 @@ def score_lines(report: dict[str, Any]) -> list[str]:
         f"{ending} {counted(report['epochs'], 'epoch')} in {report['seconds']:.1f} s "
         f"({report['backend']} on {report['device']}{ranks}); kept epoch {report['best_epoch']}."
     ]
-    if report["metric"] != "mrr":
+    if nodes["train"]:
         lines.append(
             f"Labelled nodes: {nodes['train']:,} training, {nodes['val']:,} validation, "
             f"{nodes['test']:,} test."
         )
     model = f"GraphSAGE ({settings['variant']})"
-    probed = settings["unsupervised"] and report["metric"] != "mrr"
-    title = _METRICS[report["metric"]] + (" of a probe" if probed else "")
-    baselines = report["baselines"] or (not probed and report.get("mrr_baselines")) or {}
-    lines += _table(title, model, report["val"], report["test"], baselines)
+    if nodes["train"] or not settings["unsupervised"]:
+        lines += _tables(report, model, " of a probe" if settings["unsupervised"] else "")
+    if settings["unsupervised"]:
+        val, baselines = None if nodes["train"] else report["val"], report["mrr_baselines"]
+        lines += _table("MRR of held-out edges", model, val, report["mrr"], baselines)
+    if "positive_class" in report:
+        lines += [
+            "",
+            f"A node is {report['positive_class']!r}, the positive class, if that has a "
+            f"probability above {number(report['threshold'])}.",
+        ]
     if report["test"] is None:
-        lines.append("No test score: the split leaves nothing to test on.")
+        lines.append("No test score: the split leaves too little to test on.")
     if report.get("exact_test") is not None:
-        exact = report["exact_test"]
-        lines.append(f"Scored on sampled neighbours. With all of them, test is {exact:.3f}.")
-    if probed:
-        lines += _table(
-            _METRICS["mrr"], model, None, report["mrr"], report.get("mrr_baselines", {})
-        )
+        exact = number(report["exact_test"])
+        lines.append(f"Scored on sampled neighbours. With all of them, test is {exact}.")
+    return lines
+
+
+def _tables(report: dict[str, Any], model: str, suffix: str) -> list[str]:
+    """The run's own metric first. F1 is shown only if it was asked for."""
+    own, scores = report["metric"], report.get("scores", {"test": {}})
+    baselines = report["baselines"]
+    lines = _table(title_of(own) + suffix, model, report["val"], report["test"], baselines)
+    beside = report.get("baseline_scores", {})
+    for metric, test in scores["test"].items():
+        if metric != own and not metric.endswith("_f1"):
+            others = {k: found.get(metric) for k, found in beside.items()}
+            val = scores["val"].get(metric)
+            lines += _table(title_of(metric) + suffix, model, val, test, others)
     return lines
 
 
@@ -91,58 +149,11 @@ def _table(
     title: str, model: str, val: float | None, test: float | None, baselines: dict[str, Any]
 ) -> list[str]:
     def row(name: str, *scores: float | None) -> str:
-        cells = ("" if score is None else f"{score:.3f}" for score in scores)
-        return "  {:<22}{:>10}{:>8}".format(name, *cells).rstrip()
+        return "  {:<26}{:>12}{:>12}".format(name, *map(number, scores)).rstrip()
 
     return [
         "",
-        f"{title:<24}{'validation':>10}{'test':>8}",
+        f"{title:<28}{'validation':>12}{'test':>12}",
         row(model, val, test),
-        *(row(name, None, baselines[key]) for key, name in _BASELINES.items() if key in baselines),
+        *(row(_BASELINES.get(key, key), None, score) for key, score in reversed(baselines.items())),
     ]
-
-
-def model_lines(trained: "TrainedModel") -> list[str]:
-    schema, settings = trained._schema, trained.report["settings"]
-    inputs = {
-        "features": counted(schema.num_features, "feature"),
-        "degree": "no features (it uses degrees)",
-        "table": f"no features (it has a row for each of {schema.table_rows:,} known nodes)",
-    }[schema.inputs]
-    inputs += f": {quoted(schema.feature_names)}" if schema.feature_names else ""
-    edges = {None: "as given", True: "directed", False: "undirected"}[schema.directed]
-    classes = "none, so it only embeds"
-    if schema.classes:
-        classes = quoted(schema.classes, 20) + (", any number to a node" * schema.multilabel)
-    size = sum(parameter.numel() for parameter in trained._network.parameters())
-    facts = {
-        "Model": f"GraphSAGE ({settings['variant']}), {counted(settings['num_layers'], 'layer')} "
-        f"of width {settings['hidden_channels']}, {counted(size, 'parameter')}",
-        "Inputs": inputs + ("; standardized" if schema.standardized else ""),
-        "Edges": edges + (", weighted" if schema.weighted else ""),
-        "Classes": classes,
-        "Settings": " ".join(_flags(settings)),
-    }
-    return [
-        textwrap.fill(
-            text,
-            100,
-            initial_indent=f"{name:<10}",
-            subsequent_indent=" " * 10,
-            break_on_hyphens=False,
-        )
-        for name, text in facts.items()
-    ]
-
-
-def _flags(settings: dict[str, Any]) -> list[str]:
-    """Flags that would train with `settings` again."""
-    flags = []
-    for name, value in settings.items():
-        if value is None or value is getattr(Settings, name) is False:
-            continue
-        if isinstance(value, bool):
-            flags.append(flag(name if value else f"no_{name}"))
-        else:
-            flags += [flag(name), *map(str, value if isinstance(value, list) else [value])]
-    return flags

@@ -11,6 +11,7 @@ from torch import Tensor
 from pyg_sage_ext.data.graph import Graph
 from pyg_sage_ext.data.randomness import at_most
 from pyg_sage_ext.io.table import counted, places
+from pyg_sage_ext.ops.blocks import NodeType
 from pyg_sage_ext.ops.features import take_rows, to_csr
 
 DEGREE_FEATURES = 32
@@ -48,8 +49,9 @@ class Features:
     @property
     def row_size(self) -> int:
         """About how many numbers `rows` gives for one node."""
-        stays_sparse = self.sparse and self.mean is None
-        return self.x.values().numel() // len(self.x) + 1 if stays_sparse else self.x.size(1)
+        if self.sparse and self.mean is None:
+            return self.x.values().numel() // max(len(self.x), 1) + 1
+        return self.x.size(1)
 
     @property
     def width(self) -> int:
@@ -58,11 +60,15 @@ class Features:
     def in_place(self, device: torch.device) -> Tensor | None:
         """The matrix itself, if a model on `device` can read it as it is."""
         plain = self.columns is None and self.scale is None and self.x.device == device
+        plain = plain and (self.sparse or self.x.is_contiguous())
         return self.x if plain and self.x.dtype in (torch.float32, torch.float16) else None
 
     def rows(self, nodes: Tensor) -> Tensor:
         """The float32 rows of `nodes`; sparse if `x` is, unless they are to be centred."""
-        rows = take_rows(self.x, nodes.to(self.x.device)).float()
+        x, nodes = self.x, nodes.to(self.x.device)
+        # index_select would first copy a whole matrix that is stored column by column.
+        rows = take_rows(x, nodes) if self.sparse or x.is_contiguous() else x[nodes].contiguous()
+        rows = rows.float()
         if self.columns is not None:
             rows = rows.index_select(1, self.columns)
         if self.mean is not None and self.scale is not None:
@@ -73,6 +79,10 @@ class Features:
         """`nodes` in small runs, each with its rows on the CPU."""
         for run in nodes.split(max(_CHUNK_VALUES // self.row_size, 1)):
             yield run, self.rows(run).cpu()
+
+    def to(self, device: torch.device) -> "Features":
+        parts = (self.x, self.columns, self.mean, self.scale)
+        return Features(*(None if part is None else part.to(device) for part in parts))  # type: ignore[arg-type]
 
     def scaled(self, mean: Tensor, scale: Tensor) -> "Features":
         mean, scale = mean.to(self.x.device), scale.to(self.x.device)
@@ -153,12 +163,12 @@ def scaling(features: Features, nodes: Tensor, always: bool) -> tuple[Tensor, Te
     return mean.float(), torch.where(scale > 0, scale, 1)
 
 
-def degree_features(graph: Graph) -> Features:
+def degree_features(graph: Graph, node_type: NodeType) -> Features:
     """Stand-ins for a graph without features: the logarithms of each node's in- and out-degree,
     and its in-degree one-hot in steps of half an octave."""
-    out_degree = torch.bincount(graph.edge_index[0], minlength=graph.num_nodes)
-    octaves = (torch.stack([graph.degree(), out_degree], dim=1) + 1).float().log2()
-    x = octaves.new_zeros(graph.num_nodes, DEGREE_FEATURES)
+    degrees = [graph.degree(node_type, outgoing) for outgoing in (False, True)]
+    octaves = (torch.stack(degrees, dim=1) + 1).float().log2()
+    x = octaves.new_zeros(len(octaves), DEGREE_FEATURES)
     x[:, :2] = octaves / 4
     step = (2 * octaves[:, :1]).round().long().clamp(max=DEGREE_FEATURES - 3)
     return Features(x.scatter_(1, step + 2, 1.0))

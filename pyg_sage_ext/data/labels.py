@@ -1,78 +1,47 @@
-"""A graph's labels, checked, with the loss and the score that suit them."""
+"""A graph's `y`, checked: classes to tell apart, or amounts to estimate."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
-from torch_geometric.data import Data
 
-from pyg_sage_ext.tasks.metrics import accuracy, micro_f1
+from pyg_sage_ext.data.graph import AnyData, Graph, Store, store_of
+from pyg_sage_ext.data.schema import names_of
+from pyg_sage_ext.ops.blocks import NodeType
 
 MAX_CLASSES = 100_000
 
 
 @dataclass(frozen=True)
 class Labels:
-    """`y` is int64 [N], or int8 [N, C] of 0 and 1 if multi-label. -1 is a missing label."""
+    """Classes are int64 [N], or int8 [N, C] of 0 and 1 if multi-label, and -1 is missing. Amounts
+    are float64 [N, T], and NaN is missing. There is a name for each class or kind of amount."""
 
     y: Tensor
-    classes: list[Any]
-
-    @property
-    def multilabel(self) -> bool:
-        return self.y.dim() == 2
-
-    @property
-    def metric(self) -> str:
-        return "micro_f1" if self.multilabel else "accuracy"
+    names: list[Any]
 
     def known(self) -> Tensor:
         """Mask of the nodes that have a label."""
-        return (self.y >= 0).any(1) if self.multilabel else self.y >= 0
-
-    def score(self, logits: Tensor, nodes: Tensor) -> float | None:
-        """The metric of `logits`, one row for each of `nodes`; None if there are none."""
-        if len(nodes) == 0:
-            return None
-        if self.multilabel:
-            return micro_f1(logits > 0, self.y[nodes])
-        return accuracy(logits.argmax(1), self.y[nodes])
-
-    def majority(self, nodes: Tensor) -> Tensor:
-        """Logits [C] of the constant prediction that scores best on `nodes`."""
-        y = self.y[nodes]
-        if not self.multilabel:
-            return torch.bincount(y, minlength=len(self.classes))
-        counts, order = (y == 1).sum(0).sort(descending=True, stable=True)
-        predicted = (y >= 0).sum(0)[order].cumsum(0)
-        last = (counts.cumsum(0) / (predicted + counts.sum()).clamp(min=1)).argmax()
-        return torch.where(order.argsort() <= last, 1, -1)
+        cells = ~self.y.isnan() if self.y.is_floating_point() else self.y >= 0
+        return cells.any(1) if cells.dim() == 2 else cells
 
 
-def label_loss(logits: Tensor, y: Tensor) -> Tensor:
-    """Cross-entropy per node. A multi-label row sums its cells, so that weight decay weighs the
-    same whatever their number; a missing cell adds nothing."""
-    if y.dim() == 1:
-        return cross_entropy(logits.float(), y)
-    mean = binary_cross_entropy_with_logits(logits.float(), (y == 1).float(), (y >= 0).float())
-    return mean * y.size(1)
-
-
-def read_labels(data: Data, num_nodes: int) -> Labels | None:
-    """The labels of `data`, or None if it has no `y`."""
-    y, names = data.y, getattr(data, "class_names", None)
-    if y is None:
-        return None
-    if not isinstance(y, Tensor):
-        raise TypeError(f"y must be a tensor, not {type(y).__name__}.")
-    if y.dim() not in (1, 2) or len(y) != num_nodes or y.numel() == 0:
+def labelled_types(data: AnyData, graph: Graph) -> list[NodeType]:
+    """The one node type that has `y`, if any has."""
+    found = [k for k in graph.num_nodes if getattr(store_of(data, k), "y", None) is not None]
+    if len(found) > 1:
         raise ValueError(
-            f"y has shape {list(y.shape)}, but must be [{num_nodes}], or [{num_nodes}, classes] "
-            "for multi-label targets. Mark unlabelled nodes with -1."
+            f"Both {found[0]!r} and {found[1]!r} have labels (y), but a model predicts one node "
+            "type. Keep the labels of one."
         )
-    y = y.detach().cpu()
+    return found
+
+
+def read_classes(store: Store, num_nodes: int) -> Labels:
+    y, names = _checked(store.y, num_nodes), getattr(store, "class_names", None)
+    if "target_names" in store:
+        raise ValueError("The labels are amounts, not classes. Give `task='regression'`.")
     if y.dim() == 2 and y.size(1) == 1 and (names is None or len(names) != 1):
         y = y[:, 0]  # The form of the OGB data sets.
     y = torch.where(y.isnan(), -1, y) if y.is_floating_point() else y.long()
@@ -89,10 +58,50 @@ def read_labels(data: Data, num_nodes: int) -> Labels | None:
     return Labels(y, list(range(count)) if names is None else [str(name) for name in names])
 
 
+def read_amounts(store: Store, num_nodes: int) -> Labels:
+    """Labels that were read as classes give the numbers that their names spell."""
+    y = _checked(store.y, num_nodes)
+    if "class_names" in store:
+        classes = read_classes(store, num_nodes)
+        numbers = _as_numbers(classes.names) if classes.y.dim() == 1 else None
+        if numbers is None:
+            raise ValueError(
+                f"A regression needs numbers, but the labels are classes such as "
+                f"{classes.names[-1]!r}. Give `task='classification'`, or another label column."
+            )
+        y = torch.where(classes.y >= 0, numbers[classes.y], torch.nan)
+    y = y.double().reshape(num_nodes, -1)
+    if y.isinf().any():
+        raise ValueError(
+            f"y[{int(y.isinf().nonzero()[0, 0])}] is infinite. Mark missing targets with NaN."
+        )
+    return Labels(y, names_of(store, "target_names", y.size(1)) or list(range(y.size(1))))
+
+
+def _as_numbers(names: list[Any]) -> Tensor | None:
+    """The numbers that `names` spell, if all do."""
+    try:
+        return torch.tensor([float(name) for name in names], dtype=torch.float64)
+    except ValueError:
+        return None
+
+
+def _checked(y: Any, num_nodes: int) -> Tensor:
+    if not isinstance(y, Tensor):
+        raise TypeError(f"y must be a tensor, not {type(y).__name__}.")
+    if y.dim() not in (1, 2) or len(y) != num_nodes or y.numel() == 0:
+        raise ValueError(
+            f"y has shape {list(y.shape)}, but must be [{num_nodes}], or [{num_nodes}, columns] "
+            "for several targets. Mark a missing class with -1, and a missing amount with NaN."
+        )
+    return y.detach().cpu()
+
+
 def _check_range(y: Tensor, limit: int, rule: str) -> None:
     bad = (y < -1) | (y >= limit) | (y % 1 != 0)
     if bad.any():
         where = bad.nonzero()[0].tolist()
         raise ValueError(
-            f"y{where} is {y[tuple(where)].item()}, but {rule}. Mark missing labels with -1."
+            f"y{where} is {y[tuple(where)].item()}, but {rule}. Mark missing labels with -1. "
+            "To estimate amounts, give `task='regression'`."
         )

@@ -6,9 +6,11 @@ So a resumed run needs no generator state, and all ranks agree without talking.
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from pyg_sage_ext.sampling.keys import derive
 
@@ -31,6 +33,21 @@ def shuffled(values: Tensor, key: int) -> Tensor:
 def at_most(nodes: Tensor, count: int, key: int) -> Tensor:
     """`nodes`, or a sorted random `count` of them if there are more."""
     return nodes if len(nodes) <= count else shuffled(nodes, key)[:count].sort().values
+
+
+class Initialising(TorchFunctionMode):
+    """Modules built in this block draw their weights from `key`. Torch's global generator, which
+    other threads may be using, is neither read nor moved."""
+
+    def __init__(self, key: int) -> None:
+        super().__init__()
+        self.generator = generator(key)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", "") in ("uniform_", "kaiming_uniform_", "normal_", "randn"):
+            kwargs = kwargs | {"generator": self.generator}
+        return func(*args, **kwargs)
 
 
 @contextmanager

@@ -1,106 +1,139 @@
 """What a model was trained on, and so what a graph must offer before the model can read it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch_geometric.data import Data
 
-from pyg_sage_ext.data.features import DEGREE_FEATURES, Features
-from pyg_sage_ext.data.graph import Graph
-from pyg_sage_ext.data.labels import Labels
-from pyg_sage_ext.train.settings import Settings
+from pyg_sage_ext.data.columns import Encoder, has_columns
+from pyg_sage_ext.data.features import Features, degree_features
+from pyg_sage_ext.data.graph import AnyData, Graph, Store, of_type, store_of
+from pyg_sage_ext.ops.blocks import EdgeType, NodeType
 
 
 @dataclass(frozen=True)
-class Schema:
-    """Saved as JSON in the model file: a change here needs a new format version."""
+class NodeSchema:
+    """What the first layer reads for one node type.
 
-    classes: list[Any] | None
-    multilabel: bool
-    inputs: str  # "features", "degree" or "table"
+    `inputs` is "features" (the matrix x) or "columns" (a table, through `encoder`). For a type
+    that has neither, it is "degree", "constant" or "table" (a learned row for each node).
+    """
+
+    inputs: str
     num_features: int
-    feature_names: list[str] | None
-    standardized: bool
-    directed: bool | None  # None if the graph did not say.
-    weighted: bool
-    table_rows: int
-    table_ids: list[str] | None
+    feature_names: list[str] | None = None
+    standardized: bool = False
+    table_rows: int = 0
+    table_ids: list[str] | None = None
+    takes_new_nodes: bool = False  # whether a node that the table lacks gets the mean row
+    encoder: Encoder | None = None
 
-    @staticmethod
-    def of(data: Data, graph: Graph, labels: Labels | None, settings: Settings) -> "Schema":
-        """The schema of a training graph, with `standardized` yet to be decided."""
-        names = ids = None
-        if data.x is not None and settings.node_table:
-            raise ValueError("`node_table` is for graphs without features. Drop it, or drop them.")
-        if data.x is not None:
-            inputs, width = "features", Features.of(data.x, graph.num_nodes).width
-            names = names_of(data, "feature_names", width)
-        elif settings.node_table:
-            inputs, width = "table", settings.node_table
-            ids = names_of(data, "node_ids", graph.num_nodes)
-        else:
-            inputs, width = "degree", DEGREE_FEATURES
-        return Schema(
-            classes=None if labels is None else labels.classes,
-            multilabel=labels is not None and labels.multilabel,
-            inputs=inputs,
-            num_features=width,
-            feature_names=names,
-            standardized=False,
-            directed=bool(data.directed) if "directed" in data else None,
-            weighted=graph.edge_weight is not None,
-            table_rows=graph.num_nodes if inputs == "table" else 0,
-            table_ids=ids,
-        )
-
-    def check(self, data: Data) -> None:
-        """Refuses a graph that the model would read without complaint, but wrongly."""
-        if "directed" in data and self.directed not in (None, data.directed):
-            raise ValueError(
-                f"The model was trained with directed={self.directed}, but this graph was read "
-                f"with directed={data.directed}. Read it as the training graph was."
-            )
-        for what, wanted, given in (
-            ("edge weights", self.weighted, data.edge_weight is not None),
-            ("node features", self.inputs == "features", data.x is not None),
-        ):
-            if wanted and not given:
-                raise ValueError(f"The model was trained with {what}, but this graph has none.")
-            if given and not wanted:
-                raise ValueError(f"The model was trained without {what}. Leave them out here too.")
-
-    def features(self, data: Data, num_nodes: int) -> Features:
-        """`data.x` in the model's column order: by name if both have names, else by position."""
-        features = Features.of(data.x, num_nodes)
-        names = names_of(data, "feature_names", features.width)
+    def features(self, store: Store, graph: Graph, node_type: NodeType) -> Features:
+        """The inputs before any scaling. Columns match by name if both sides have names."""
+        num_nodes = graph.num_nodes[node_type]
+        if self.inputs == "degree":
+            return degree_features(graph, node_type)
+        if self.inputs == "constant":
+            return Features(torch.ones(num_nodes, self.num_features, device=graph.device))
+        if self.encoder is not None:
+            return Features.of(self.encoder.encode(store), num_nodes)
+        features = Features.of(getattr(store, "x", None), num_nodes)
+        names = names_of(store, "feature_names", features.width)
         if names is not None and self.feature_names is not None:
             return features.aligned(names, self.feature_names)
         if features.width != self.num_features:
             raise ValueError(
-                f"The graph has {features.width} features, but the model was trained on "
-                f"{self.num_features}. Give the same columns in the same order."
+                f"The graph has {features.width} features{of_type(node_type)}, but the model was "
+                f"trained on {self.num_features}. Give the same columns in the same order."
             )
         return features
 
-    def table_order(self, data: Data, num_nodes: int) -> Tensor | None:
-        """The row of the node table for each node of `data`; None if they are in step."""
+    def table_order(self, store: Store, num_nodes: int) -> Tensor | None:
+        """Each node's row in the node table, or `table_rows` for a new node; None if in step."""
         advice = "A node table covers only the nodes it was trained on; train again without it."
-        ids = names_of(data, "node_ids", num_nodes)
+        ids = names_of(store, "node_ids", num_nodes)
         if ids is not None and self.table_ids is not None and ids != self.table_ids:
-            return positions_of(ids, self.table_ids, f"is new to the model. {advice}")
-        if num_nodes != self.table_rows:
+            if not self.takes_new_nodes:
+                return positions_of(ids, self.table_ids, f"is new to the model. {advice}")
+            rows = {name: row for row, name in enumerate(self.table_ids)}
+            return torch.tensor([rows.get(name, self.table_rows) for name in ids]).long()
+        if num_nodes == self.table_rows:
+            return None
+        if not self.takes_new_nodes:
             raise ValueError(f"The graph has {num_nodes} nodes, not {self.table_rows}. {advice}")
-        return None
+        return torch.arange(num_nodes).clamp(max=self.table_rows)
+
+    def state(self) -> dict[str, Any]:
+        encoder = None if self.encoder is None else self.encoder.state()
+        return vars(self) | {"encoder": encoder}
+
+    @staticmethod
+    def from_state(encoder: Any = None, **others: Any) -> "NodeSchema":
+        return NodeSchema(**others, encoder=encoder and Encoder.from_state(encoder))
 
 
-def names_of(data: Data, key: str, count: int) -> list[str] | None:
-    """`data[key]` as `count` distinct strings, if it is there."""
-    if key not in data:
+@dataclass(frozen=True)
+class Schema:
+    """Saved in the model file: a change that older releases would misread needs a new version."""
+
+    nodes: dict[NodeType, NodeSchema]
+    relations: dict[EdgeType, float | None]  # the unit of each one's weights; None without weights
+    directed: bool | None  # None if the graph did not say
+    read_options: dict[str, Any] = field(default_factory=dict)  # the flags of the training files
+
+    def check(self, data: AnyData, graph: Graph) -> None:
+        """Refuses a graph that the model would read without complaint, but wrongly."""
+        directed = getattr(data, "directed", None)
+        if directed is not None and self.directed not in (None, directed):
+            raise ValueError(
+                f"The model was trained with directed={self.directed}, but this graph was read "
+                f"with directed={directed}. Read it as the training graph was."
+            )
+        _check_types("node", self.nodes, graph.num_nodes)
+        _check_types("edge", self.relations, graph.edges)
+        for name, unit in self.relations.items():
+            weighted = graph.edges[name].weight is not None
+            _check_presence(f"edge weights{of_type(name)}", unit is not None, weighted)
+        for kind, node in self.nodes.items():
+            wanted = node.inputs in ("features", "columns")
+            given = has_features(store_of(data, kind))
+            _check_presence(f"node features{of_type(kind)}", wanted, given)
+
+    def state(self) -> dict[str, Any]:
+        """JSON values and tensors."""
+        return vars(self) | {
+            "nodes": [{"type": kind, **node.state()} for kind, node in self.nodes.items()],
+            "relations": [{"type": k, "weight_unit": unit} for k, unit in self.relations.items()],
+        }
+
+    @staticmethod
+    def from_state(nodes: list[Any], relations: list[Any], **others: Any) -> "Schema":
+        by_type = {node.pop("type"): node for node in map(dict, nodes)}
+        return Schema(
+            {kind: NodeSchema.from_state(**node) for kind, node in by_type.items()},
+            {each["type"] and tuple(each["type"]): each["weight_unit"] for each in relations},
+            **others,
+        )
+
+
+def has_features(store: Store) -> bool:
+    return has_columns(store) or getattr(store, "x", None) is not None
+
+
+def weight_unit(weight: Tensor | None) -> float | None:
+    """The weights' mean size. Training divides by it, so that cents give what dollars give."""
+    if weight is None:
         return None
-    names = [str(name) for name in data[key]]
+    return float(weight.abs().sum(dtype=torch.float64)) / max(len(weight), 1) or 1.0
+
+
+def names_of(store: Store, key: str, count: int) -> list[str] | None:
+    """`store[key]` as `count` distinct strings, if it is there."""
+    if key not in store:
+        return None
+    names = [str(name) for name in store[key]]
     if len(names) != count or len(set(names)) != count:
         raise ValueError(
             f"{key} must hold {count} distinct names, but has {len(names)} "
@@ -117,3 +150,21 @@ def positions_of(wanted: Sequence[str], ids: Sequence[str], complaint: str) -> T
         others = f" (like {len(missing) - 1} more)" if len(missing) > 1 else ""
         raise ValueError(f"Node {missing[0]!r}{others} {complaint}")
     return torch.tensor([found[name] for name in wanted], dtype=torch.int64)
+
+
+def _check_types(noun: str, wanted: Iterable[Any], given: Iterable[Any]) -> None:
+    def listed(types: Iterable[Any]) -> str:
+        names = ", ".join(repr(kind) for kind in types if kind is not None)
+        return f"the {noun} types {names}" if names else f"one unnamed {noun} type"
+
+    if set(wanted) != set(given):
+        raise ValueError(
+            f"The model was trained on {listed(wanted)}, but this graph has {listed(given)}."
+        )
+
+
+def _check_presence(what: str, wanted: bool, given: bool) -> None:
+    if wanted and not given:
+        raise ValueError(f"The model was trained with {what}, but this graph has none.")
+    if given and not wanted:
+        raise ValueError(f"The model was trained without {what}. Leave them out here too.")

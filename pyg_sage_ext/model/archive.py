@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pyg_sage_ext.io.atomic import replacing
 
-VERSION = 1
+VERSION = 2
 
 
 def write_archive(
@@ -33,8 +33,8 @@ def write_archive(
 
 def read_archive(
     path: str | os.PathLike[str], kind: str
-) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The header and tensors that `write_archive` wrote, or a ValueError that says why not."""
+) -> tuple[int, dict[str, Any], dict[str, Tensor]]:
+    """The file's version, header and tensors, or a ValueError that says why not."""
     from safetensors import SafetensorError, safe_open
 
     open(path, "rb").close()  # Python's errors name the file and the cause; safetensors' do not.
@@ -49,7 +49,37 @@ def read_archive(
     text = metadata.get("header", "")
     if metadata.get("sha256") != _checksum(text, tensors):
         raise ValueError(f"{path} is damaged: its checksum does not match. Use another copy.")
-    return json.loads(text), tensors
+    return int(metadata["version"]), json.loads(text), tensors
+
+
+def packed(tree: Any, path: str, tensors: dict[str, Tensor]) -> Any:
+    """`tree` for the header. Its tensors and lists of names go into `tensors`, under their path:
+    the header has a size limit that the ids of a large graph would exceed."""
+    if isinstance(tree, Tensor):
+        tensors[path] = tree.clone()  # safetensors refuses tensors that share memory
+        return {"$tensor": path}
+    if isinstance(tree, list) and tree and all(isinstance(item, str) for item in tree):
+        text = bytearray(json.dumps(tree).encode())
+        tensors[path] = torch.frombuffer(text, dtype=torch.uint8)
+        return {"$names": path}
+    if isinstance(tree, list):
+        return [packed(item, f"{path}/{place}", tensors) for place, item in enumerate(tree)]
+    if isinstance(tree, dict):
+        return {key: packed(item, f"{path}/{key}", tensors) for key, item in tree.items()}
+    return tree
+
+
+def unpacked(tree: Any, tensors: dict[str, Tensor]) -> Any:
+    """Undoes `packed`, and takes what it used out of `tensors`."""
+    if isinstance(tree, list):
+        return [unpacked(item, tensors) for item in tree]
+    if not isinstance(tree, dict):
+        return tree
+    if tree.keys() == {"$tensor"}:
+        return tensors.pop(tree["$tensor"])
+    if tree.keys() == {"$names"}:
+        return json.loads(tensors.pop(tree["$names"]).numpy().tobytes())
+    return {key: unpacked(item, tensors) for key, item in tree.items()}
 
 
 def _check_format(path: str | os.PathLike[str], kind: str, metadata: dict[str, str]) -> None:
@@ -57,9 +87,9 @@ def _check_format(path: str | os.PathLike[str], kind: str, metadata: dict[str, s
     if found != f"pyg-sage {kind}":
         found = found if found.startswith("pyg-sage ") else "safetensors file from elsewhere"
         raise ValueError(f"{path} is not a pyg-sage {kind}, but a {found}.")
-    if version != str(VERSION):
+    if version not in map(str, range(1, VERSION + 1)):
         raise ValueError(
-            f"{path} has format version {version!r}, but this release reads version {VERSION}. "
+            f"{path} has format version {version!r}, but this release reads 1 to {VERSION}. "
             "If a newer release wrote it, upgrade pyg_sage_ext."
         )
 

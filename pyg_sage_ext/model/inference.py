@@ -1,4 +1,4 @@
-"""Exact inference for a network: shared among the ranks, checked, and on disk where asked."""
+"""Exact inference for a network, on disk where asked."""
 
 import os
 import tempfile
@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.model.network import Network, View, finite
-from pyg_sage_ext.nn.inference import BATCH_SIZE, infer
-from pyg_sage_ext.train.ranks import Ranks
+from pyg_sage_ext.model.network import Network, View
+from pyg_sage_ext.nn.inference import BATCH_SIZE, infer_typed
+from pyg_sage_ext.tasks.task import ByType
 
 _CHUNK_BYTES = 1 << 22
 _BATCH_VALUES = 1 << 22  # so that wide rows come in smaller batches
@@ -20,35 +20,31 @@ _BATCH_VALUES = 1 << 22  # so that wide rows come in smaller batches
 class Scorer:
     """With a `scratch` folder, every matrix that has a row per node lives in a file there."""
 
-    ranks: Ranks
+    network: Network
     scratch: str | os.PathLike[str] | None
 
     def __post_init__(self) -> None:
         if self.scratch is not None:
             os.makedirs(self.scratch, exist_ok=True)
 
-    def __call__(
-        self, network: Network, view: View, nodes: Tensor | None, embed: bool = False
-    ) -> Tensor:
-        """The outputs or the embeddings of `nodes`, on the CPU."""
-
-        def compute(nodes: Tensor | None) -> Tensor:
-            in_place = view.features.in_place(network.device) is not None
-            widest = max(view.features.row_size, network.settings.hidden_channels)
-            return infer(
+    def __call__(self, view: View, nodes: ByType, embed: bool = False) -> ByType:
+        """The outputs or the embeddings of `nodes`, on the CPU. See `View.finite` for a check."""
+        network, features = self.network, view.features
+        widths = [network.architecture.hidden_channels, network.head.out_channels or 0]
+        widest = max(*widths, *(each.row_size for each in features.values()))
+        readers = {k: f.rows for k, f in features.items() if f.in_place(network.device) is None}
+        with torch.autocast(network.device.type, enabled=False):
+            out = infer_typed(
                 network.model,
-                view.features.x,
-                view.graph.adjacency,
-                nodes=nodes,
+                {kind: each.x for kind, each in features.items()},
+                view.topology.adjacencies(),
+                dict(nodes),
                 depth=network.embedding_depth if embed else None,
                 batch_size=min(BATCH_SIZE, _BATCH_VALUES // widest + 1),
                 allocate=None if self.scratch is None else self.matrix,
-                read_rows=None if in_place else view.features.rows,
-            ).cpu()
-
-        with torch.autocast(network.device.type, enabled=False):
-            out = compute(None) if nodes is None else self.ranks.sharded(compute, nodes)
-        return finite(out, view)  # After the gather, so that every rank raises the same error.
+                read_rows=readers,
+            )
+        return {kind: out[kind].cpu() for kind in nodes}
 
     def matrix(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         """Room on the host. A scratch file has no name, so it goes with the tensor or process."""

@@ -1,176 +1,195 @@
-"""A trained model: predictions and embeddings for any graph, and the model file."""
+"""A trained model: predictions and embeddings for any graph."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch_geometric.data import Data
 
-from pyg_sage_ext.data.graph import Graph
-from pyg_sage_ext.data.randomness import seeded
-from pyg_sage_ext.data.schema import Schema, positions_of
-from pyg_sage_ext.model.archive import read_archive, write_archive
+from pyg_sage_ext.data.graph import AnyData, Graph, store_of
+from pyg_sage_ext.data.nodes import Nodes, ids_at, positions
+from pyg_sage_ext.model import version1
+from pyg_sage_ext.model.architecture import Model
+from pyg_sage_ext.model.archive import VERSION
+from pyg_sage_ext.model.file import network_of, read_model, write_model
 from pyg_sage_ext.model.inference import Scorer
-from pyg_sage_ext.model.network import Network
-from pyg_sage_ext.nn.model import GraphSAGE
-from pyg_sage_ext.ops.features import check_range
-from pyg_sage_ext.train.ranks import Ranks
-from pyg_sage_ext.train.settings import Settings
+from pyg_sage_ext.model.network import Network, View
+from pyg_sage_ext.ops.blocks import NodeType
+from pyg_sage_ext.tasks.nodes import NodeHead
 
-Nodes = Tensor | Sequence[str] | Sequence[int] | None
 Folder = str | os.PathLike[str] | None
 
-_CHUNK_ROWS = 1 << 14
-
-
-@dataclass(frozen=True, eq=False)
-class Prediction:
-    """One row of `probabilities` for each of `ids`, and one column for each of `classes`."""
-
-    ids: Sequence[Any] = field(repr=False)
-    probabilities: Tensor
-    classes: list[Any]
-    multilabel: bool
-
-    @property
-    def labels(self) -> list[Any]:
-        """Each node's likeliest class or, if multi-label, its list of classes above 0.5."""
-        if not self.multilabel:
-            return [self.classes[column] for column in self.probabilities.argmax(1).tolist()]
-        chosen = (self.probabilities > 0.5).numpy()
-        return [[self.classes[column] for column in row.nonzero()[0]] for row in chosen]
+_CHUNK_VALUES = 1 << 22
 
 
 class TrainedModel:
     """What `fit` returns and `TrainedModel.load` reads.
 
     Attributes:
-        model: The `GraphSAGE` module. Move it to predict on another device.
         report: The scores, baselines, history and settings of training, as plain JSON values.
+
+    Example:
+        >>> from torch_geometric.datasets import KarateClub
+        >>> from pyg_sage_ext import TrainedModel, fit
+        >>> data = KarateClub()[0]
+        >>> fit(data, epochs=2, progress=False).save("karate.sage")
+        >>> trained = TrainedModel.load("karate.sage")
+        >>> trained.predict(data, [0, 33]).probabilities.shape
+        torch.Size([2, 4])
     """
 
+    _version = VERSION  # of the file that it was read from
+
     def __init__(self, network: Network, report: dict[str, Any], writes: bool = True) -> None:
-        self._network, self._schema, self._writes = network, network.schema, writes
+        self._network, self._writes = network, writes
         self.report = report
 
     @property
-    def model(self) -> GraphSAGE:
+    def model(self) -> Model:
+        """The `GraphSAGE` module, which reads `features`. Move it to predict on another device."""
         return self._network.model
 
-    def predict(self, data: Data, nodes: Nodes = None, *, scratch: Folder = None) -> Prediction:
-        """Classify nodes, old or new, from all their neighbours.
+    def predict(self, data: AnyData, nodes: Nodes = None, *, scratch: Folder = None) -> Any:
+        """Classify nodes, or estimate their amounts, from all their neighbours.
 
         Args:
             data: The training graph or any other with the same features. Labels are not read.
             nodes: Ids from ``data.node_ids``, or a tensor of positions, or a mask. Only their
-                neighbourhoods are computed. By default, all nodes.
+                neighbourhoods are computed. By default, all nodes. In a `HeteroData`, they are
+                nodes of the type that had the labels.
             scratch: A folder in which activations and the result live, in place of memory.
 
         Returns:
-            An object with ``ids``, ``labels``, ``probabilities`` (``[nodes, classes]``, on the
-            CPU) and ``classes``, in the order asked.
-        """
-        classes, multilabel = self._schema.classes, self._schema.multilabel
-        if classes is None:
-            raise ValueError("The model was trained without labels, so it can only embed.")
-        scorer, probe = self._scorer(scratch), self._network.probe
-        out, positions = self._infer(data, nodes, scorer, embed=probe is not None)
-        probabilities = out if probe is None else scorer.matrix(len(out), len(classes), out.dtype)
-        for rows, into in zip(
-            out.split(_CHUNK_ROWS), probabilities.split(_CHUNK_ROWS), strict=True
-        ):
-            logits = self._network.logits(rows)
-            into.copy_(logits.sigmoid() if multilabel else logits.softmax(1))
-        ids = data.node_ids if "node_ids" in data else range(len(out))
-        if positions is not None:
-            ids = [ids[p] for p in positions.tolist()] if "node_ids" in data else positions.tolist()
-        return Prediction(ids, probabilities, list(classes), multilabel)
+            An object with ``ids``, in the order asked, and tensors on the CPU. A classifier gives
+                ``labels``, ``probabilities`` (``[nodes, classes]``) and ``classes``. A regression
+                gives ``values`` (``[nodes]``, or ``[nodes, targets]``) and ``targets``.
 
-    def embed(self, data: Data, nodes: Nodes = None, *, scratch: Folder = None) -> Tensor:
-        """Embeddings ``[nodes, hidden_channels]`` on the CPU. The arguments are `predict`'s.
+        Example:
+            >>> from torch_geometric.datasets import KarateClub
+            >>> from pyg_sage_ext import fit
+            >>> data = KarateClub()[0]
+            >>> prediction = fit(data, epochs=2, progress=False).predict(data, [0, 33])
+            >>> prediction.ids, len(prediction.labels)
+            ([0, 33], 2)
+        """
+        head, scorer = self._node_head(), Scorer(self._network, scratch)
+        view, wanted = self._asked(data, nodes, head.node_type)
+        results, at = scorer.matrix(len(wanted), len(head.names), head.dtype), 0
+        for rows in self._results(scorer, view, wanted):
+            results[at : at + len(rows)], at = rows, at + len(rows)
+        size = view.topology.num_nodes[head.node_type]
+        ids = ids_at(store_of(data, head.node_type), size, None if nodes is None else wanted)
+        return head.prediction(ids, results)
+
+    def embed(
+        self,
+        data: AnyData,
+        nodes: Nodes = None,
+        *,
+        node_type: str | None = None,
+        scratch: Folder = None,
+    ) -> Tensor:
+        """Embeddings ``[nodes, hidden_channels]`` on the CPU, from all neighbours.
 
         A supervised model's embedding is what its last, classifying layer reads.
+
+        Args:
+            data: The training graph or any other with the same features.
+            nodes: Ids from ``data.node_ids``, or a tensor of positions, or a mask. By default, all.
+            node_type: In a `HeteroData`, the type of `nodes`. By default, the predicted type.
+            scratch: A folder in which activations and the result live, in place of memory.
+
+        Example:
+            >>> from torch_geometric.datasets import KarateClub
+            >>> from pyg_sage_ext import fit
+            >>> data = KarateClub()[0]
+            >>> fit(data, epochs=2, progress=False).embed(data).shape
+            torch.Size([34, 128])
         """
-        return self._infer(data, nodes, self._scorer(scratch), embed=True)[0]
+        kind = self._node_type(node_type)
+        view, wanted = self._asked(data, nodes, kind)
+        return view.finite(Scorer(self._network, scratch)(view, {kind: wanted}, embed=True))[kind]
+
+    def features(self, data: AnyData) -> Tensor | dict[str, Tensor]:
+        """The matrix that `model` reads: columns encoded, ordered and scaled as in training.
+
+        Args:
+            data: The training graph or any other with the same features.
+
+        Returns:
+            A dense float32 tensor ``[nodes, width]`` on the CPU or, for a `HeteroData`, a dict of
+                them by node type.
+
+        Example:
+            >>> from torch_geometric.datasets import KarateClub
+            >>> from pyg_sage_ext import fit
+            >>> data = KarateClub()[0]
+            >>> trained = fit(data, epochs=2, standardize=True, progress=False)
+            >>> scores = trained.model(trained.features(data), data.edge_index)
+            >>> scores.argmax(1).tolist() == trained.predict(data).labels
+            True
+        """
+        graph = self._graph(data)
+        found: dict[Any, Tensor] = {}
+        for kind, size in graph.num_nodes.items():
+            rows = self._network.features(data, graph, kind).rows(torch.arange(size))
+            found[kind] = rows.detach().cpu().to_dense()
+        return found.get(None, found)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model file, atomically. Of the ranks that trained it, only the first writes."""
         if self._writes:
-            header = {
-                "settings": self._network.settings.of_model(),
-                "schema": asdict(self._schema),
-                "report": self.report,
-            }
-            write_archive(path, "model", header, self._network.state_dict())
+            write_model(path, self._network, self.report)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "TrainedModel":
         """Read a model file onto the CPU. Nothing in the file is ever run as code."""
-        header, tensors = read_archive(path, "model")
-        try:
-            with seeded(0):  # Building draws weights, which must not move the caller's generator.
-                network = Network(Settings(**header["settings"]), Schema(**header["schema"]))
-            network.load_state_dict(tensors)
-            return cls(network.eval(), header["report"])
-        except (KeyError, TypeError, ValueError, RuntimeError) as error:
-            cause = " ".join(str(error).split())
-            raise ValueError(f"{path} does not match the model it describes: {cause}") from error
+        network, report, version = read_model(path)
+        trained = cls(network, report)
+        trained._version = version
+        return trained
 
     def __repr__(self) -> str:
         metric, test = self.report["metric"], self.report["test"]
         score = "" if test is None else f", test {metric} {test:.3f}"
-        return f"TrainedModel({self._network.settings.variant}{score})"
+        return f"TrainedModel({self._network.architecture.variant}{score})"
 
-    def _scorer(self, scratch: Folder) -> Scorer:
-        return Scorer(Ranks(self._network.device), scratch)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if not isinstance(old := state["_network"], Network):  # pickled by release 0.1.0
+            header = version1.header(vars(old.settings), vars(old.schema), self.report)
+            network = network_of(header, version1.renamed(old.state_dict()))
+            self._network = network.to(next(old.parameters()).device)
 
-    def _infer(
-        self, data: Data, nodes: Nodes, scorer: Scorer, embed: bool
-    ) -> tuple[Tensor, Tensor | None]:
+    def _node_head(self) -> NodeHead:
+        if not isinstance(head := self._network.head, NodeHead):
+            raise ValueError("The model was trained without labels, so it can only embed.")
+        return head
+
+    def _node_type(self, wanted: str | None) -> NodeType:
+        types = self._network.schema.nodes
+        if wanted is not None and wanted not in types:
+            known = "it has one unnamed type" if None in types else f"it has {list(types)}"
+            raise ValueError(f"The model knows no node type {wanted!r}: {known}.")
+        return self._network.head.node_type if wanted is None else wanted
+
+    def _graph(self, data: AnyData) -> Graph:
+        """`data`'s edges, if it is a graph that the model can read."""
         graph = Graph.of(data)
-        self._schema.check(data)
-        positions = None if nodes is None else _positions(nodes, data, graph.num_nodes)
-        view = self._network.view(data, graph)
-        return scorer(self._network, view, positions, embed=embed), positions
+        self._network.schema.check(data, graph)
+        return graph
 
+    def _asked(self, data: AnyData, nodes: Nodes, node_type: NodeType) -> tuple[View, Tensor]:
+        graph = self._graph(data)
+        wanted = positions(nodes, store_of(data, node_type), graph.num_nodes[node_type])
+        return self._network.view(data, graph), wanted
 
-def _positions(nodes: Any, data: Data, num_nodes: int) -> Tensor:
-    """The checked int64 positions of a user's `nodes`."""
-    ids = data.node_ids if "node_ids" in data else None
-    if isinstance(nodes, Tensor):
-        return _checked(nodes.cpu(), num_nodes)
-    if isinstance(nodes, str | bytes) or not hasattr(nodes, "__iter__"):
-        raise TypeError(f"nodes must be a list or a tensor, not {nodes!r}.")
-    nodes = list(nodes)
-    if all(isinstance(node, str) for node in nodes):
-        if ids is None and nodes:
-            raise ValueError("The graph has no node_ids, so give nodes as positions, not as text.")
-        return positions_of(nodes, () if ids is None else ids, "is not in the graph.")
-    numbers = np.array(nodes)
-    if numbers.dtype.kind not in "bi":
-        raise TypeError(f"nodes must be all ids (text) or all positions, not {nodes[:3]}.")
-    if ids is not None and numbers.dtype.kind == "i":
-        # Where a number could be an id as well as a position, a guess might score the wrong node.
-        for node in numbers.ravel().tolist():
-            if not 0 <= node < num_nodes or str(ids[node]) != str(node):
-                raise ValueError(
-                    f"Node {node} could be an id or a position. Give ids as text, such as "
-                    f"'{node}', or positions as a tensor."
-                )
-    return _checked(torch.from_numpy(numbers), num_nodes)
-
-
-def _checked(nodes: Tensor, num_nodes: int) -> Tensor:
-    if nodes.dtype == torch.bool and nodes.shape == (num_nodes,):
-        return nodes.nonzero().view(-1)
-    if nodes.dim() != 1 or nodes.dtype not in (torch.int64, torch.int32):
-        raise ValueError(
-            f"nodes must be a list of positions or a mask of {num_nodes} nodes, but is "
-            f"{nodes.dtype} of shape {list(nodes.shape)}."
-        )
-    check_range("nodes[{}]", nodes, num_nodes, "the graph")
-    return nodes.long()
+    def _results(self, scorer: Scorer, view: View, nodes: Tensor) -> Iterator[Tensor]:
+        """The results of `nodes`, some rows at a time."""
+        head = self._node_head()
+        kind = head.node_type
+        for run in head.runs(nodes, view.topology.num_nodes[kind]):
+            out = view.finite(scorer(view, {kind: run}))[kind]
+            for rows in out.split(_CHUNK_VALUES // len(head.names) + 1):
+                yield head.results(head(rows))

@@ -1,45 +1,183 @@
-"""Learning from labels."""
+"""Telling classes apart: one for each node or, if multi-label, any number."""
 
-import math
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
+import torch
 from torch import Tensor
-from torch_geometric.data import Data
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
-from pyg_sage_ext.data.labels import label_loss
-from pyg_sage_ext.data.problem import Problem
-from pyg_sage_ext.data.randomness import shuffled, subkey
-from pyg_sage_ext.model.network import Network
-from pyg_sage_ext.tasks.task import Objective
-from pyg_sage_ext.train.ranks import Ranks
+from pyg_sage_ext.data.graph import AnyData, Graph, Store
+from pyg_sage_ext.data.labels import Labels, read_classes
+from pyg_sage_ext.io.results import Destination, write_predictions
+from pyg_sage_ext.ops.blocks import NodeType
+from pyg_sage_ext.tasks import metrics
+from pyg_sage_ext.tasks.nodes import NodeHead, NodeTask, Scores
+from pyg_sage_ext.tasks.task import Metric, Outputs, Report, TaskSettings, chosen_metric
+
+# So many classes, with so few nodes in each, are more likely amounts.
+_MANY_CLASSES, _FEW_NODES = 50, 20
 
 
-class Supervised(Objective):
-    """Trains on the graph that training may see, and validates on the whole one."""
+@dataclass(frozen=True, eq=False)
+class Prediction:
+    """One row of `probabilities` for each of `ids`, and one column for each of `classes`.
 
-    def __init__(self, problem: Problem, network: Network, ranks: Ranks) -> None:
-        super().__init__(problem, problem.seen, network, ranks)
-        assert problem.labels is not None
-        self.labels, self.split = problem.labels, problem.split
-        self.metric = self.labels.metric
-        self.steps = math.ceil(len(self.split.train) / (self.settings.batch_size * ranks.size))
+    With two classes, a node gets the class in the column `positive` if its probability is above
+    `threshold`. If multi-label, it gets every class above `threshold`.
+    """
 
-    def batches(self, key: int) -> Iterator[Data]:
-        order = shuffled(self.split.train, key)
-        # Equal steps: a last batch of a few seeds would get a whole step of Adam for its noise.
-        for step, joined in enumerate(order.tensor_split(self.steps)):
-            seeds, share = self.ranks.share(joined)
-            batch = self.sample(seeds, share, subkey(key, step))
-            batch.truth = self.labels.y[seeds]
-            yield batch
+    ids: Sequence[Any] = field(repr=False)
+    probabilities: Tensor
+    classes: list[Any]
+    multilabel: bool
+    positive: int | None = None
+    threshold: float = 0.5
 
-    def loss(self, out: Tensor, batch: Data) -> Tensor:
-        return label_loss(out, batch.truth)
+    @property
+    def labels(self) -> list[Any]:
+        """Each node's class or, if multi-label, its list of classes."""
+        chosen = self._chosen()
+        if not self.multilabel:
+            return [self.classes[column] for column in chosen.tolist()]
+        return [[self.classes[column] for column in row.nonzero()[0]] for row in chosen.numpy()]
 
-    def validate(self, network: Network) -> tuple[float, float] | None:
-        nodes = self.split.val
-        if len(nodes) == 0:
-            return None
-        logits = self.outputs(network, self.whole, nodes)
-        score = self.labels.score(logits, nodes) or 0.0
-        return score, float(label_loss(logits, self.labels.y[nodes]))
+    def _chosen(self) -> Tensor:
+        if self.multilabel:
+            return self.probabilities > self.threshold
+        if self.positive is None:
+            return self.probabilities.argmax(1)
+        above = self.probabilities[:, self.positive] > self.threshold
+        return torch.where(above, self.positive, 1 - self.positive)
+
+
+class Classifier(NodeHead):
+    kind = "classification"
+    weight: Tensor | None  # of each class in the loss; it is here to follow the network's device
+
+    def __init__(
+        self,
+        node_type: NodeType,
+        names: list[Any],
+        probe_width: int = 0,
+        multilabel: bool = False,
+        positive: int | None = None,
+        threshold: float = 0.5,
+    ) -> None:
+        super().__init__(node_type, names, probe_width)
+        self.multilabel, self.positive, self.threshold = multilabel, positive, threshold
+        self.register_buffer("weight", None, persistent=False)
+
+    def arguments(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in ("multilabel", "positive", "threshold")}
+        return super().arguments() | own
+
+    def results(self, out: Tensor) -> Tensor:
+        return out.sigmoid() if self.multilabel else out.softmax(1)
+
+    def prediction(self, ids: Sequence[Any], results: Tensor) -> Prediction:
+        rule = (self.multilabel, self.positive, self.threshold)
+        return Prediction(ids, results, list(self.names), *rule)
+
+    def write(
+        self, path: Destination, ids: Sequence[Any], results: Iterable[Tensor], probabilities: bool
+    ) -> None:
+        runs = ((rows, self.prediction((), rows)._chosen()) for rows in results)
+        write_predictions(path, ids, runs, self.names, self.multilabel, every_class=probabilities)
+
+
+class Classification(NodeTask):
+    """Of two classes, the one that is rarer in training counts as the positive one."""
+
+    head: Classifier
+    constant_name = "majority"
+
+    def __init__(self, data: AnyData, graph: Graph, settings: TaskSettings) -> None:
+        super().__init__(data, graph, settings)
+        self.truth, names = self.labels.y, self.labels.names
+        y, multilabel = self.truth[self.split.train], self.truth.dim() == 2
+        counts = (y == 1).sum(0) if multilabel else torch.bincount(y, minlength=len(names))
+        positive = int(counts[1] <= counts[0]) if len(names) == 2 and not multilabel else None
+        self.head = Classifier(self.node_type, names, self.probe_width, multilabel, positive)
+        self.counts = counts
+
+        offered = ["micro_f1", "macro_f1"] if multilabel else ["accuracy", "macro_f1", "micro_f1"]
+        offered += ["auc", "ap"] if multilabel or positive is not None else []
+        wanted = settings.metric
+        if settings.class_weight:
+            # Accuracy would pick the epoch that has heeded the weights least.
+            wanted = wanted or "macro_f1"
+            share = (y == 0).sum(0) if multilabel else len(y) / (counts > 0).sum()
+            self.head.weight = share.clamp(min=1) / counts.clamp(min=1)
+        what = "multi-label targets" if multilabel else f"{len(names):,} classes"
+        self.metric = chosen_metric(wanted, [Metric(name) for name in offered], what)
+
+    def read_labels(self, store: Store, num_nodes: int) -> Labels:
+        labels = read_classes(store, num_nodes)
+        known = labels.y[labels.known()]
+        count = len(known.unique()) if known.dim() == 1 else 0
+        # Classes with names are meant as such, or else the file's reader has said this already.
+        if count > max(_MANY_CLASSES, len(known) / _FEW_NODES) and "class_names" not in store:
+            warnings.warn(
+                f"The labels are {count:,} different numbers on {len(known):,} nodes, and each is "
+                "taken as a class. If they are amounts, give `task='regression'`; if not, "
+                "give the graph class_names.",
+                stacklevel=2,
+            )
+        return labels
+
+    def label_loss(self, out: Tensor, truth: Tensor) -> Tensor:
+        """Cross-entropy per node. A multi-label row sums its cells, so that weight decay weighs
+        the same whatever their number; a missing cell adds nothing."""
+        out, weight = out.float(), self.head.weight
+        weight = None if weight is None else weight.to(out.device)
+        if truth.dim() == 2:
+            cells, known = (truth == 1).float(), (truth >= 0).float()
+            mean = binary_cross_entropy_with_logits(out, cells, known, pos_weight=weight)
+            return mean * truth.size(1)
+        if weight is None:
+            return cross_entropy(out, truth)
+        # Torch's weighted mean would give a batch's share of the loss another weight.
+        return cross_entropy(out, truth, weight, reduction="sum") / len(truth)
+
+    def constant(self) -> Tensor:
+        if not self.head.multilabel:
+            return (self.counts + 0.5).log()
+        counts, order = self.counts.sort(descending=True, stable=True)
+        predicted = (self.truth[self.split.train] >= 0).sum(0)[order].cumsum(0)
+        last = (counts.cumsum(0) / (predicted + counts.sum()).clamp(min=1)).argmax()
+        return torch.where(order.argsort() <= last, 1.0, -1.0)
+
+    def guesses(self, out: Tensor) -> Tensor:
+        """Each label's probability, the positive class's, or else the likeliest class."""
+        if self.head.multilabel:
+            return out.sigmoid()
+        positive = self.head.positive
+        return out.argmax(1) if positive is None else out.softmax(1)[:, positive]
+
+    def choose(self, guesses: Tensor) -> dict[str, float]:
+        """A run that asks for no more than accuracy keeps the likelier class."""
+        name = self.metric.name
+        plain = name in ("accuracy", "micro_f1") and not self.settings.class_weight
+        if self.head.positive is None or plain:
+            return {}
+        truth = self.truth[self.split.val] == self.head.positive
+        return {"threshold": metrics.best_threshold(guesses, truth, name)}
+
+    def measure(self, guesses: Tensor, nodes: Tensor, **choices: float) -> Scores:
+        truth, threshold = self.truth[nodes], choices.get("threshold", 0.5)
+        if self.head.multilabel:
+            return metrics.of_labels(guesses > threshold, truth) | metrics.of_ranks(guesses, truth)
+        if self.head.positive is None:
+            return metrics.of_classes(guesses, truth)
+        truth = (truth == self.head.positive).long()
+        decided = metrics.of_classes((guesses > threshold).long(), truth)
+        return decided | metrics.of_ranks(guesses[:, None], truth[:, None])
+
+    def scores(self, outputs: Outputs) -> Report:
+        report, head = super().scores(outputs), self.head
+        if head.positive is not None:
+            report |= {"positive_class": head.names[head.positive], "threshold": head.threshold}
+        return report

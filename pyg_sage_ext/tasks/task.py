@@ -1,64 +1,161 @@
-"""What the training loop needs to know of a task: its batches, its loss and its validation."""
+"""What a task is: a `Task` for the run that trains it, and a `Head` that stays with the model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
-from torch_geometric.data import Data
 
-from pyg_sage_ext.data.graph import Graph
-from pyg_sage_ext.data.problem import Problem
-from pyg_sage_ext.data.randomness import subkey
-from pyg_sage_ext.model.inference import Scorer
-from pyg_sage_ext.model.network import Network, View, finite
-from pyg_sage_ext.train.batches import Batches
-from pyg_sage_ext.train.ranks import Ranks
+from pyg_sage_ext.data.features import Features
+from pyg_sage_ext.data.graph import AnyData, Graph
+from pyg_sage_ext.ops.blocks import EdgeType, NodeType
+from pyg_sage_ext.sampling.topology import Topology
+
+ByType = dict[NodeType, Tensor]
+Report = dict[str, Any]
+# From the rows of the whole job's batch to this process's rows, and the weight of their loss.
+Share = Callable[[Tensor], tuple[Tensor, float]]
+
+_SMALL_TYPE = 1000  # nodes
 
 
-class Objective(ABC):
-    """A task on `graph`, which is `problem.seen` or a part of it.
+@dataclass(frozen=True)
+class TaskSettings:
+    """The settings of `fit` that tasks read."""
 
-    Batches come from `view`, on that graph. `seen` and `whole` are on the problem's two.
+    seed: int
+    split_seed: int | None
+    split_by: str | None
+    metric: str | None
+    class_weight: str | None
+    patience: int
+    inductive: bool
+    unsupervised: bool
+    hidden_channels: int
+    sampled_scores: bool
+    walk_length: int
+    walks_per_node: int
+    negatives: int
+
+    @property
+    def seed_of_split(self) -> int:
+        return self.seed if self.split_seed is None else self.split_seed
+
+
+class Metric(NamedTuple):
+    name: str
+    higher_is_better: bool = True
+
+
+class Examples(NamedTuple):
+    """One step's work for one process, before its neighbours are sampled."""
+
+    seeds: ByType
+    truth: Tensor | None = None  # what the loss compares the seeds' outputs with
+    share: float = 1.0  # the weight of the mean loss
+    hidden: dict[EdgeType, Tensor] | None = None  # links [2, L] that must carry no message
+
+
+class Outputs(Protocol):
+    """The network as a task sees it. `graph` is one of the task's own graphs."""
+
+    def __call__(self, graph: Graph, nodes: ByType, exact: bool = False) -> ByType:
+        """The outputs of `nodes`, on the CPU. They are exact unless the run has sampled scores."""
+
+    def features(self, graph: Graph, node_type: NodeType) -> Features:
+        """What the first layer reads."""
+
+
+class Head(torch.nn.Module):
+    """What a task leaves in the model. This plain one belongs to a model that only embeds."""
+
+    kind: ClassVar[str] = "embedding"  # its name in the model file
+    out_channels: int | None = None  # of the last layer; None if that gives embeddings
+
+    def __init__(self, node_type: NodeType = None) -> None:
+        super().__init__()
+        self.node_type = node_type  # the type that `predict` and `embed` are about
+
+    @property
+    def seed_types(self) -> list[NodeType]:
+        """The types whose outputs the task reads. No weights are made for the others'."""
+        return [self.node_type]
+
+    def arguments(self) -> dict[str, Any]:
+        """The JSON values that build this head again. Its tensors are in the state dict."""
+        return {"node_type": self.node_type}
+
+
+class Task(ABC):
+    """One run's data, batches, loss and scores.
+
+    Attributes:
+        graph: All edges.
+        seen: The edges that training may know of: fewer than `graph`'s if it is inductive.
+        train_graph: The edges that batches are sampled from: `seen`, less any held-out links.
+        metric: What `validate` returns, and so what picks the best epoch.
     """
 
-    metric: str
-    steps: int  # In an epoch, at most.
+    head: Head
+    metric: Metric
+    fixed_shapes = False  # whether steps with equally many seeds compute the same shapes in `loss`
 
-    def __init__(self, problem: Problem, graph: Graph, network: Network, ranks: Ranks) -> None:
-        settings = network.settings
-        self.problem, self.settings, self.ranks = problem, settings, ranks
-        self.scorer = Scorer(ranks, settings.scratch)
-        self.whole = network.view(problem.data, problem.graph)
-        self.seen = network.view(problem.data, problem.seen, like=self.whole)
-        self.view = network.view(problem.data, graph, like=self.seen)
-        self._batches = {id(graph): Batches(self.view, network)}
-        self.x = self._batches[id(graph)].x
+    def __init__(self, data: AnyData, graph: Graph, settings: TaskSettings) -> None:
+        self.data, self.settings = data, settings
+        self.graph = self.seen = self.train_graph = graph
 
-    def sample(self, seeds: Tensor, share: float, key: int) -> Data:
-        """This rank's training batch, whose loss has the weight `share`."""
-        key = subkey(key, "rank", self.ranks.rank)
-        batch = self._batches[id(self.view.graph)].draw(seeds, key)
-        batch.share = share
-        return batch
+    def seen_nodes(self, node_type: NodeType) -> Tensor:
+        """The nodes from which feature statistics and vocabularies may come."""
+        return torch.arange(self.graph.num_nodes[node_type])
 
-    def outputs(self, network: Network, view: View, nodes: Tensor) -> Tensor:
-        """What scores are made from: exact outputs, unless the settings ask for sampled ones."""
-        if not self.settings.sampled_scores or len(nodes) == 0:
-            return self.scorer(network, view, nodes)
-        if id(view.graph) not in self._batches:
-            self._batches[id(view.graph)] = Batches(view, network)
-        outputs = partial(self._batches[id(view.graph)].outputs, network)
-        return finite(self.ranks.sharded(outputs, nodes), view)
+    def featureless(self, node_type: NodeType) -> str:
+        """The inputs of a type without features: "table", "degree" or "constant"."""
+        # A learned row for each node of the predicted type would only memorise its label.
+        small = 0 < self.graph.num_nodes[node_type] <= _SMALL_TYPE
+        return "table" if small and node_type != self.head.node_type else "degree"
+
+    def fingerprint(self) -> list[Tensor]:
+        """What a checkpoint must find unchanged, besides the edges and the features."""
+        return []
 
     @abstractmethod
-    def batches(self, key: int) -> Iterator[Data]:
-        """One epoch, equally long on every rank, and a function of `key` alone."""
+    def steps(self, batch_size: int) -> int:
+        """The most that `examples` yields."""
 
     @abstractmethod
-    def loss(self, out: Tensor, batch: Data) -> Tensor:
-        """The mean loss of the seeds' outputs."""
+    def examples(
+        self, topology: Topology, batch_size: int, key: int, share: Share
+    ) -> Iterator[Examples]:
+        """One epoch, equally long in every process, and a function of `key` alone. `topology` is
+        that of `train_graph`, and `batch_size` that of all processes together."""
 
     @abstractmethod
-    def validate(self, network: Network) -> tuple[float, float] | None:
+    def loss(self, out: ByType, truth: Tensor | None) -> Tensor:
+        """The mean loss of the seeds' outputs. It never waits for the device."""
+
+    @abstractmethod
+    def validate(self, outputs: Outputs) -> tuple[float, float] | None:
         """The validation score and loss, or None if there is nothing to validate on."""
+
+    @abstractmethod
+    def scores(self, outputs: Outputs) -> Report:
+        """Completes the head, and gives the report's metric, val, test and whatever else."""
+
+    @abstractmethod
+    def baselines(self, outputs: Outputs, untrained: Outputs | None) -> Report:
+        """The report's baselines. Only an unsupervised run keeps its `untrained` network."""
+
+    def refit(self) -> "Task | None":
+        """The task on which the saved model is trained anew, for the best number of epochs."""
+        return None
+
+
+def chosen_metric(wanted: str | None, offered: list[Metric], what: str) -> Metric:
+    """The metric of that name, or by default the first."""
+    for metric in offered:
+        if wanted in (None, metric.name):
+            return metric
+    names = ", ".join(metric.name for metric in offered)
+    raise ValueError(f"`metric` is {wanted!r}, which does not fit {what}. Choose from: {names}.")

@@ -1,24 +1,33 @@
 """Learning from random walks, scored by how well held-out edges are ranked."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
-from torch_geometric.data import Data
 
-from pyg_sage_ext.data.graph import Graph
-from pyg_sage_ext.data.problem import Problem
-from pyg_sage_ext.data.randomness import subkey
-from pyg_sage_ext.model.network import Network
+from pyg_sage_ext.data.graph import AnyData, Graph
+from pyg_sage_ext.data.randomness import generator, subkey
 from pyg_sage_ext.nn.loss import unsupervised_loss
+from pyg_sage_ext.ops.blocks import NodeType
 from pyg_sage_ext.sampling.negatives import DegreeNegatives
 from pyg_sage_ext.sampling.topology import Topology
 from pyg_sage_ext.sampling.walks import RandomWalks
 from pyg_sage_ext.tasks.metrics import reciprocal_ranks
-from pyg_sage_ext.tasks.task import Objective
-from pyg_sage_ext.train.ranks import Ranks
+from pyg_sage_ext.tasks.nodes import NodeTask, Rows, split_of
+from pyg_sage_ext.tasks.task import (
+    ByType,
+    Examples,
+    Head,
+    Metric,
+    Outputs,
+    Report,
+    Share,
+    Task,
+    TaskSettings,
+    chosen_metric,
+)
 
 RIVALS = 100  # Negatives that a held-out edge is ranked among.
 _LEAST_DRAWN = 20  # A batch shares its negatives, so a single one would be mostly noise.
@@ -26,51 +35,111 @@ _MAX_HELD_OUT = 4096
 _CHUNK_VALUES = 1 << 22
 
 
-def _hold_out_edges(graph: Graph, seed: int) -> tuple[Graph, Tensor]:
-    """The graph to train on, and the pairs [2, P] of neighbours that it must not see."""
-    source, target = graph.edge_index
-    edges = int((source != target).sum())
+def hold_out(graph: Graph, key: int) -> tuple[Graph, Tensor]:
+    """The graph to train on, and random pairs [2, P] of distinct neighbours that it must not see.
+
+    It has no edge between the nodes of a pair: neither the reverse edge nor a repeat.
+    """
+    source, target = graph.edges[None].index.cpu().long()
+    edges, size = int((source != target).sum()), graph.num_nodes[None]
     if edges == 0:
         raise ValueError(
             "Unsupervised training walks along edges, but the training graph has none between "
             "two different nodes. Add edges, or train on labels."
         )
-    return graph.hold_out(min(edges // 20, _MAX_HELD_OUT), subkey(seed, "held-out edges"))
+    pair = torch.minimum(source, target) * size + torch.maximum(source, target)
+    draws = generator(key)
+    chosen = torch.randint(len(pair), (min(edges // 20, _MAX_HELD_OUT),), generator=draws)
+    held = pair[chosen[source[chosen] != target[chosen]]].unique()
+    rest = graph.keeping({None: ~torch.isin(pair, held)})
+    held = held[torch.randperm(len(held), generator=draws)]
+    return rest, torch.stack([held // size, held % size])
 
 
-class Unsupervised(Objective):
-    """Equation 1 on random walks. Half of the held-out edges validate, and half are the test."""
+class Walks(Task):
+    """Equation 1 on random walks. Half of the held-out edges validate, and half are the test.
 
-    metric = "mrr"
+    If the graph has labels, the task `probed` scores a linear probe on the embeddings.
+    """
 
-    def __init__(self, problem: Problem, network: Network, ranks: Ranks) -> None:
-        settings = network.settings
-        graph, held_out = _hold_out_edges(problem.seen, settings.seed)
-        super().__init__(problem, graph, network, ranks)
+    metric = Metric("mrr")
+
+    def __init__(
+        self, data: AnyData, graph: Graph, settings: TaskSettings, probed: NodeTask | None
+    ) -> None:
+        super().__init__(data, graph, settings)
+        if None not in graph.num_nodes:
+            raise ValueError(
+                "`unsupervised` walks on one node type. To learn from the edges between several "
+                "types, give `task='link'`."
+            )
+        self.probed, self.head = probed, probed.head if probed else Head()
+        nobody = torch.zeros(graph.num_nodes[None], dtype=torch.bool)
+        self.split = probed.split if probed else split_of(data, nobody, settings)
+        if probed:
+            self.seen = probed.seen
+        else:
+            chosen_metric(settings.metric, [self.metric], "a graph without labels")
+            if settings.inductive:
+                self.seen = graph.without_nodes(None, self.split.held_out)
+        seed = settings.seed_of_split
+        self.train_graph, held_out = hold_out(self.seen, subkey(seed, "held-out edges"))
         self.test_pairs, self.val_pairs = held_out.tensor_split(2, dim=1)
-        degree = graph.degree().cpu()
-        self.walks = RandomWalks(
-            Topology.from_edges({None: graph.edge_index}, {None: graph.num_nodes}),
-            length=settings.walk_length,
-            walks_per_node=settings.walks_per_node,
-        )
+        degree = self.train_graph.degree().cpu()
         self.negatives = DegreeNegatives(degree)
         self.drawn = max(settings.negatives, _LEAST_DRAWN)
-        self.rivals = self.negatives.draw(RIVALS, subkey(settings.seed, "rivals"))
-        pairs = int((degree > 0).sum()) * settings.walks_per_node * (settings.walk_length - 1)
-        self.steps = math.ceil(pairs / (settings.batch_size * ranks.size))
+        self.rivals = self.negatives.draw(RIVALS, subkey(seed, "rivals"))
+        self.pairs = int((degree > 0).sum()) * settings.walks_per_node * (settings.walk_length - 1)
 
-    def batches(self, key: int) -> Iterator[Data]:
+    def seen_nodes(self, node_type: NodeType) -> Tensor:
+        nodes = super().seen_nodes(node_type)
+        return nodes[~self.split.held_out] if self.settings.inductive else nodes
+
+    def fingerprint(self) -> list[Tensor]:
+        return self.probed.fingerprint() if self.probed else [self.split.train, self.split.val]
+
+    def steps(self, batch_size: int) -> int:
+        return math.ceil(self.pairs / batch_size)
+
+    def examples(
+        self, topology: Topology, batch_size: int, key: int, share: Share
+    ) -> Iterator[Examples]:
         # Walks cost little beside a step, so every rank makes them all and agrees on their number.
-        pairs = self.walks.pairs(self.settings.batch_size * self.ranks.size, subkey(key, "walks"))
-        for step, pair in enumerate(pairs):
-            mine, share = self.ranks.share(torch.stack(pair, dim=1))
+        length, count = self.settings.walk_length, self.settings.walks_per_node
+        walks = RandomWalks(topology, length=length, walks_per_node=count)
+        for step, pair in enumerate(walks.pairs(batch_size, subkey(key, "walks"))):
+            mine, weight = share(torch.stack(pair, dim=1))
             negatives = self.negatives.draw(self.drawn, subkey(key, "negatives", step))
-            yield self.sample(torch.cat([*mine.T, negatives]), share, subkey(key, step))
+            yield Examples({None: torch.cat([*mine.T, negatives])}, share=weight)
 
-    def loss(self, out: Tensor, batch: Data) -> Tensor:
-        pairs = (len(out) - self.drawn) // 2
-        return self._loss(*out.split([pairs, pairs, self.drawn]))
+    def loss(self, out: ByType, truth: Tensor | None) -> Tensor:
+        pairs = (len(out[None]) - self.drawn) // 2
+        return self._loss(*out[None].split([pairs, pairs, self.drawn]))
+
+    def validate(self, outputs: Outputs) -> tuple[float, float] | None:
+        rows = self._embeddings(outputs, self.val_pairs)
+        mrr = self._mrr(rows, self.val_pairs)
+        if mrr is None:
+            return None
+        return mrr, float(self._loss(*map(rows, (*self.val_pairs, self.rivals))))
+
+    def scores(self, outputs: Outputs) -> Report:
+        val, test = (
+            self._mrr(self._embeddings(outputs, pairs), pairs)
+            for pairs in (self.val_pairs, self.test_pairs)
+        )
+        report = {"metric": "mrr", "val": val, "test": test, "mrr": test, "mrr_baselines": {}}
+        return report | (self.probed.scores(outputs) if self.probed else {})
+
+    def baselines(self, outputs: Outputs, untrained: Outputs | None) -> Report:
+        assert untrained is not None
+        pairs, features = self.test_pairs, outputs.features(self.train_graph, None)
+        rows: dict[str, Rows] = {"constant": lambda nodes: torch.ones(len(nodes), 1)}
+        rows |= {} if features.learned else {"features": features.rows}
+        rows["untrained"] = self._embeddings(untrained, pairs)
+        found = {name: self._mrr(lookup, pairs) for name, lookup in rows.items()}
+        report = {"baselines": found, "mrr_baselines": found}
+        return report | (self.probed.baselines(outputs, untrained) if self.probed else {})
 
     def _loss(self, z: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
         """Equation 1, with its expectation taken over all the negatives given."""
@@ -78,20 +147,13 @@ class Unsupervised(Objective):
         share = self.settings.negatives / len(negative)
         return torch.lerp(without, unsupervised_loss(z, positive, negative), share)
 
-    def validate(self, network: Network) -> tuple[float, float] | None:
-        rows = self.embeddings(network, self.val_pairs)
-        mrr = self.mrr(rows, self.val_pairs)
-        if mrr is None:
-            return None
-        return mrr, float(self._loss(*map(rows, (*self.val_pairs, self.rivals))))
-
-    def embeddings(self, network: Network, pairs: Tensor) -> Callable[[Tensor], Tensor]:
+    def _embeddings(self, outputs: Outputs, pairs: Tensor) -> Rows:
         """A look-up of the embeddings that ranking `pairs` needs."""
         nodes = torch.cat([*pairs, self.rivals]).unique()
-        z = self.outputs(network, self.view, nodes)
+        z = outputs(self.train_graph, {None: nodes})[None]
         return lambda wanted: z[torch.searchsorted(nodes, wanted.contiguous())]
 
-    def mrr(self, rows: Callable[[Tensor], Tensor], pairs: Tensor) -> float | None:
+    def _mrr(self, rows: Rows, pairs: Tensor) -> float | None:
         """Mean reciprocal rank of each pair's second node among the rivals, by the cosine between
         their `rows` and the first node's."""
         if pairs.numel() == 0:

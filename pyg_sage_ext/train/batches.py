@@ -1,43 +1,52 @@
 """Sampled batches of one view of a graph."""
 
+from dataclasses import replace
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
-from torch_geometric.data import Data
 
-from pyg_sage_ext.data.randomness import subkey
-from pyg_sage_ext.loader.neighbor_loader import NeighborLoader
-from pyg_sage_ext.model.network import Network, View
+from pyg_sage_ext.model.network import View
+from pyg_sage_ext.ops.blocks import MiniBatch
+from pyg_sage_ext.sampling.sampler import Sampler
+from pyg_sage_ext.tasks.task import ByType, Examples
+from pyg_sage_ext.train.settings import Settings
+
+
+class Batch(NamedTuple):
+    """One step's input. `x` has the rows of the types whose features cannot be read in place, and
+    `minibatch.rows` says where to read the others."""
+
+    minibatch: MiniBatch
+    x: ByType
+    truth: Tensor | None
+    share: float
+
+    def to(self, device: torch.device) -> "Batch":
+        x = {kind: rows.to(device) for kind, rows in self.x.items()}
+        truth = None if self.truth is None else self.truth.to(device)
+        return Batch(self.minibatch.to(device), x, truth, self.share)
 
 
 class Batches:
-    """`x` is the matrix that the model reads in place, or None if the batches carry their rows."""
+    """`in_place` holds the matrices that a model on `device` reads as they are."""
 
-    def __init__(self, view: View, network: Network) -> None:
-        self.features, self.settings = view.features, network.settings
-        self.x = view.features.in_place(network.device)
-        graph, settings = view.graph, network.settings
-        if settings.neighbor_table:
-            graph = graph.neighbor_table(settings.neighbor_table, subkey(settings.seed, "table"))
-        edges = {"edge_index": graph.edge_index, "edge_weight": graph.edge_weight}
-        self._loader = NeighborLoader(
-            Data(**edges, num_nodes=graph.num_nodes),
+    def __init__(self, view: View, settings: Settings, device: torch.device) -> None:
+        self.view = view
+        matrices = {kind: each.in_place(device) for kind, each in view.features.items()}
+        self.in_place = {kind: x for kind, x in matrices.items() if x is not None}
+        self.sampler = Sampler(
+            view.topology,
             list(settings.num_neighbors),
             # The paper's draws have a fixed size; a table has done that filling already.
             replace=settings.resample and not settings.neighbor_table,
             resample=settings.resample,
         )
 
-    def draw(self, seeds: Tensor, key: int) -> Data:
-        batch = self._loader._batch(seeds, key)
-        if self.x is None:
-            batch.x = self.features.rows(batch.n_id)
-        return batch
-
-    @torch.no_grad()
-    def outputs(self, network: Network, nodes: Tensor) -> Tensor:
-        """The outputs of `nodes` on the CPU, each from one sample, which is the same every time."""
-        batches = (
-            self.draw(seeds, subkey(self.settings.seed, "scores", number))
-            for number, seeds in enumerate(nodes.split(self.settings.batch_size))
-        )
-        return torch.cat([network(batch.to(network.device), self.x).cpu() for batch in batches])
+    def draw(self, examples: Examples, key: int) -> Batch:
+        minibatch = self.sampler.sample(examples.seeds, key, examples.hidden)
+        rows, x = dict(minibatch.rows), {}
+        for kind in minibatch.rows:
+            if kind not in self.in_place:
+                x[kind] = self.view.features[kind].rows(rows.pop(kind))
+        return Batch(replace(minibatch, rows=rows), x, examples.truth, examples.share)

@@ -2,31 +2,30 @@
 
 import copy
 import inspect
+import sys
+import threading
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch_geometric.data import Data
 
-from pyg_sage_ext.data.features import scaling
-from pyg_sage_ext.data.problem import Problem
-from pyg_sage_ext.data.randomness import seeded, subkey
-from pyg_sage_ext.data.schema import Schema
-from pyg_sage_ext.model.network import Network, raw_features
+from pyg_sage_ext.data.graph import AnyData
+from pyg_sage_ext.model.archive import VERSION
 from pyg_sage_ext.model.trained import TrainedModel
 from pyg_sage_ext.ops.backend import backend_name
-from pyg_sage_ext.tasks.classification import Supervised
-from pyg_sage_ext.tasks.task import Objective
-from pyg_sage_ext.tasks.walks import Unsupervised
-from pyg_sage_ext.train.checkpoint import Checkpoint, digest
-from pyg_sage_ext.train.loop import deferred_interrupt, train
+from pyg_sage_ext.tasks.registry import make_task
+from pyg_sage_ext.tasks.task import Task, TaskSettings
+from pyg_sage_ext.train.checkpoint import Checkpoint
+from pyg_sage_ext.train.loop import OnEpoch, deferred_interrupt, train
 from pyg_sage_ext.train.ranks import Ranks, joined
-from pyg_sage_ext.train.scores import baselines, scores
+from pyg_sage_ext.train.run import Run
 from pyg_sage_ext.train.settings import Settings
+from pyg_sage_ext.train.setup import new_network
 
 
-def fit(data: Data, **options: Any) -> TrainedModel:
+def fit(data: AnyData, *, on_epoch: OnEpoch | None = None, **options: Any) -> TrainedModel:
     """Train GraphSAGE on sampled batches of one graph, and score it by exact inference.
 
     The same graph, settings and seed give the same weights. Neither `data` nor torch's random
@@ -35,88 +34,109 @@ def fit(data: Data, **options: Any) -> TrainedModel:
     ``interrupted``.
 
     Args:
-        data: A graph with ``edge_index`` and, optionally, ``x`` (dense, sparse or a memory map),
-            ``edge_weight``, ``y`` (``[N]`` classes or ``[N, C]`` zeros and ones; -1 is missing)
-            and ``train_mask``, ``val_mask`` and ``test_mask``. Without masks, the labelled nodes
-            are split 60/20/20.
-        options: The flags of ``pyg-sage train``, such as ``variant``, ``epochs`` or
-            ``unsupervised``. docs/training.md lists them. None means the recipe's value.
+        data: What `read_graph` returns, or a `Data` with ``edge_index`` and, optionally, ``x``
+            (dense, sparse or a memory map), ``edge_weight``, ``y`` and ``train_mask``,
+            ``val_mask`` and ``test_mask``. ``y`` holds ``[N]`` classes or ``[N, C]`` zeros and
+            ones, where -1 is missing, or for a regression ``[N]`` or ``[N, T]`` amounts, where NaN
+            is missing. Without masks, the labelled nodes are split 60/20/20. A `HeteroData` has
+            these attributes for each type, and ``y`` for one.
+        on_epoch: Is called after each epoch with its record: ``epoch``, ``loss``, ``val``,
+            ``val_loss`` and ``seconds``. If it returns True, training ends there.
+        **options: The flags of ``pyg-sage train``, such as ``task`` (``"classification"`` or
+            ``"regression"``), ``metric``, ``class_weight``, ``split_by``, ``variant``, ``epochs``
+            or ``unsupervised``. ``pyg-sage train --help`` describes them all. None means the
+            default.
 
     Returns:
         The model of the best validation epoch, with the scores in its ``report``.
+
+    Example:
+        >>> from torch_geometric.datasets import KarateClub
+        >>> from pyg_sage_ext import fit
+        >>> trained = fit(KarateClub()[0], epochs=5, metric="macro_f1", progress=False)
+        >>> trained.report["metric"], trained.report["epochs"]
+        ('macro_f1', 5)
     """
-    started = time.perf_counter()
-    settings = Settings(**options).resolved()
-    problem = Problem.of(data, settings)
-    device = settings.device or str(problem.graph.edge_index.device)
-    with joined(device) as ranks, torch.enable_grad():
-        backend = backend_name(ranks.device)
-        network = _network(problem, settings).to(ranks.device)
-        if _belongs_on(ranks.device, problem, settings):
-            problem = problem.to(ranks.device)
-        wants_untrained = settings.unsupervised and settings.baselines
-        untrained = copy.deepcopy(network).eval() if wants_untrained else None
-        task = Unsupervised if settings.unsupervised else Supervised
-        objective = task(problem, network, ranks)
-
-        with deferred_interrupt() as stop:
-            state, interrupted = train(network, objective, _checkpoint(objective, ranks), stop)
-            report = scores(network, objective)
-            report["baselines"] = {}
-            if settings.baselines and not ranks.any(stop.is_set()):
-                report |= baselines(untrained, objective)
-
-    split = problem.split
-    report |= {
-        "backend": backend,
-        "device": str(ranks.device),
-        "processes": ranks.size,
-        "seconds": time.perf_counter() - started,
-        "epochs": len(state.history),
-        "best_epoch": state.best_epoch,
-        "interrupted": interrupted,
-        "nodes": {"train": len(split.train), "val": len(split.val), "test": len(split.test)},
-        "history_metric": objective.metric,
-        "history": state.history,
-        "settings": settings.of_model(),
-    }
-    return TrainedModel(network, report, writes=ranks.rank == 0)
+    if on_epoch is not None and not callable(on_epoch):
+        raise TypeError(f"on_epoch must be a function of an epoch's record, not {on_epoch!r}.")
+    return fit_task(data, Settings(**options), on_epoch)[0]
 
 
 # So that help() and editors show the keywords with their defaults.
-fit.__signature__ = inspect.signature(fit).replace(  # type: ignore[attr-defined]
+fit.__signature__ = inspect.signature(
+    fit
+).replace(  # type: ignore[attr-defined]
     parameters=[
-        inspect.signature(fit).parameters["data"],
+        *list(inspect.signature(fit).parameters.values())[:-1],
         *inspect.signature(Settings).parameters.values(),
     ]
 )
 
 
-def _belongs_on(device: torch.device, problem: Problem, settings: Settings) -> bool:
-    """Whether to move the graph to the GPU, which saves copying each batch. Half the free memory
-    is left for the steps."""
-    if device.type != "cuda" or settings.scratch is not None:
-        return False
-    return 2 * problem.bytes_needed(settings) < torch.cuda.mem_get_info(device)[0]
+def fit_task(
+    data: AnyData,
+    settings: Settings,
+    on_epoch: OnEpoch | None = None,
+    keep: Callable[[TrainedModel], None] = lambda trained: None,
+) -> tuple[TrainedModel, Task]:
+    """`keep` gets the model as soon as it is scored, and again once the baselines are in its
+    report. So a command can save it before anything else has the chance to fail or hang."""
+    started, settings = time.perf_counter(), settings.resolved()
+    task = make_task(settings.task, data, settings.part(TaskSettings))
+    with joined(settings.device or str(task.graph.device)) as ranks, torch.enable_grad():
+        report = {
+            "task": settings.task,
+            "baselines": {},
+            "nodes": {"train": 0, "val": 0, "test": 0},
+            "backend": backend_name(ranks.device),
+            "device": str(ranks.device),
+            "processes": ranks.size,
+            "history_metric": task.metric.name,
+            "settings": settings.of_model(),
+        }
+        run, checkpoint = _prepared(task, settings, ranks, "checkpoint")
+        wants_untrained = settings.unsupervised and settings.baselines
+        untrained = run.outputs(copy.deepcopy(run.network).eval()) if wants_untrained else None
+
+        with deferred_interrupt() as stop:
+            state, interrupted = train(run, checkpoint, stop, on_epoch)
+            report |= task.scores(run.outputs())
+            report |= {
+                "epochs": len(state.history),
+                "best_epoch": state.best_epoch,
+                "interrupted": interrupted,
+                "history": state.history,
+                "seconds": time.perf_counter() - started,
+            }
+            trained = TrainedModel(run.network, report, writes=ranks.rank == 0)
+            if not interrupted and (final := task.refit()):
+                _refit(trained, final, settings, ranks, stop)
+            keep(trained)
+            if settings.baselines and not ranks.any(stop.is_set()):
+                if not run.quiet:
+                    print("Scoring the baselines.", file=sys.stderr)
+                report |= task.baselines(run.outputs(), untrained)
+                report["seconds"] = time.perf_counter() - started
+                keep(trained)
+    return trained, task
 
 
-def _network(problem: Problem, settings: Settings) -> Network:
-    """A new network, whose feature scaling comes from the nodes that training may see."""
-    schema, moments = Schema.of(problem.data, problem.graph, problem.labels, settings), None
-    if schema.inputs != "table" and settings.standardize is not False:
-        features = raw_features(schema, problem.data, problem.seen)
-        moments = scaling(features, problem.seen_nodes(), always=bool(settings.standardize))
-    with seeded(subkey(settings.seed, "weights")):
-        network = Network(settings, replace(schema, standardized=moments is not None))
-    if moments is not None:
-        network.mean, network.scale = moments
-    return network
+def _prepared(
+    task: Task, settings: Settings, ranks: Ranks, name: str
+) -> tuple[Run, Checkpoint | None]:
+    folder = settings.checkpoint
+    checkpoint = None if folder is None else Checkpoint(folder, name, settings, ranks)
+    network = new_network(task, settings, checkpoint.header["begun_in"] if checkpoint else VERSION)
+    return Run(task, network.to(ranks.device), settings, ranks), checkpoint
 
 
-def _checkpoint(objective: Objective, ranks: Ranks) -> Checkpoint | None:
-    settings, problem = objective.settings, objective.problem
-    if settings.checkpoint is None:
-        return None
-    y = None if problem.labels is None else problem.labels.y
-    fingerprint = digest(objective.whole, y, problem.split.train, problem.split.val)
-    return Checkpoint(settings.checkpoint, settings, ranks, fingerprint)
+def _refit(
+    trained: TrainedModel, task: Task, settings: Settings, ranks: Ranks, stop: threading.Event
+) -> None:
+    """Gives `trained` a network trained anew on `task`, unless that is interrupted."""
+    epochs = trained.report["best_epoch"]
+    settings = replace(settings, epochs=epochs, patience=0)
+    run, checkpoint = _prepared(task, settings, ranks, "refit")
+    _, trained.report["interrupted"] = train(run, checkpoint, stop)
+    if not trained.report["interrupted"]:
+        trained._network = run.network

@@ -1,105 +1,78 @@
-"""The training loop: supervised or not, in one process or many."""
+"""The training loop: for any task, in one process or many."""
 
-import math
 import signal
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from itertools import islice
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
-import torch
+import numpy as np
 from tqdm import tqdm
 
-from pyg_sage_ext.data.randomness import seeded, subkey
-from pyg_sage_ext.model.network import Network, not_finite
-from pyg_sage_ext.tasks.task import Objective
+from pyg_sage_ext.data.randomness import subkey
 from pyg_sage_ext.train.checkpoint import Checkpoint
-from pyg_sage_ext.train.prefetch import prefetch
+from pyg_sage_ext.train.run import Run
 from pyg_sage_ext.train.state import State
+from pyg_sage_ext.train.step import make_steps
+
+OnEpoch = Callable[[dict[str, Any]], Any]
 
 
 def train(
-    network: Network, objective: Objective, checkpoint: Checkpoint | None, stop: threading.Event
+    run: Run, checkpoint: Checkpoint | None, stop: threading.Event, on_epoch: OnEpoch | None = None
 ) -> tuple[State, bool]:
-    """Trains `network` and leaves its best epoch in it. Also returns whether `stop` ended it."""
-    settings, ranks = objective.settings, objective.ranks
-    optimizer = torch.optim.Adam(
-        network.parameters(), settings.lr, weight_decay=settings.weight_decay, fused=True
-    )
-    state = State(network, optimizer)
-    if checkpoint:
-        checkpoint.start(state)
-    steps = min(objective.steps, settings.steps_per_epoch or objective.steps)
-    quiet = not settings.progress or ranks.rank > 0
-    interrupted = False
-    with tqdm(total=steps, unit="step", disable=quiet) as bar:
-        while not (state.finished or interrupted):
-            bar.set_description(f"epoch {len(state.history) + 1}/{settings.epochs}", refresh=False)
+    """Trains the network and leaves its best epoch in it. Also returns whether `stop` ended it."""
+    network, settings, ranks = run.network, run.settings, run.ranks
+    interrupted = enough = False
+    with make_steps(run) as steps, tqdm(total=run.steps, unit="step", disable=run.quiet) as bar:
+        state = State(network, steps.optimizer, settings, run.task.metric)
+        if checkpoint:
+            checkpoint.start(state, run.digest())
+        while not (state.finished or interrupted or enough):
+            epoch = len(state.history) + 1
+            bar.set_description(f"epoch {epoch}/{settings.epochs}", refresh=False)
             bar.n = bar.last_print_n = 0
             started = time.perf_counter()
-            loss, broken_off = _epoch(state, objective, stop, bar)
+            key = subkey(settings.seed, "epoch", epoch)
+            loss, broken_off = steps.epoch(epoch, key, stop, bar.update)
             seconds = time.perf_counter() - started
-            state.record(loss, objective.validate(network.eval()), seconds)
+            network.eval()
+            state.record(loss, run.task.validate(run.outputs()), seconds)
             shown = {k: v for k in ("loss", "val") if (v := state.history[-1][k]) is not None}
             bar.set_postfix(shown, refresh=False)
             if checkpoint and not broken_off:  # A resumed run does that epoch again.
                 checkpoint.save(state)
-            interrupted = ranks.any(stop.is_set())
+            answer = on_epoch(dict(state.history[-1])) if on_epoch else None
+            # Only True stops, since a callback that writes a log may well return a count.
+            wishes = ranks.mean(stop.is_set(), answer is True or answer is np.True_)
+            interrupted, enough = (wish > 0 for wish in wishes)
     if state.best_weights:
         network.load_state_dict(state.best_weights)
     network.eval().zero_grad()
     return state, interrupted
 
 
-def _epoch(
-    state: State, objective: Objective, stop: threading.Event, bar: tqdm
-) -> tuple[float, bool]:
-    """Takes one epoch's steps. Returns their mean loss, and whether any rank was told to stop."""
-    settings, ranks = objective.settings, objective.ranks
-    epoch = len(state.history) + 1
-    key = subkey(settings.seed, "epoch", epoch)
-    batches = prefetch(islice(objective.batches(key), settings.steps_per_epoch), ranks.device)
-    # DDP sums its first step in another order than the later ones. With a wrapper per epoch, the
-    # first epoch of a resumed run is no exception.
-    module = ranks.synchronised(state.network.train())
-    total, step, stopped = 0.0, 0, 0.0
-    with seeded(subkey(key, "dropout", ranks.rank), ranks.device), closing(batches):
-        for step, batch in enumerate(batches, 1):
-            state.optimizer.zero_grad()
-            with torch.autocast(ranks.device.type, torch.bfloat16, settings.precision == "bf16"):
-                out = module(batch, objective.x)
-            loss = objective.loss(out, batch) * batch.share
-            loss.backward()
-            # The ranks decide together: one that left alone would leave the others waiting.
-            value, stopped = ranks.mean(loss.item(), stop.is_set())
-            if not math.isfinite(value):
-                raise not_finite(f"The loss at epoch {epoch}, step {step}", objective.view)
-            if settings.clip:
-                torch.nn.utils.clip_grad_value_(module.parameters(), settings.clip)
-            state.optimizer.step()
-            total += value
-            bar.update()
-            if stopped:
-                break
-    return total / max(step, 1), bool(stopped)
-
-
 @contextmanager
 def deferred_interrupt() -> Iterator[threading.Event]:
-    """Turns the first Ctrl-C into an event, so that it never lands inside a step or a write."""
+    """Turns the first Ctrl-C into an event, so that it never lands inside a step or a write. The
+    same goes for SIGTERM, if the program treats it as Ctrl-C."""
     stop = threading.Event()
     main = threading.current_thread() is threading.main_thread()
-    if not main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield stop
-        return
+    deferred = [
+        number
+        for number in (signal.SIGINT, signal.SIGTERM)
+        if main and signal.getsignal(number) is signal.default_int_handler
+    ]
 
-    def defer(*_: object) -> None:
+    def defer(number: int, _: object) -> None:
         stop.set()
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(number, signal.default_int_handler)
 
-    signal.signal(signal.SIGINT, defer)
+    for number in deferred:
+        signal.signal(number, defer)
     try:
         yield stop
     finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        for number in deferred:
+            signal.signal(number, signal.default_int_handler)

@@ -9,11 +9,11 @@ from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch_geometric.data import Data
 
-from pyg_sage_ext.ops.adjacency import Adjacency
 from pyg_sage_ext.ops.backend import backend_name, use_backend
+from pyg_sage_ext.ops.blocks import Block, MiniBatch
 from pyg_sage_ext.ops.features import is_sparse
+from pyg_sage_ext.train.batches import Batch
 
 T = TypeVar("T")
 
@@ -21,14 +21,14 @@ _DEPTH = 2  # one batch being sampled and one being copied; more would only hold
 
 
 class _Sent(NamedTuple):
-    batch: Data
+    batch: Batch
     memory: list[Tensor]
     arrived: torch.cuda.Event
     copied: bool  # whether its edges or its features came from the host
 
 
-def prefetch(batches: Iterable[Data], device: torch.device) -> Generator[Data, None, None]:
-    """Yields our loaders' `batches` in order, on `device`. Their `x` is dense or CSR.
+def prefetch(batches: Iterable[Batch], device: torch.device) -> Generator[Batch, None, None]:
+    """Yields `batches` in order, on `device`. Their `x` is dense or CSR.
 
     For CUDA they are made in a stream of their own, so that neither a copy nor the sampler's wait
     queues behind training. If they come from the host, a thread makes them ahead of time. So
@@ -48,7 +48,7 @@ def prefetch(batches: Iterable[Data], device: torch.device) -> Generator[Data, N
             batch = next(iterator, None)
             return None if batch is None else _send(batch, side)
 
-    def receive(sent: _Sent) -> Data:
+    def receive(sent: _Sent) -> Batch:
         stream = torch.cuda.current_stream(device)
         stream.wait_event(sent.arrived)
         for tensor in sent.memory:
@@ -71,7 +71,7 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device, priority=-1)
 
 
-def _send(batch: Data, side: torch.cuda.Stream) -> _Sent:
+def _send(batch: Batch, side: torch.cuda.Stream) -> _Sent:
     memory: list[Tensor] = []
 
     def move(tensor: Tensor) -> Tensor:
@@ -83,16 +83,19 @@ def _send(batch: Data, side: torch.cuda.Stream) -> _Sent:
         memory.append(tensor.to(side.device, non_blocking=True))
         return memory[-1]
 
-    def move_block(block: Adjacency) -> Adjacency:
+    def move_block(block: Block) -> Block:
         weight = None if block.weight is None else move(block.weight)
-        return Adjacency(move(block.rowptr), move(block.col), block.num_sources, weight)
+        return Block(move(block.rowptr), move(block.col), block.num_sources, weight)
 
-    copied = batch.edge_index.is_cpu or (batch.x is not None and batch.x.is_cpu)
-    batch.update({name: move(value) for name, value in batch if isinstance(value, Tensor)})
-    sample = batch._sample
-    blocks = None if sample.blocks is None else [move_block(block) for block in sample.blocks]
-    batch._sample = sample._replace(rows=move(sample.rows), blocks=blocks)
-    return _Sent(batch, memory, side.record_event(), copied)
+    minibatch = batch.minibatch
+    columns = [block.col for layer in minibatch.blocks for block in layer.values()]
+    copied = any(tensor.is_cpu for tensor in (*columns, *batch.x.values()))
+    rows = {kind: move(nodes) for kind, nodes in minibatch.rows.items()}
+    blocks = [{name: move_block(b) for name, b in layer.items()} for layer in minibatch.blocks]
+    x = {kind: move(matrix) for kind, matrix in batch.x.items()}
+    truth = None if batch.truth is None else move(batch.truth)
+    moved = Batch(MiniBatch(rows, blocks, minibatch.sizes), x, truth, batch.share)
+    return _Sent(moved, memory, side.record_event(), copied)
 
 
 def _ahead(produce: Callable[[], T | None]) -> Generator[T, None, None]:

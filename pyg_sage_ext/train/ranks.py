@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 _groups_made = itertools.count()
+_last_group: list[Any] = []
 
 
 @dataclass(frozen=True)
@@ -46,18 +47,21 @@ class Ranks:
     def any(self, flag: bool) -> bool:
         return self.mean(flag)[0] > 0
 
-    def sharded(self, compute: Callable[[Tensor], Tensor], nodes: Tensor) -> Tensor:
-        """`compute(nodes)`, one row for each node, of which every rank computes its share."""
-        if self.size == 1 or len(nodes) < self.size:
-            return compute(nodes)
-        shards = nodes.tensor_split(self.size)
-        mine = compute(shards[self.rank])
+    def shard(self, nodes: Tensor) -> Tensor:
+        """This rank's share of `nodes`, or all of them if they are too few to share."""
+        return nodes if len(nodes) < self.size else nodes.tensor_split(self.size)[self.rank]
+
+    def gathered(self, mine: Tensor, total: int) -> Tensor:
+        """The rows of all `total` nodes, from each rank's rows for its `shard`."""
+        if self.size == 1 or total < self.size:
+            return mine
+        sizes = [total // self.size + (rank < total % self.size) for rank in range(self.size)]
         # Gloo gathers equal sizes only.
-        padded = mine.new_zeros(len(shards[0]), mine.size(1), device=self.device)
+        padded = mine.new_zeros(sizes[0], mine.size(1), device=self.device)
         padded[: len(mine)] = mine
-        parts = [torch.empty_like(padded) for _ in shards]
+        parts = [torch.empty_like(padded) for _ in sizes]
         dist.all_gather(parts, padded)
-        return torch.cat([p[: len(s)] for p, s in zip(parts, shards, strict=True)]).to(mine.device)
+        return torch.cat([p[:size] for p, size in zip(parts, sizes, strict=True)]).to(mine.device)
 
     def from_first(self, compute: Callable[[], Any]) -> Any:
         """The result of `compute`, which only rank 0 runs. Its error is raised on every rank."""
@@ -89,11 +93,19 @@ def joined(device_name: str) -> Iterator[Ranks]:
             backend = "nccl" if device.type == "cuda" else "gloo"
             store = dist.PrefixStore(prefix, store)
             dist.init_process_group(backend, store=store, rank=rank, world_size=size)
-            stack.callback(dist.destroy_process_group)
+            stack.callback(_leave)
         if dist.is_available() and dist.is_initialized():
             yield Ranks(device, dist.get_rank(), dist.get_world_size())
         else:
             yield Ranks(device)
+
+
+def _leave() -> None:
+    """Gloo's destructor in torch 2.7 joins its threads while it holds the interpreter lock, which
+    a thread that has only just finished may need to free its tensors. So the object outlives the
+    group, until the next job ends or the process does."""
+    _last_group[:] = [dist.group.WORLD]
+    dist.destroy_process_group()
 
 
 def checked_device(name: str) -> torch.device:

@@ -5,7 +5,9 @@ import numbers
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 MAX_WIDTH = 65_536
 MAX_LAYERS = 64
@@ -21,6 +23,34 @@ def _setting(default: Any, kind: type, text: str, **metadata: Any) -> Any:
 class Settings:
     """What to train and how. A setting left at None takes the recipe's value in `resolved`."""
 
+    task: str = _setting(
+        "classification",
+        str,
+        "what to learn: each node's classes, or its amounts",
+        choices=("classification", "regression"),
+    )
+    metric: str | None = _setting(
+        None,
+        str,
+        "the validation score that picks the best epoch: accuracy, macro_f1, micro_f1, auc or ap; "
+        "for a regression r2, rmse or mae (default: the first that fits)",
+        metavar="NAME",
+    )
+    class_weight: str | None = _setting(
+        None,
+        str,
+        "give each class the same weight in the loss, however rare",
+        choices=("balanced",),
+    )
+    split_by: str | None = _setting(
+        None,
+        str,
+        "train on the earliest nodes by this column of dates or numbers, and test on the latest",
+        metavar="COLUMN",
+    )
+    split_seed: int | None = _setting(
+        None, int, "seed of a random split (default: the seed)", limits=(0, 2**63 - 1)
+    )
     variant: str = _setting(
         "mean", str, "neighbour aggregator", choices=("mean", "gcn", "meanpool", "maxpool", "lstm")
     )
@@ -135,6 +165,8 @@ class Settings:
                 f"num_layers is {self.num_layers}, but num_neighbors has "
                 f"{len(self.num_neighbors)} hops. Give one fan-out per layer."
             )
+        if self.class_weight and self.task != "classification":
+            raise ValueError(f"class_weight needs classes, which a {self.task} has not. Drop it.")
         if self.resume and self.checkpoint is None:
             raise ValueError("resume needs `checkpoint`, the folder to go on from.")
         if self.node_table and self.inductive:
@@ -152,7 +184,8 @@ class Settings:
     def resolved(self) -> "Settings":
         """These settings, with the recipe's value for each one that was not given."""
         supervised, unsupervised = _RECIPES[self.recipe]
-        values = _COMMON | supervised | (_WALKS | unsupervised if self.unsupervised else {})
+        own = _WALKS | unsupervised if self.unsupervised else _TASKS[self.task]
+        values = _COMMON | supervised | own
         if self.node_table:
             values |= {"inductive": False, "standardize": False}
         if self.inductive and not self.unsupervised:
@@ -162,6 +195,10 @@ class Settings:
         values["num_layers"] = depth
         values["num_neighbors"] = [10, 25][-depth:] if depth < 3 else [15, 10] + [5] * (depth - 2)
         return replace(self, **{k: v for k, v in values.items() if getattr(self, k) is None})
+
+    def part(self, kind: type[T]) -> T:
+        """The settings that the dataclass `kind` has fields for, as one of that kind."""
+        return kind(**{spec.name: getattr(self, spec.name) for spec in fields(kind)})  # type: ignore[arg-type]
 
     def of_model(self) -> dict[str, Any]:
         """The settings that shape the weights, as JSON values."""
@@ -181,6 +218,8 @@ _COMMON: dict[str, Any] = {
     "sampled_scores": False,
     "inductive": False,
 }
+# Each task's changes to _COMMON.
+_TASKS: dict[str, dict[str, Any]] = {"classification": {}, "regression": {}}
 _WALKS: dict[str, Any] = {"walk_length": 5, "walks_per_node": 1, "negatives": 1}
 _PAPER: dict[str, Any] = {
     "hidden_channels": 256,
@@ -216,7 +255,7 @@ def _checked(name: str, value: Any, metadata: Any) -> Any:
     kind = metadata["type"]
     if metadata.get("metavar") == "DIR" and isinstance(value, os.PathLike):
         value = os.fspath(value)
-    if name == "device":
+    if name == "device" or (name == "split_by" and isinstance(value, int)):
         value = str(value)
     accepted = {int: numbers.Integral, float: numbers.Real}.get(kind, kind)
     if not isinstance(value, accepted) or isinstance(value, bool) != (kind is bool):

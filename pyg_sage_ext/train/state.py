@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from pyg_sage_ext.model.network import Network
+from pyg_sage_ext.tasks.task import Metric
+from pyg_sage_ext.train.settings import Settings
 
 
 @dataclass
@@ -15,12 +17,14 @@ class State:
 
     network: Network
     optimizer: torch.optim.Optimizer
+    settings: Settings
+    metric: Metric
     history: list[dict[str, Any]] = field(default_factory=list)
     best_weights: dict[str, Tensor] = field(default_factory=dict)
 
     @property
     def _selecting(self) -> bool:
-        patient = self.network.settings.patience > 0
+        patient = self.settings.patience > 0
         return patient and bool(self.history) and self.history[0]["val"] is not None
 
     @property
@@ -29,11 +33,12 @@ class State:
         where validation does not choose."""
         if not self._selecting:
             return len(self.history)
-        return max(self.history, key=lambda record: (record["val"], -record["val_loss"]))["epoch"]
+        sign = 1 if self.metric.higher_is_better else -1
+        return max(self.history, key=lambda each: (sign * each["val"], -each["val_loss"]))["epoch"]
 
     @property
     def finished(self) -> bool:
-        settings, done = self.network.settings, len(self.history)
+        settings, done = self.settings, len(self.history)
         if not self._selecting:
             return done >= settings.epochs
         # A falling loss is a gain too: a score can sit at the majority class for many short epochs.

@@ -46,8 +46,8 @@ def test_edges_are_read_as_they_were_in_training(run):
     edges = [(*row.values(), 1 + n % 3) for n, row in enumerate(read_rows("edges.csv"))]
     write_rows("edges.csv", [("source", "target", "km"), *edges])
     run(f"{TRAIN} --directed --weight-column km --out model.sage")
-    assert "trained with --weight-column km" in run(f"embed model.sage {GRAPH} --out z.npy").err
-    assert "warning" not in run(f"embed model.sage {GRAPH} --weight-column km --out z.npy").err
+    err = run(f"embed model.sage {GRAPH} --out z.npy").err
+    assert "--weight-column km" in err and "warning" not in err
     data = read_graph("edges.csv", features="features.csv", directed=True, weight_column="km")
     assert np.array_equal(np.load("z.npy"), TrainedModel.load("model.sage").embed(data).numpy())
     assert Path("z.ids.txt").read_text().split() == data.node_ids
@@ -77,7 +77,7 @@ def test_info_gives_the_flags_that_train_the_model_again(run, labels):
     about = json.loads(run("info model.sage --json").out)
     assert again["settings"] == about["settings"]
     assert again["history"][-1]["loss"] == about["history"][-1]["loss"]
-    assert (about["format_version"], about["schema"]["classes"]) == (1, ["x", "y", "z"])
+    assert (about["format_version"], about["schema"]["classes"]) == (2, ["x", "y", "z"])
 
 
 def test_a_mismatch_or_a_bad_output_is_refused_and_writes_nothing(run, labels):

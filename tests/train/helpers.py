@@ -7,6 +7,9 @@ import torch
 
 from pyg_sage_ext import fit
 from pyg_sage_ext.io.generated import generated_graph
+from pyg_sage_ext.tasks.registry import make_task
+from pyg_sage_ext.tasks.task import TaskSettings
+from pyg_sage_ext.train.settings import Settings
 
 QUICK = {"hidden_channels": 16, "epochs": 3, "progress": False, "baselines": False}
 DEADLINE = 300  # Seconds after which a process counts as hung.
@@ -30,6 +33,11 @@ def changed(data, **changes):
 
 def quick_fit(data, **options):
     return fit(data, **QUICK | options)
+
+
+def task_of(data, **options):
+    settings = Settings(**options).resolved()
+    return make_task(settings.task, data, settings.part(TaskSettings))
 
 
 def weights(trained):

@@ -12,15 +12,17 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from pyg_sage_ext import TrainedModel
-from pyg_sage_ext.data.problem import Problem
-from pyg_sage_ext.data.schema import Schema
-from pyg_sage_ext.model import inference as scorer
-from pyg_sage_ext.model.network import Network
-from pyg_sage_ext.tasks.classification import Supervised
-from pyg_sage_ext.tasks.walks import Unsupervised
+from pyg_sage_ext.model import inference
 from pyg_sage_ext.train.ranks import Ranks
-from pyg_sage_ext.train.settings import Settings
-from tests.train.helpers import DEADLINE, exit_codes, quick_fit, same_weights, small_graph, weights
+from tests.train.helpers import (
+    DEADLINE,
+    exit_codes,
+    quick_fit,
+    same_weights,
+    small_graph,
+    task_of,
+    weights,
+)
 
 pytest.importorskip("safetensors")
 
@@ -78,10 +80,10 @@ def test_gradients_equal_one_process_on_the_joined_batch(tmp_path):
 
 
 def _train_and_save(folder, rank):
-    infer = scorer.infer = Mock(wraps=scorer.infer)
+    infer = inference.infer_typed = Mock(wraps=inference.infer_typed)
     with open(folder / f"{rank}.err", "w") as file, redirect_stderr(file):
         trained = quick_fit(small_graph(), progress=True, baselines=True, **RUN)
-    asked = infer.call_args_list[0].kwargs["nodes"]
+    asked = infer.call_args_list[0].args[3][None]
     trained.save(folder / f"{rank}.sage")
     torch.save([asked, weights(trained), trained.report["test"]], folder / f"{rank}.pt")
 
@@ -99,22 +101,19 @@ def test_inference_is_sharded_and_only_rank_0_prints_and_writes(tmp_path):
     assert trained.report["processes"] == 2
 
 
-@pytest.mark.parametrize("task", [Supervised, Unsupervised])
-def test_4097_seeds_on_4_ranks_take_equal_steps_and_lose_no_seed(task):
+@pytest.mark.parametrize("unsupervised", [False, True])
+def test_4097_seeds_on_4_ranks_take_equal_steps_and_lose_no_seed(unsupervised):
     data = small_graph(4097, val_mask=None, test_mask=None)
     data.train_mask[:] = True
-    settings = Settings(
-        batch_size=1024, patience=0, num_neighbors=[1], unsupervised=task is Unsupervised
-    ).resolved()
-    problem = Problem.of(data, settings)
-    network = Network(settings, Schema.of(data, problem.graph, problem.labels, settings))
+    task = task_of(data, patience=0, unsupervised=unsupervised)
+    topology = task.train_graph.topology({})
     epochs = [
-        list(task(problem, network, Ranks(torch.device("cpu"), rank, 4)).batches(key=1))
+        list(task.examples(topology, 4096, 1, Ranks(torch.device("cpu"), rank, 4).share))
         for rank in range(4)
     ]
     assert len({len(batches) for batches in epochs}) == 1
-    if task is Supervised:
-        seeds = torch.cat([b.n_id[: b.batch_size] for batches in epochs for b in batches])
+    if not unsupervised:
+        seeds = torch.cat([b.seeds[None] for batches in epochs for b in batches])
         assert sorted(seeds.tolist()) == list(range(4097)) and len(epochs[0]) == 2
 
 

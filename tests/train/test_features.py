@@ -3,7 +3,7 @@ import torch
 from torch_geometric.data import Data
 
 from pyg_sage_ext.data.features import Features, scaling
-from pyg_sage_ext.data.graph import Graph
+from pyg_sage_ext.data.graph import Edges, Graph
 from tests.train.helpers import changed, quick_fit, same_weights, small_graph, weights
 
 
@@ -80,9 +80,9 @@ def test_a_node_table_follows_ids_and_refuses_new_nodes():
 
 def test_a_neighbour_table_cuts_long_lists_and_fills_short_ones():
     edges = torch.tensor([[*range(3, 13), 3, 4], [0] * 10 + [1] * 2])
-    table = Graph(edges, edges[0].float(), 13).neighbor_table(8, key=0)
-    source, target = table.edge_index
+    table = Graph({None: 13}, {None: Edges(edges, edges[0].float())}).neighbor_table(8, key=0)
+    (source, target), weight = table.edges[None]
     assert table.degree()[:3].tolist() == [8, 8, 0]
     assert len(source[target == 0].unique()) == 8
     assert source[target == 1].unique().tolist() == [3, 4]
-    assert torch.equal(table.edge_weight, source.float())
+    assert torch.equal(weight, source.float())

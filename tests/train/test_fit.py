@@ -1,14 +1,14 @@
 import inspect
 import json
-from dataclasses import fields, replace
+from dataclasses import fields
 
 import pytest
 import torch
 from torch_geometric import EdgeIndex
 
 from pyg_sage_ext import GraphSAGE, fit, use_backend
-from pyg_sage_ext.data.problem import Problem
-from pyg_sage_ext.train.fit import _belongs_on
+from pyg_sage_ext.data.graph import Graph
+from pyg_sage_ext.model.placement import Placement
 from pyg_sage_ext.train.settings import Settings
 from tests.train.helpers import changed, quick_fit, same_weights, small_graph, weights
 
@@ -106,14 +106,16 @@ def test_the_chosen_backend_trains_to_the_same_weights():
 
 
 def test_a_graph_moves_to_the_gpu_only_if_it_leaves_room(monkeypatch):
-    data, settings = small_graph(), Settings(inductive=True).resolved()
-    problem, gpu = Problem.of(data, settings), torch.device("cuda", 0)
-    for free, moves in ((10**7, True), (10**5, False)):
+    data, gpu = small_graph(), torch.device("cuda", 0)
+    network = quick_fit(data, epochs=1)._network
+    view = network.view(data, Graph.of(data))
+    monkeypatch.setattr(type(network), "device", gpu)
+    for free, device in ((10**7, gpu), (10**5, None)):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _, free=free: (free, free))
-        assert _belongs_on(gpu, problem, settings) == moves
-        assert not _belongs_on(gpu, problem, replace(settings, scratch="folder"))
-    moved = problem.to(torch.device("meta"))
-    assert moved.data.x.is_meta and moved.graph.edge_index.is_meta and moved.seen.edge_index.is_meta
+        assert Placement.of(view, network, on_disk=False).device == device
+        assert Placement.of(view, network, on_disk=True).device is None
+    moved = Placement(torch.device("meta")).apply(view)
+    assert moved.features[None].x.is_meta and moved.topology.adjacency().col.is_meta
     assert data.x.is_cpu
 
 
@@ -171,7 +173,7 @@ def test_progress_goes_to_stderr_only(capsys):
 
 def test_the_signature_shows_every_setting():
     names = list(inspect.signature(fit).parameters)
-    assert names == ["data", *(spec.name for spec in fields(Settings))]
+    assert names == ["data", "on_epoch", *(spec.name for spec in fields(Settings))]
 
 
 @pytest.mark.parametrize(

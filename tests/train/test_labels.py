@@ -4,12 +4,21 @@ import pytest
 import torch
 from torch_geometric.data import Data
 
-from pyg_sage_ext.data.labels import Labels, label_loss, read_labels
+from pyg_sage_ext.data.labels import read_classes
 from pyg_sage_ext.data.split import make_split
-from pyg_sage_ext.tasks.metrics import micro_f1, reciprocal_ranks
-from pyg_sage_ext.tasks.probe import fit_probe, probe_logits
-from pyg_sage_ext.train.settings import Settings
-from tests.train.helpers import quick_fit, same_weights, small_graph
+from pyg_sage_ext.tasks.metrics import of_labels, reciprocal_ranks
+from pyg_sage_ext.tasks.probe import fit_probe, probe_outputs
+from tests.train.helpers import quick_fit, same_weights, small_graph, task_of
+
+
+def micro_f1(predicted, truth):
+    return of_labels(predicted, truth)["micro_f1"]
+
+
+def _task(y):
+    everyone = torch.ones(len(y), dtype=torch.bool)
+    edges = torch.empty(2, 0, dtype=torch.int64)
+    return task_of(Data(edge_index=edges, y=y, train_mask=everyone), patience=0)
 
 
 @pytest.mark.parametrize(
@@ -33,15 +42,16 @@ def test_a_tied_rank_scores_what_a_random_order_would():
 
 def test_the_multi_label_constant_is_the_best_of_all_constants():
     y = (torch.rand(50, 5) < torch.tensor([0.05, 0.6, 0.4, 0.15, 0.8])).to(torch.int8)
-    labels, nodes = Labels(y, list(range(5))), torch.arange(50)
+    task = _task(y)
     constants = torch.tensor(list(itertools.product([-1, 1], repeat=5)))
-    best = max(labels.score(constant.expand(50, -1), nodes) for constant in constants)
-    assert labels.score(labels.majority(nodes).expand(50, -1), nodes) == best
+    best = max(micro_f1(constant.expand(50, -1) > 0, y) for constant in constants)
+    assert micro_f1(task.constant().expand(50, -1) > 0, y) == best
 
 
 def test_a_missing_cell_has_no_gradient():
     logits = torch.zeros(1, 3, requires_grad=True)
-    label_loss(logits, torch.tensor([[1, -1, 0]])).backward()
+    y = torch.tensor([[1, -1, 0]])
+    _task(y).label_loss(logits, y).backward()
     assert logits.grad[0].tolist() == pytest.approx([-0.5, 0, 0.5])
 
 
@@ -86,14 +96,12 @@ def test_an_unlabelled_node_is_as_if_in_no_split(missing):
 )
 def test_a_label_outside_its_range_is_named(fields, words):
     with pytest.raises(ValueError, match=words):
-        read_labels(Data(**fields), 2)
+        read_classes(Data(**fields), 2)
 
 
 def test_without_masks_the_labelled_nodes_are_split_60_20_20_by_the_seed():
     labelled = torch.arange(200) % 2 == 0
-    first, again, other = (
-        make_split(Data(), labelled, Settings(seed=seed).resolved()) for seed in (0, 0, 1)
-    )
+    first, again, other = (make_split(Data(), labelled, seed, True) for seed in (0, 0, 1))
     assert (len(first.train), len(first.val), len(first.test)) == (60, 20, 20)
     assert sorted(torch.cat([first.train, first.val, first.test]).tolist()) == [*range(0, 200, 2)]
     assert torch.equal(first.test, again.test) and not torch.equal(first.test, other.test)
@@ -102,7 +110,7 @@ def test_without_masks_the_labelled_nodes_are_split_60_20_20_by_the_seed():
 def test_a_missing_validation_set_comes_out_of_the_training_nodes():
     test = torch.arange(100) >= 50
     data = Data(train_mask=~test, test_mask=test)
-    split = make_split(data, torch.ones(100, dtype=torch.bool), Settings().resolved())
+    split = make_split(data, torch.ones(100, dtype=torch.bool), 0, True)
     assert (len(split.train), len(split.val), len(split.test)) == (40, 10, 50)
     assert split.val.max() < 50
 
@@ -122,10 +130,10 @@ def test_a_mask_that_would_mislead_is_refused(mask, error, words):
 
 def test_the_probe_ignores_the_size_and_offset_of_its_rows():
     x = torch.randn(100, 4)
-    labels = Labels((x[:, 0] > x[:, 1]).long(), [0, 1])
+    y = (x[:, 0] > x[:, 1]).long()
     found = []
     for rows in (x, x * 1000 + 5000):
-        probe = fit_probe(rows.__getitem__, 4, torch.arange(100), labels)
-        found.append(probe_logits(probe, rows).softmax(1))
+        probe = fit_probe(rows.__getitem__, 4, torch.arange(100), y, _task(y).label_loss, 2)
+        found.append(probe_outputs(probe, rows).softmax(1))
     torch.testing.assert_close(*found, atol=1e-3, rtol=0)
-    assert labels.score(found[0], torch.arange(100)) > 0.95
+    assert (found[0].argmax(1) == y).float().mean() > 0.95

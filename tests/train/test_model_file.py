@@ -66,11 +66,16 @@ def test_a_version_1_file_gives_what_its_tensors_say():
     assert prediction.classes == ["red", "green", "blue"]
 
 
-def test_the_file_is_safetensors_with_a_json_header(path):
+def test_the_file_is_safetensors_with_a_json_header_that_lists_no_names(path):
+    ids = [f"node {node}" for node in range(240)]
+    data = small_graph(x=None, node_ids=ids, class_names=["red", "green", "blue"])
+    quick_fit(data, node_table=4).save(path)
     with safetensors.safe_open(path, "pt") as file:
         metadata = file.metadata()
-    assert (metadata["format"], metadata["version"]) == ("pyg-sage model", "1")
-    assert json.loads(metadata["header"]).keys() == {"settings", "schema", "report"}
+    assert (metadata["format"], metadata["version"]) == ("pyg-sage model", "2")
+    assert json.loads(metadata["header"]).keys() == {"architecture", "schema", "head", "report"}
+    assert ids[7] not in metadata["header"] and "green" not in metadata["header"]
+    assert TrainedModel.load(path).predict(data, ids[7:8]).classes == data.class_names
 
 
 def test_no_path_of_the_training_machine_is_saved(path, tmp_path):
@@ -97,8 +102,8 @@ def test_a_damaged_file_is_refused(path, damage):
 
 
 def test_a_newer_file_asks_for_an_upgrade(path):
-    path.write_bytes(path.read_bytes().replace(b'"version":"1"', b'"version":"2"'))
-    with pytest.raises(ValueError, match=r"version '2'.*upgrade"):
+    path.write_bytes(path.read_bytes().replace(b'"version":"1"', b'"version":"3"'))
+    with pytest.raises(ValueError, match=r"version '3'.*upgrade"):
         TrainedModel.load(path)
 
 
@@ -117,13 +122,14 @@ def test_another_kind_of_file_is_named(path):
     "change",
     [
         lambda header, tensors: tensors.pop("mean"),
-        lambda header, tensors: header["settings"].update(hidden_channels=5),
-        lambda header, tensors: header["settings"].update(unknown=5),
+        lambda header, tensors: header["architecture"].update(hidden_channels=5),
+        lambda header, tensors: header["schema"].update(unknown=5),
         lambda header, tensors: header.pop("schema"),
     ],
 )
 def test_weights_that_do_not_match_the_header_are_refused(path, change):
-    header, tensors = archive.read_archive(path, "model")
+    TrainedModel.load(path).save(path)
+    _, header, tensors = archive.read_archive(path, "model")
     change(header, tensors)
     archive.write_archive(path, "model", header, tensors)
     with pytest.raises(ValueError, match="does not match the model it describes"):

@@ -4,12 +4,17 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from torch_geometric.data import Data
 
-from pyg_sage_ext import NeighborLoader, use_backend
+from pyg_sage_ext import use_backend
+from pyg_sage_ext.data.features import Features
+from pyg_sage_ext.model.network import View
 from pyg_sage_ext.ops.backend import backend_name
+from pyg_sage_ext.sampling.topology import Topology
+from pyg_sage_ext.tasks.task import Examples
 from pyg_sage_ext.train import prefetch as module
+from pyg_sage_ext.train.batches import Batches
 from pyg_sage_ext.train.prefetch import prefetch
+from pyg_sage_ext.train.settings import Settings
 
 CUDA = torch.device("cuda")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -19,15 +24,18 @@ def batches(device="cpu", sparse=False, count=5, **options):
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(30, 4, generator=generator).relu()
     edge_index = torch.randint(30, (2, 200), generator=generator)
-    data = Data(x.to_sparse_csr() if sparse else x, edge_index, edge_weight=torch.arange(200.0))
-    loader = NeighborLoader(data.to(device), [3, 2], **options)
-    return (loader._batch(torch.arange(4) + step, step) for step in range(count))
+    edges, weights = {None: edge_index.to(device)}, {None: torch.arange(200.0, device=device)}
+    features = Features((x.to_sparse_csr() if sparse else x).to(device))
+    view = View(Topology.from_edges(edges, {None: 30}, weights), {None: features})
+    made = Batches(view, Settings(num_neighbors=[3, 2], **options).resolved(), CUDA)
+    seeds = (torch.arange(4) + step for step in range(count))
+    return (made.draw(Examples({None: some}, some), key) for key, some in enumerate(seeds))
 
 
 def tensors(batch):
-    blocks = [(block.rowptr, block.col, block.weight) for block in batch._sample.blocks or ()]
-    found = [value for _, value in batch if torch.is_tensor(value)]
-    return [*found, batch._sample.rows, *(tensor for block in blocks for tensor in block)]
+    blocks = [block for layer in batch.minibatch.blocks for block in layer.values()]
+    parts = [tensor for block in blocks for tensor in (block.rowptr, block.col, block.weight)]
+    return [*batch.x.values(), batch.truth, *batch.minibatch.rows.values(), *parts]
 
 
 def assert_same(found, expected):
@@ -99,11 +107,10 @@ def test_host_batches_are_made_ahead_by_a_thread_that_ends_with_the_loop(calls):
 def test_thread_keeps_off_triton_if_the_caller_does(calls):
     def noted():
         for batch in batches():
-            batch.backend = backend_name(CUDA)
-            yield batch
+            yield batch._replace(share=backend_name(CUDA))
 
     with use_backend("scatter"):
-        assert [batch.backend for batch in prefetch(noted(), CUDA)] == ["scatter"] * 5
+        assert [batch.share for batch in prefetch(noted(), CUDA)] == ["scatter"] * 5
 
 
 def test_samplers_error_arrives_after_the_batches_before_it(calls):

@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch.nn.functional import softplus
 
-from pyg_sage_ext.data.graph import Graph
+from pyg_sage_ext.data.graph import Edges, Graph
+from pyg_sage_ext.tasks.walks import hold_out
 from tests.train.helpers import changed, quick_fit, same_weights, small_graph
 
 
@@ -54,13 +55,13 @@ def test_without_labels_the_score_is_mrr_and_only_embedding_works():
 
 def test_a_held_out_edge_is_gone_in_both_directions_with_its_repeats():
     edges = small_graph().edge_index
-    rest, pairs = Graph(edges.repeat(1, 2), None, 240).hold_out(100, key=0)
+    rest, pairs = hold_out(Graph({None: 240}, {None: Edges(edges.repeat(1, 2))}), key=0)
 
     def listed(index):
         return set(map(tuple, index.T.tolist()))
 
-    assert 90 < pairs.size(1) <= 100
-    assert listed(edges) - listed(rest.edge_index) == listed(pairs) | listed(pairs.flip(0))
+    assert edges.size(1) / 12 < pairs.size(1) <= edges.size(1) / 10
+    assert listed(edges) - listed(rest.edges[None].index) == listed(pairs) | listed(pairs.flip(0))
 
 
 @pytest.mark.parametrize("edges", [[[], []], [[0, 1], [0, 1]]])

@@ -1,0 +1,60 @@
+"""The nodes that a user asks about: ids, positions or a mask."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyg_sage_ext.data.graph import Store
+from pyg_sage_ext.data.schema import positions_of
+from pyg_sage_ext.ops.features import check_range
+
+Nodes = Tensor | Sequence[str] | Sequence[int] | None
+
+
+def ids_at(store: Store, num_nodes: int, nodes: Tensor | None) -> Sequence[Any]:
+    """The ids of the positions `nodes`, or of all. Without ids, the positions stand in."""
+    ids = getattr(store, "node_ids", range(num_nodes))
+    return ids if nodes is None else [ids[node] for node in nodes.tolist()]
+
+
+def positions(nodes: Any, store: Store, num_nodes: int) -> Tensor:
+    """The checked int64 positions of a user's `nodes`. None means all."""
+    ids = getattr(store, "node_ids", None)
+    if nodes is None:
+        return torch.arange(num_nodes)
+    if isinstance(nodes, Tensor):
+        return _checked(nodes.cpu(), num_nodes)
+    if isinstance(nodes, str | bytes) or not hasattr(nodes, "__iter__"):
+        raise TypeError(f"nodes must be a list or a tensor, not {nodes!r}.")
+    nodes = list(nodes)
+    if all(isinstance(node, str) for node in nodes):
+        if ids is None and nodes:
+            raise ValueError("The graph has no node_ids, so give nodes as positions, not as text.")
+        return positions_of(nodes, () if ids is None else ids, "is not in the graph.")
+    numbers = np.array(nodes)
+    if numbers.dtype.kind not in "bi":
+        raise TypeError(f"nodes must be all ids (text) or all positions, not {nodes[:3]}.")
+    if ids is not None and numbers.dtype.kind == "i":
+        # Where a number could be an id as well as a position, a guess might score the wrong node.
+        for node in numbers.ravel().tolist():
+            if not 0 <= node < num_nodes or str(ids[node]) != str(node):
+                raise ValueError(
+                    f"Node {node} could be an id or a position. Give ids as text, such as "
+                    f"'{node}', or positions as a tensor."
+                )
+    return _checked(torch.from_numpy(numbers), num_nodes)
+
+
+def _checked(nodes: Tensor, num_nodes: int) -> Tensor:
+    if nodes.dtype == torch.bool and nodes.shape == (num_nodes,):
+        return nodes.nonzero().view(-1)
+    if nodes.dim() != 1 or nodes.dtype not in (torch.int64, torch.int32):
+        raise ValueError(
+            f"nodes must be a list of positions or a mask of {num_nodes} nodes, but is "
+            f"{nodes.dtype} of shape {list(nodes.shape)}."
+        )
+    check_range("nodes[{}]", nodes, num_nodes, "the graph")
+    return nodes.long()

@@ -1,0 +1,91 @@
+"""The GraphSAGE model that some settings, a schema and a task's head call for."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+from pyg_sage_ext.data.schema import Schema
+from pyg_sage_ext.nn.model import GraphSAGE
+from pyg_sage_ext.nn.typed_model import TypedGraphSAGE
+from pyg_sage_ext.ops.blocks import ends
+from pyg_sage_ext.tasks.task import Head
+
+Model = GraphSAGE | TypedGraphSAGE
+
+_INNER_WIDTHS = {"meanpool": "pool_channels", "maxpool": "pool_channels", "lstm": "lstm_channels"}
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The settings of `fit` that shape the model."""
+
+    variant: str
+    recipe: str
+    hidden_channels: int
+    num_layers: int
+    layer_norm: bool
+    dropout: float
+
+    def least_weights(self, schema: Schema, head: Head) -> int:
+        """A lower bound on the network's weights, known before any is made."""
+        hidden, depth = self.hidden_channels, self.num_layers
+        total = sum(node.table_rows * node.num_features for node in schema.nodes.values())
+        matrices = 1 if self.variant == "gcn" or self.recipe == "authors" else 2
+        inputs = min(schema.nodes[ends(name)[0]].num_features for name in schema.relations)
+        widths = [inputs, *[hidden] * (depth - 1), head.out_channels or hidden]
+        return total + matrices * sum(a * b for a, b in pairwise(widths))
+
+    def build(self, schema: Schema, head: Head) -> Model:
+        options: dict[str, Any] = {"dropout": self.dropout, "variant": self.variant}
+        if self.variant in _INNER_WIDTHS and self.recipe != "authors":
+            # By default these are as wide as the input, which may be a whole vocabulary.
+            options[_INNER_WIDTHS[self.variant]] = self.hidden_channels
+        build = self._for_one_type if None in schema.nodes else self._for_several_types
+        return build(schema, head, options)
+
+    def _for_one_type(self, schema: Schema, head: Head, options: dict[str, Any]) -> GraphSAGE:
+        if self.layer_norm:
+            options |= {"norm": "layer_norm", "norm_kwargs": {"mode": "node"}}
+        sizes = (schema.nodes[None].num_features, self.hidden_channels, self.num_layers)
+        outputs = None if self.recipe == "paper" else head.out_channels
+        model = GraphSAGE(*sizes, outputs, recipe=self.recipe, **options)
+        if self.recipe == "paper" and head.out_channels:
+            model.classifier = torch.nn.Linear(self.hidden_channels, head.out_channels)
+        if (unit := schema.relations[None]) not in (None, 1):
+            model.register_forward_pre_hook(_InUnits(unit), with_kwargs=True)
+        return model
+
+    def _for_several_types(
+        self, schema: Schema, head: Head, options: dict[str, Any]
+    ) -> TypedGraphSAGE:
+        if self.recipe != "pyg":
+            raise ValueError(
+                f"The recipe {self.recipe!r} is for one node type. Drop `recipe`, or give a "
+                "homogeneous graph."
+            )
+        return TypedGraphSAGE(
+            {kind: node.num_features for kind, node in schema.nodes.items()},
+            list(schema.relations),
+            self.hidden_channels,
+            self.num_layers,
+            head.out_channels,
+            layer_norm=self.layer_norm,
+            seed_types=head.seed_types,
+            **options,
+        )
+
+
+@dataclass(frozen=True)
+class _InUnits:
+    """Lets a user call the model with the graph's own edge weights, which training rescaled."""
+
+    unit: Any
+
+    def __call__(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        if len(args) > 2 and args[2] is not None:
+            args = (*args[:2], args[2] / self.unit, *args[3:])
+        if kwargs.get("edge_weight") is not None:
+            kwargs = kwargs | {"edge_weight": kwargs["edge_weight"] / self.unit}
+        return args, kwargs

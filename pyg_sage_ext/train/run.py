@@ -1,0 +1,118 @@
+"""A network at work on a task: the graphs as it sees them, its batches and its outputs."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from pyg_sage_ext.data.features import Features
+from pyg_sage_ext.data.graph import Graph
+from pyg_sage_ext.data.randomness import subkey
+from pyg_sage_ext.model.inference import Scorer
+from pyg_sage_ext.model.network import Network, View
+from pyg_sage_ext.model.placement import Placement
+from pyg_sage_ext.ops.blocks import NodeType
+from pyg_sage_ext.sampling.keys import derive
+from pyg_sage_ext.tasks.task import ByType, Examples, Outputs, Task
+from pyg_sage_ext.train.batches import Batches
+from pyg_sage_ext.train.ranks import Ranks
+from pyg_sage_ext.train.settings import Settings
+
+_SAMPLED_ROWS = 1024
+
+
+class Run:
+    """Each of the task's graphs is compressed once, for sampling, walks and inference alike."""
+
+    def __init__(self, task: Task, network: Network, settings: Settings, ranks: Ranks) -> None:
+        self.task, self.network, self.settings, self.ranks = task, network, settings, ranks
+        whole = network.view(task.data, task.graph)
+        self.placement = Placement.of(whole, network, on_disk=settings.scratch is not None)
+        self._views = {task.graph: self.placement.apply(whole)}
+        self._batches: dict[Graph, Batches] = {}
+        self.quiet = not settings.progress or ranks.rank > 0
+        steps = task.steps(settings.batch_size * ranks.size)
+        self.steps = min(steps, settings.steps_per_epoch or steps)
+
+    def view(self, graph: Graph) -> View:
+        if graph not in self._views:
+            view = self.network.view(self.task.data, graph, like=self._views[self.task.graph])
+            self._views[graph] = self.placement.apply(view)
+        return self._views[graph]
+
+    def batches(self, graph: Graph) -> Batches:
+        if graph not in self._batches:
+            view, settings = self.view(graph), self.settings
+            if settings.neighbor_table:
+                table = graph.neighbor_table(
+                    settings.neighbor_table, subkey(settings.seed, "table")
+                )
+                topology = table.topology(self.network.schema.relations)
+                view = self.placement.apply(View(topology, view.features))
+            self._batches[graph] = Batches(view, settings, self.ranks.device)
+        return self._batches[graph]
+
+    def examples(self, key: int) -> Iterator[tuple[Examples, int]]:
+        """This rank's steps of the epoch with `key`, each with the key of its sample."""
+        task, ranks = self.task, self.ranks
+        topology, size = self.view(task.train_graph).topology, self.settings.batch_size * ranks.size
+        steps = islice(task.examples(topology, size, key, ranks.share), self.steps)
+        for step, examples in enumerate(steps):
+            yield examples, _sample_key(subkey(key, step), "rank", ranks.rank)
+
+    def outputs(self, network: Network | None = None) -> Outputs:
+        """Of the run's network, or of a copy of it."""
+        return _Outputs(self, network or self.network)
+
+    def digest(self) -> str:
+        """A fingerprint of the edges, the labels, the split and a sample of the feature rows."""
+        graph, result = self.task.graph, hashlib.sha256()
+        parts = [part for edges in graph.edges.values() for part in edges if part is not None]
+        for features in self.view(graph).features.values():
+            if not features.learned:
+                size = len(features.x)
+                rows = features.rows(torch.arange(0, size, max(size // _SAMPLED_ROWS, 1)))
+                parts += [rows.col_indices(), rows.values()] if rows.is_sparse_csr else [rows]
+        for tensor in (*parts, *self.task.fingerprint()):
+            result.update(str(tensor.shape).encode())
+            result.update(tensor.cpu().contiguous().numpy().data)
+        return result.hexdigest()
+
+
+def _sample_key(key: int, *place: int | str) -> int:
+    """The first key that a loader would take for this batch, as earlier checkpoints expect."""
+    return derive(subkey(key, *place), 0)
+
+
+@dataclass(frozen=True)
+class _Outputs:
+    """Every rank computes a share of the nodes, and gets all."""
+
+    run: Run
+    network: Network
+
+    def __call__(self, graph: Graph, nodes: ByType, exact: bool = False) -> ByType:
+        run, view = self.run, self.run.view(graph)
+        mine = {kind: run.ranks.shard(some) for kind, some in nodes.items()}
+        if run.settings.sampled_scores and not exact and all(map(len, nodes.values())):
+            out = {kind: self._sampled(graph, kind, some) for kind, some in mine.items()}
+        else:
+            out = Scorer(self.network, run.settings.scratch)(view, mine)
+        out = {kind: run.ranks.gathered(out[kind], len(some)) for kind, some in nodes.items()}
+        return view.finite(out)  # After the gather, so that every rank raises the same error.
+
+    def features(self, graph: Graph, node_type: NodeType) -> Features:
+        return self.run.view(graph).features[node_type]
+
+    @torch.no_grad()
+    def _sampled(self, graph: Graph, node_type: NodeType, nodes: Tensor) -> Tensor:
+        """Each node's output from one sample, which is the same every time."""
+        batches, settings, out = self.run.batches(graph), self.run.settings, []
+        for number, seeds in enumerate(nodes.split(settings.batch_size)):
+            key = _sample_key(settings.seed, "scores", number)
+            batch = batches.draw(Examples({node_type: seeds}), key).to(self.network.device)
+            out.append(self.network(batch.minibatch, batches.in_place | batch.x)[node_type].cpu())
+        return torch.cat(out)

@@ -1,0 +1,76 @@
+"""The optimiser's steps."""
+
+import math
+import threading
+from collections.abc import Callable
+from contextlib import closing
+
+import torch
+from torch import Tensor
+
+from pyg_sage_ext.data.randomness import seeded, subkey
+from pyg_sage_ext.train.batches import Batch
+from pyg_sage_ext.train.prefetch import prefetch
+from pyg_sage_ext.train.run import Run
+
+
+class Steps:
+    """Takes a run's steps eagerly. It is entered before the first epoch and left after the last."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.batches = run, run.batches(run.task.train_graph)
+        settings = run.settings
+        self.optimizer = torch.optim.Adam(
+            run.network.parameters(), settings.lr, weight_decay=settings.weight_decay, fused=True
+        )
+
+    def __enter__(self) -> "Steps":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def epoch(
+        self, number: int, key: int, stop: threading.Event, advance: Callable[[], object]
+    ) -> tuple[float, bool]:
+        """Returns the mean loss of one epoch's steps, and whether any rank was told to stop."""
+        run, ranks = self.run, self.run.ranks
+        batches = prefetch((self.batches.draw(*each) for each in run.examples(key)), ranks.device)
+        # DDP sums its first step in another order than the later ones. With a wrapper per epoch,
+        # the first epoch of a resumed run is no exception.
+        module = ranks.synchronised(run.network.train())
+        total, step, stopped = 0.0, 0, 0.0
+        with seeded(subkey(key, "dropout", ranks.rank), ranks.device), closing(batches):
+            for step, batch in enumerate(batches, 1):
+                loss = self.backward(module, batch)
+                # The ranks decide together: one that left alone would leave the others waiting.
+                value, stopped = ranks.mean(loss.item(), stop.is_set())
+                if not math.isfinite(value):
+                    raise self.batches.view.not_finite(f"The loss at epoch {number}, step {step}")
+                self.update()
+                total += value
+                advance()
+                if stopped:
+                    break
+        return total / max(step, 1), bool(stopped)
+
+    def backward(self, module: torch.nn.Module, batch: Batch) -> Tensor:
+        """Leaves one batch's gradients in the weights, and returns its loss."""
+        run = self.run
+        self.optimizer.zero_grad()
+        with torch.autocast(
+            run.ranks.device.type, torch.bfloat16, run.settings.precision == "bf16"
+        ):
+            out = module(batch.minibatch, self.batches.in_place | batch.x)
+        loss = run.task.loss(out, batch.truth) * batch.share
+        loss.backward()
+        return loss
+
+    def update(self) -> None:
+        if clip := self.run.settings.clip:
+            torch.nn.utils.clip_grad_value_(self.run.network.parameters(), clip)
+        self.optimizer.step()
+
+
+def make_steps(run: Run) -> Steps:
+    return Steps(run)
