@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from pyg_sage_ext.io.options import FILES, NEEDS, Options
+from pyg_sage_ext.io.options import FILES, NEEDS, SHARED, Options
 
 Relation = tuple[str, str, str]
 
@@ -17,7 +17,7 @@ EDGE_KEYS = (
     *("source_column", "target_column", "weight_column", "time_column", *_FORMAT),
 )
 NODE_KEYS = (
-    *("features", "labels", "id_column", "row_ids", "task", "split_by"),
+    *("features", "labels", "id_column", "row_ids", *SHARED),
     *(*NEEDS["features"], *NEEDS["labels"], *_FORMAT),
 )
 _TYPES = {spec.name: spec.metadata for spec in fields(Options)} | {
@@ -158,7 +158,7 @@ class _File:
         description.predict = relation if predict else description.predict
 
     def add_type(self, description: Description, name: str, entry: Any) -> None:
-        keys = tuple(key for key in NODE_KEYS if key != "split_by")
+        keys = tuple(key for key in NODE_KEYS if key not in SHARED)
         own, types = self._values(entry, f"the type {name!r}", keys), description.types()
         labelled = [other for other, given in description.nodes.items() if given.labels]
         try:
