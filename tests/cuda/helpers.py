@@ -1,5 +1,6 @@
 import contextlib
 import sys
+import warnings
 
 import pytest
 import torch
@@ -25,6 +26,19 @@ def logged():
     from tests.pretend_cuda import work
 
     return work.logged()
+
+
+@contextlib.contextmanager
+def waits():
+    """Yields a list that gains an entry each time that the host waits for the device."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("always", ".*synchronizing CUDA operation")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield caught
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
 
 
 def interpreted():

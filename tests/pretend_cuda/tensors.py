@@ -5,6 +5,7 @@ import threading
 
 import torch
 import torch._dynamo
+import torch.utils._device
 import torch_geometric  # noqa: F401  (these two must see the real torch while they load)
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -21,8 +22,6 @@ from tests.pretend_cuda.memory import (
 )
 from tests.pretend_cuda.work import Work, allocated, submit, wait
 from tests.pretend_cuda.work import thread as working
-
-default_device = ["cpu"]
 
 _FACTORIES = """arange as_tensor empty empty_like eye full full_like linspace ones ones_like rand
     rand_like randint randn randn_like randperm sparse_coo_tensor sparse_csc_tensor
@@ -151,12 +150,12 @@ def _patched_factory(function, name):
         device = kwargs.get("device")
         where = None if device is None else "cuda" if isinstance(device, int) else str(device)
         where = where and where.partition(":")[0]
-        if not thread.pretending or where not in (None, "cpu", "cuda"):
+        if not thread.pretending or (where or _default_device()) not in ("cpu", "cuda"):
             return function(*args, **kwargs)
         given = [a for a in args[: 3 if "sparse" in name else 1] if isinstance(a, Tensor)]
         if where is None:
             like = given[-1] if given and follows_input else kwargs.get("out")
-            where = default_device[0] if like is None else "cuda" if like.is_cuda else "cpu"
+            where = _default_device() if like is None else "cuda" if like.is_cuda else "cpu"
         pinned = kwargs.pop("pin_memory", False)
         kwargs |= {} if device is None else {"device": "cpu"}
 
@@ -176,6 +175,12 @@ def _patched_factory(function, name):
         return mark(out, "pinned" if pinned else where)
 
     return factory
+
+
+def _default_device():
+    modes = torch.overrides._get_current_function_mode_stack()
+    chosen = [mode for mode in modes if isinstance(mode, torch.utils._device.DeviceContext)]
+    return chosen[-1].device.type if chosen else "cpu"
 
 
 def _is_cuda(tensor):
@@ -228,8 +233,7 @@ def install():
         setattr(torch, name, _patched_factory(getattr(torch, name), name))
     for name in ("new_empty", "new_full", "new_ones", "new_tensor", "new_zeros"):
         setattr(Tensor, name, _patched_factory(getattr(Tensor, name), name))
-    torch.set_default_device = lambda device: default_device.insert(0, str(device or "cpu")[:4])
-    torch.get_default_device = lambda: torch.empty(0).device
+    torch.utils._device._device_constructors.cache_clear()  # it must know only the patched ones
 
     # A dispatch mode belongs to one thread.
     start_thread = threading.Thread.run

@@ -21,6 +21,7 @@ class Entry(NamedTuple):
     kind: str  # "op", "launch", "copy", "wait" or "replay"
     name: str
     line: str  # the package's line that asked for it
+    tensor: torch.Tensor | None = None  # what a copy moves
 
 
 class _Thread(threading.local):
@@ -45,7 +46,7 @@ def logged():
         _logs.pop()
 
 
-def note(kind, name):
+def note(kind, name, tensor=None):
     if not _logs:
         return
     frame = sys._getframe()
@@ -53,7 +54,7 @@ def note(kind, name):
         frame = frame.f_back
     file = frame.f_code.co_filename.rpartition("/pyg_sage_ext/")[2] if frame else ""
     for log in _logs:
-        log.append(Entry(kind, name, f"{file}:{frame.f_lineno}" if frame else "the caller"))
+        log.append(Entry(kind, name, f"{file}:{frame.f_lineno}" if frame else "the caller", tensor))
 
 
 def wait(name, clock=None):
@@ -188,7 +189,7 @@ def submit(kind, name, work):
     if thread.graph is not None:
         return thread.graph.record(work)
     if kind:
-        note(kind, name)
+        note(kind, name, tensors_in(work.args)[-1] if kind == "copy" else None)
     return work.run()[0]
 
 
