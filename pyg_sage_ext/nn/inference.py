@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,8 +13,9 @@ from tqdm import tqdm
 
 from pyg_sage_ext.kernels.numba.memory import empty
 from pyg_sage_ext.nn.calls import call_on_block, is_direct, is_local
-from pyg_sage_ext.nn.fused import fused
+from pyg_sage_ext.nn.fused import Fused, fused
 from pyg_sage_ext.nn.linear import applied
+from pyg_sage_ext.nn.reductions import reduction
 from pyg_sage_ext.nn.stages import Features, Finish, Stage, mixing_norm, run
 from pyg_sage_ext.ops.adjacency import Adjacency
 from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
@@ -22,6 +23,7 @@ from pyg_sage_ext.ops.features import check_range, is_sparse, take_rows, to_csr
 from pyg_sage_ext.ops.neighborhoods import Hop, neighborhoods
 from pyg_sage_ext.ops.pending import Pending
 from pyg_sage_ext.ops.rows import Rows
+from pyg_sage_ext.ops.transfer import free_memory
 
 Allocate = Callable[[int, int, torch.dtype], Tensor]
 ReadRows = Callable[[Tensor], Tensor]
@@ -81,7 +83,8 @@ def infer_typed(
     """The rows `nodes` of the model's output in evaluation mode, from their neighbourhoods alone.
 
     Only a layer's input, its output and, if it transforms its sources, their messages are held,
-    on the device of `x`. The model may be on another.
+    on the device of `x`. The model may be on a GPU while they are on the host. A layer's input is
+    then sent there once: whole if there is room, and otherwise in slices of columns.
 
     Args:
         nodes: For each wanted type, its nodes, or None for all.
@@ -95,13 +98,7 @@ def infer_typed(
     for kind, rows in wanted.items():
         if rows is not None:
             check_range("nodes[{}]", rows, sizes[kind], "the graph")
-    device = next(iter(x.values())).device
-
-    def on_device(rows: int, width: int, dtype: torch.dtype) -> Tensor:
-        shape = (rows, width)
-        on_host = device.type == "cpu"
-        return empty(shape, dtype) if on_host else torch.empty(shape, dtype=dtype, device=device)
-
+    allocate = allocate or _on(next(iter(x.values())).device)
     with _evaluating(model):
         stack = whole = model._sage_stack()
         if (norm := mixing_norm(stack)) is not None:
@@ -121,8 +118,9 @@ def infer_typed(
             for kind, rows in inputs.items()
         }
         with tqdm(total=len(hops), desc="Inference", disable=not progress_bar) as bar:
-            weight, spare = next(model.parameters()), allocate or on_device
-            out = run(stack, features, _LayerWise(hops, weight, batch_size, spare, read_rows, bar))
+            weight = next(model.parameters())
+            plan = _LayerWise(hops, weight, batch_size, allocate, read_rows, bar)
+            out = run(stack, features, plan)
     return out if is_narrowed else {kind: _taken(out[kind], wanted[kind]) for kind in out}
 
 
@@ -134,55 +132,105 @@ class _Input:
         self.at_hand = rows.matrix if rows.index is None and read is None else None
 
     def fetch(self, rows: Tensor | slice) -> Tensor:
-        index = self.rows.index
+        matrix, index = self.rows.matrix, self.rows.index
         if index is not None:
             rows = index[rows if isinstance(rows, slice) else rows.to(index.device)]
-        if self.read is None:
-            found = _taken(self.rows.matrix, rows)
-        else:
-            is_range = isinstance(rows, slice)
-            found = self.read(torch.arange(rows.start, rows.stop) if is_range else rows)  # type: ignore
+        found = _taken(matrix, rows) if self.read is None else self.read(_listed(rows, matrix))
         return found.to(self.like.device, self.like.dtype)
+
+    def near(self, batch_size: int) -> "_Input":
+        """The same rows on the model's GPU, if they are dense, on the host, and fit there."""
+        like, size = self.like, self.rows.count
+        if not (like.is_cuda and self.rows.matrix.is_cpu):
+            return self
+        sample = self.fetch(slice(0, 0))
+        if is_sparse(sample) or _most_columns(size, like) < sample.size(1):
+            return self
+        pieces = map(self.fetch, _ranges(size, batch_size))
+        return _Input(Rows(_collected(pieces, size, _on(like.device))), None, like)
 
 
 class _Relation:
-    """One relation's layer, ready to give its term for any range of the targets."""
+    """One relation's layer, ready to give its term for any of the `chunks` of the targets."""
 
     def __init__(
-        self, conv: Any, source: _Input, block: Adjacency, is_own: bool, plan: "_LayerWise"
+        self, conv: Any, source: _Input, block: Adjacency, chunks: "_Chunks", is_own: bool
     ) -> None:
-        self.conv, self.source, self.block, self.is_own = conv, source, block, is_own
+        self.conv, self.source, self.block, self.chunks = conv, source, block, chunks
+        self.starts = block.rowptr[[0] + [rows.stop for rows in chunks.ranges]].tolist()
         sample, x = source.fetch(slice(0, 0)), source.at_hand
         self.steps = fused(conv) if is_direct(conv, sample) else None
         if self.steps is not None and self.steps.averages_in_target() and not is_own:
             self.steps = None
-        self.messages, self.early = x, False
-        if (steps := self.steps) is not None:
-            self.early = steps.projects_early(sample, block)
-            if x is None or self.early or steps.pools() or is_sparse(x):
-                self.early = self.early or (x is None and steps.is_linear())
-                ranges = _ranges(block.num_sources, plan.batch_size)
-                sent = (steps.send(source.fetch(rows), self.early) for rows in ranges)
-                self.messages = _collected(sent, block.num_sources, plan.allocate)
+        self.messages, self.early, self.is_reduced = x, False, False
+        if (steps := self.steps) is None:
+            return
+        self.early = steps.projects_early(sample, block)
+        if x is None or self.early or steps.pools() or is_sparse(x):
+            self.early = self.early or (x is None and steps.is_linear())
+            ranges = _ranges(block.num_sources, chunks.batch_size)
+            sent = (steps.send(source.fetch(rows), self.early) for rows in ranges)
+            x = self.messages = _collected(sent, block.num_sources, self._room_for_messages)
+        if x.device != source.like.device and _is_columnwise(conv):
+            self.messages, self.is_reduced = self._reduced_in_slices(steps, x), True
 
-    def term(self, part: Adjacency, target: Tensor, own: Tensor | slice) -> Pending:
-        """`part` has the edges of the targets, whose rows in their type's input are `own`."""
+    def term(self, number: int, target: Tensor) -> Pending:
+        """For chunk `number`, whose own input is `target`."""
         like, near = self.source.like, self.messages
         if self.steps is None:
-            sources, part = part.compact()
+            sources, part = self._part(number).compact()
             x = self.source.fetch(sources)
             return Pending.of(call_on_block(self.conv, x, target, part.to(like.device)))
         assert near is not None
-        if self.steps.averages_in_target():
-            device = part.col.device
-            if isinstance(own, slice):
-                own = torch.arange(own.start, own.stop, device=device)
-            part = self.steps.with_own(part, own.to(device))
         dtype = like.dtype if near is self.source.at_hand else None
-        if near.device != like.device or part.col.device != like.device:
+        if self.is_reduced:  # so each target has one message left
+            near = near[self.chunks.ranges[number]].to(like.device)
+            places = torch.arange(len(near) + 1, device=like.device)
+            part = Adjacency(places, places[:-1], len(near))
+        else:
+            part = self._part(number)
+        if near.device != like.device:
             sources, part = part.compact()
-            near, part = _taken(near, sources).to(like.device), part.to(like.device)
-        return self.steps.receive(near, target, part, self.early, dtype)
+            near = _taken(near, sources).to(like.device)
+        return self.steps.receive(near, target, part.to(like.device), self.early, dtype)
+
+    def _part(self, number: int) -> Adjacency:
+        """The edges that chunk `number` aggregates over."""
+        block, edges = self.block, slice(*self.starts[number : number + 2])
+        part = block.part(self.chunks.ranges[number], edges, block.num_sources)
+        if self.steps is None or not self.steps.averages_in_target():
+            return part
+        return self.steps.with_own(part, _listed(self.chunks.own_rows(number), part.col))
+
+    def _room_for_messages(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        like = self.source.like
+        fits = like.is_cuda and width <= _most_columns(rows, like)
+        return (_on(like.device) if fits else self.chunks.allocate)(rows, width, dtype)
+
+    def _reduced_in_slices(self, steps: Fused, messages: Tensor) -> Tensor:
+        """Each target's aggregate, from as many columns at a time as the GPU has room for."""
+        like, chunks, (size, width) = self.source.like, self.chunks, messages.shape
+        out = chunks.allocate(self.block.num_targets, width, like.dtype)
+        for columns in _ranges(width, max(_most_columns(size, like), 1)):
+            pieces = (messages[rows, columns] for rows in _ranges(size, chunks.batch_size))
+            near = _collected(pieces, size, _on(like.device))
+            for number, rows in enumerate(chunks.ranges):
+                part = self._part(number).to(like.device)
+                out[rows, columns] = steps.reduce(near, part, like.dtype)
+            del near
+        return out
+
+
+class _Chunks(NamedTuple):
+    """The targets of one node type, in the pieces that are computed at a time."""
+
+    ranges: list[slice]
+    own: Tensor | None  # each target's row in its type's input; None if that is its own number
+    batch_size: int
+    allocate: Allocate
+
+    def own_rows(self, number: int) -> Tensor | slice:
+        return self.ranges[number] if self.own is None else self.own[self.ranges[number]]
 
 
 class _LayerWise:
@@ -202,32 +250,31 @@ class _LayerWise:
     ) -> None:
         self.hops, self.like, self.batch_size, self.allocate = hops, like, batch_size, allocate
         self.read_rows, self.bar = read_rows or {}, bar
+        self._inputs: dict[NodeType, _Input] = {}  # of the current layer
 
     def types(self, index: int) -> Iterable[NodeType]:
         yield from self.hops[index].sizes
+        self._inputs.clear()
         self.bar.update()
 
     def compute(
         self, index: int, stage: Stage, kind: NodeType, x: Features, finish: Finish
     ) -> Tensor:
         hop, convs, readers = self.hops[index], stage.into(kind), {} if index else self.read_rows
-        inputs = {each: _Input(rows, readers.get(each), self.like) for each, rows in x.items()}
+        inputs, size = self._inputs, hop.sizes[kind]
+        for each in [kind, *(ends(name)[0] for name in convs)]:
+            if each not in inputs:
+                inputs[each] = _Input(x[each], readers.get(each), self.like).near(self.batch_size)
+        ranges = _ranges(size, self.batch_size if all(map(is_local, convs.values())) else size or 1)
+        chunks = _Chunks(ranges, hop.own[kind], self.batch_size, self.allocate)
         relations = [
-            _Relation(conv, inputs[ends(name)[0]], hop.blocks[name], ends(name)[0] == kind, self)
+            _Relation(conv, inputs[ends(name)[0]], hop.blocks[name], chunks, ends(name)[0] == kind)
             for name, conv in convs.items()
         ]
-        size, own = hop.sizes[kind], hop.own[kind]
-        ranges = _ranges(size, self.batch_size if all(map(is_local, convs.values())) else size or 1)
-        stops = [0] + [rows.stop for rows in ranges]
-        starts = [relation.block.rowptr[stops].tolist() for relation in relations]
 
         def piece(number: int, rows: slice) -> Tensor:
-            mine = rows if own is None else own[rows]
-            target, parts = inputs[kind].fetch(mine), []
-            for relation, at in zip(relations, starts, strict=True):
-                block = relation.block
-                part = block.part(rows, slice(at[number], at[number + 1]), block.num_sources)
-                parts.append(relation.term(part, target, mine))
+            target = inputs[kind].fetch(chunks.own_rows(number))
+            parts = [relation.term(number, target) for relation in relations]
             if kind in stage.linears:
                 parts.append(applied(stage.linears[kind], target))
             return finish(parts, rows)
@@ -236,6 +283,30 @@ class _LayerWise:
 
     def narrowed(self, index: int, kind: NodeType, out: Tensor) -> Tensor:
         return _taken(out, self.hops[index].own[kind])
+
+
+def _on(device: torch.device) -> Allocate:
+    if device.type == "cpu":
+        return lambda rows, width, dtype: empty((rows, width), dtype)
+    return lambda rows, width, dtype: torch.empty(rows, width, dtype=dtype, device=device)
+
+
+def _most_columns(rows: int, like: Tensor) -> int:
+    """The width of a matrix that takes half the free memory of the GPU of `like`."""
+    return free_memory(like.device) // (2 * max(rows, 1) * like.element_size())
+
+
+def _is_columnwise(conv: Any) -> bool:
+    """Whether each column of the aggregate comes from the same column of the messages alone."""
+    is_plain = type(fused(conv)).reduce is Fused.reduce
+    return is_plain and reduction(conv.aggr_module) is not None
+
+
+def _listed(rows: Tensor | slice, like: Tensor) -> Tensor:
+    """`rows` as a tensor on the device of `like`."""
+    if isinstance(rows, slice):
+        return torch.arange(rows.start, rows.stop, device=like.device)
+    return rows.to(like.device)
 
 
 def _taken(matrix: Tensor, rows: Tensor | slice | None) -> Tensor:

@@ -1,4 +1,7 @@
-"""Copies from the host to a GPU that do not make the host wait."""
+"""Sending data to a GPU: without making the host wait, and only as much as there is room for."""
+
+import contextlib
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -15,3 +18,18 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
 def key_tensor(keys: list[int]) -> Tensor:
     """The 64 bits of each key as an int64 on the host, which is how a kernel reads a key."""
     return torch.tensor([(key + 2**63) % 2**64 - 2**63 for key in keys], device="cpu").long()
+
+
+def free_memory(device: torch.device) -> int:
+    """The bytes that torch can still allocate on a GPU, its cache of freed blocks included."""
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+@contextlib.contextmanager
+def host_by_default() -> Iterator[None]:
+    """Make new tensors on the host, whatever ``torch.set_default_device`` was told. It is for code
+    that keeps its books there, and also serves as a decorator."""
+    # Setting a default slows every call of torch, so it is done only where there is another one.
+    with contextlib.nullcontext() if torch.empty(0).is_cpu else torch.device("cpu"):
+        yield
