@@ -17,8 +17,10 @@ from pyg_sage_ext.loader.epochs import Positions, Ticket, Tickets
 from pyg_sage_ext.loader.features import Features, may_be_mapped
 from pyg_sage_ext.loader.join import join
 from pyg_sage_ext.loader.neighbor_sampler import NeighborSampler
+from pyg_sage_ext.loader.on_device import extras_of, hand_over
 from pyg_sage_ext.loader.outputs import Output, by_type, mapped, resampled_blocks
 from pyg_sage_ext.ops.blocks import Sample
+from pyg_sage_ext.ops.transfer import host_by_default
 from pyg_sage_ext.sampling.keys import keyed, new_key
 
 
@@ -74,7 +76,7 @@ class Loader(_Base):
                 "With fetch_features=False a batch has no x, so the transform cannot change the "
                 "features. If it is meant to, as NormalizeFeatures is, apply it to the whole graph "
                 "first, or leave fetch_features on.",
-                stacklevel=3,
+                stacklevel=4,
             )
         self.__dict__["dataset"] = Positions(len(self.dataset))
         self._tickets: Tickets | None = None
@@ -95,6 +97,7 @@ class Loader(_Base):
             self._tickets = Tickets(super()._index_sampler, self.generator)
         return self._tickets
 
+    @host_by_default()
     def __iter__(self) -> Any:
         if self._iterator is not None:
             new_key(self.generator)  # torch draws a seed for each epoch, unless workers persist
@@ -110,6 +113,7 @@ class Loader(_Base):
         light.__dict__.update(collate_fn=MethodType(type(self).collate_fn, light))
         return DataLoaderIterator(_Base._get_iterator(light), self.filter_fn)
 
+    @host_by_default()
     def collate_fn(self, index: Any) -> Any:
         """Sample around the inputs at the positions `index`."""
         with keyed(index.key if isinstance(index, Ticket) else new_key(self.generator)):
@@ -117,11 +121,19 @@ class Loader(_Base):
 
     def filter_fn(self, out: Output) -> Any:
         """Join a sampler's output with the graph's attributes."""
-        sampler = getattr(self, self._SAMPLER)
         if self.transform_sampler_output:
             out = self.transform_sampler_output(out)
-        permutation = None
-        if isinstance(sampler, NeighborSampler):
+        batch = self._joined(out)
+        return batch if self.transform is None else self.transform(batch)
+
+    @host_by_default()
+    def _joined(self, out: Output) -> Any:
+        sampler, permutation = getattr(self, self._SAMPLER), None
+        extras = None if self.transform_sampler_output else extras_of(sampler, out)
+        if extras is not None:
+            out = copy.copy(out)
+            out.edge = extras.edge_ids
+        elif isinstance(sampler, NeighborSampler):
             out = sampler._with_edge_ids(out)
         else:
             permutation = sampler.edge_permutation
@@ -135,7 +147,8 @@ class Loader(_Base):
             blocks = resampled_blocks(out, batch.edge_weight) if resampled else None
             rows = mapped(out.node, lambda _, nodes: nodes.long())
             batch._sample = Sample(rows, _count_hops(sampler.num_neighbors), blocks)
-        return batch if self.transform is None else self.transform(batch)
+        hand_over(batch, sampler, out, extras)
+        return batch
 
     def _add_inputs(self, batch: Any, out: Output) -> None:
         """Say in `batch` which of its rows are the seeds or the links."""

@@ -17,6 +17,7 @@ from pyg_sage_ext.loader.neighbor_sampler import NeighborSampler, hiding
 from pyg_sage_ext.loader.outputs import Output
 from pyg_sage_ext.ops.blocks import ends
 from pyg_sage_ext.ops.checks import check_edge_index
+from pyg_sage_ext.ops.transfer import host_by_default
 
 
 class LinkNeighborLoader(Loader, pyg.LinkNeighborLoader):
@@ -56,6 +57,7 @@ class LinkNeighborLoader(Loader, pyg.LinkNeighborLoader):
     neg_sampling: Any
     _excludes_links = False
 
+    @host_by_default()
     def __init__(
         self,
         data: Any,
@@ -132,6 +134,7 @@ class LinkNeighborLoader(Loader, pyg.LinkNeighborLoader):
             for kind, nodes in zip(ends(inputs.input_type), (inputs.row, inputs.col), strict=True):
                 sampler._check_inputs(kind, nodes, inputs.time, "link end")
 
+    @host_by_default()
     def collate_fn(self, index: Any) -> Any:
         """Sample around both ends of the links at the positions `index`."""
         if not self._excludes_links:

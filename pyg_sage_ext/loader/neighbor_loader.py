@@ -16,6 +16,7 @@ from pyg_sage_ext.loader.base import Loader, sampler_for
 from pyg_sage_ext.loader.join import store_of
 from pyg_sage_ext.loader.neighbor_sampler import NeighborSampler
 from pyg_sage_ext.loader.outputs import Output, by_type
+from pyg_sage_ext.ops.transfer import host_by_default
 from pyg_sage_ext.sampling.keys import keyed
 
 
@@ -49,6 +50,7 @@ class NeighborLoader(Loader, pyg.NeighborLoader):
 
     _SAMPLER = "node_sampler"
 
+    @host_by_default()
     def __init__(
         self,
         data: Any,

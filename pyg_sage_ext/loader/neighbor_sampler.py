@@ -20,6 +20,7 @@ from pyg_sage_ext.kernels.numba.sampling.draws import gather
 from pyg_sage_ext.loader.outputs import Output, by_type, mapped, to_pyg, with_dtype
 from pyg_sage_ext.ops.blocks import EdgeType
 from pyg_sage_ext.ops.features import check_range
+from pyg_sage_ext.ops.transfer import host_by_default
 from pyg_sage_ext.sampling.expand import expand
 from pyg_sage_ext.sampling.hidden import both_directions
 from pyg_sage_ext.sampling.keys import next_key
@@ -82,6 +83,7 @@ class NeighborSampler(pyg.NeighborSampler):
 
     _sampler: Sampler | None = None
 
+    @host_by_default()
     def __init__(
         self,
         data: Any,
@@ -193,10 +195,12 @@ class NeighborSampler(pyg.NeighborSampler):
         }
         return perm if self.is_hetero else perm[None]
 
+    @host_by_default()
     def sample_from_nodes(self, inputs: pyg.NodeSamplerInput) -> Output:
         """Sample around the seeds `inputs.node`, [B]."""
         return with_dtype(super().sample_from_nodes(inputs), self._graph.dtype)
 
+    @host_by_default()
     def sample_from_edges(self, inputs: pyg.EdgeSamplerInput, neg_sampling: Any = None) -> Output:
         """Sample around both ends of the links `inputs.row`, `inputs.col`, and of negatives."""
         return with_dtype(super().sample_from_edges(inputs, neg_sampling), self._graph.dtype)

@@ -1,12 +1,17 @@
 """The checked, compressed adjacency that every kernel reads."""
 
+from functools import cached_property
+from typing import Any, TypeVar
+
 import torch
 from torch import Tensor
 
-from ..kernels import scatter
-from ..kernels.interface import Transposed, index_dtype
-from .backend import index_backend, kernels
-from .checks import check_edge_index, check_edge_weight, check_ends
+from pyg_sage_ext.kernels import scatter
+from pyg_sage_ext.kernels.interface import Transposed, index_dtype
+from pyg_sage_ext.ops.backend import index_backend, kernels
+from pyg_sage_ext.ops.checks import check_edge_index, check_edge_weight, check_ends
+
+_Derived = TypeVar("_Derived", bound="Adjacency")
 
 
 class Adjacency:
@@ -14,7 +19,7 @@ class Adjacency:
 
     Row ``t``'s sources are ``col[rowptr[t]:rowptr[t + 1]]``. `weight`, if there is one, is in the
     order of `col` and may carry a gradient. As a block of a batch, its targets are the first
-    rows of its sources.
+    rows of its sources. For Triton's kernels alone, `col` may end in unused room.
     """
 
     longest: int | None = None  # a bound on a row's length, where one is known without looking
@@ -74,6 +79,8 @@ class Adjacency:
 
     def reading(self, rows: Tensor, num_rows: int) -> "Adjacency":
         """The same edges over a larger matrix, in which source ``s`` is row ``rows[s]``."""
+        if rows.is_cuda and not torch.compiler.is_compiling():
+            return self._bounded(_Reading(self, rows, num_rows))
         rows = rows.to(index_dtype(num_rows, self.num_edges, self.num_targets))
         return Adjacency(self.rowptr, rows.index_select(0, self.col), num_rows, self.weight)
 
@@ -90,19 +97,59 @@ class Adjacency:
         With `apart`, that edge gets a row of its own before the target's. Aggregating then gives
         ``[self | neighbours]`` side by side in one pass, and one pass again for its gradient.
         """
-        count, device = self.num_targets, self.col.device
+        count, device = self.num_targets, self.rowptr.device
         dtype = index_dtype(self.num_sources, self.num_edges + count, 2 * count)
-        if own_rows is None:
-            own_rows = torch.arange(count, dtype=dtype, device=device)
-        launchers = scatter if torch.compiler.is_compiling() else kernels(index_backend(device))
-        col = launchers.prepend(self.rowptr, self.col.to(dtype), own_rows.to(dtype).contiguous())
-        weight = self.weight
-        if weight is not None:
-            weight = scatter.prepend(self.rowptr, weight, weight.new_ones(count))
-        rowptr = self.rowptr + torch.arange(count + 1, device=device)
-        if apart:
-            rowptr = torch.stack([rowptr, rowptr + 1], dim=1).view(-1)[:-1]
-        return Adjacency(rowptr, col, self.num_sources, weight)
+        launchers: Any = (
+            scatter if torch.compiler.is_compiling() else kernels(index_backend(device))
+        )
+        at_once = hasattr(launchers, "with_self")
+        if (weight := self.weight) is not None:
+            # Only torch's own operations pass a gradient on. Only the kernel allows unused room.
+            prepend = launchers.prepend if at_once and not weight.requires_grad else scatter.prepend
+            weight = prepend(self.rowptr, weight.contiguous(), weight.new_ones(count))
+        if at_once:
+            heads = None if own_rows is None else own_rows.contiguous()
+            sources, through = self._sources()
+            edges = (self.rowptr, sources, heads, through, self.num_sources)
+            rowptr, col = launchers.with_self(*edges, apart, dtype)
+        else:
+            if own_rows is None:
+                own_rows = torch.arange(count, dtype=dtype, device=device)
+            heads = own_rows.to(dtype).contiguous()
+            col = launchers.prepend(self.rowptr, self.col.to(dtype), heads)
+            rowptr = self.rowptr + torch.arange(count + 1, device=device)
+            if apart:
+                rowptr = torch.stack([rowptr, rowptr + 1], dim=1).view(-1)[:-1]
+        return self._bounded(Adjacency(rowptr, col, self.num_sources, weight), 1)
+
+    def _sources(self) -> tuple[Tensor, Tensor | None]:
+        """`col`, or else the places in a second vector at which its entries stand."""
+        return self.col, None
+
+    def _bounded(self, derived: _Derived, more: int = 0) -> _Derived:
+        """`derived`, whose rows are at most `more` edges longer than these."""
+        if self.longest is not None:
+            derived.longest = self.longest + more
+        return derived
+
+
+class _Reading(Adjacency):
+    """What `reading` gives on a GPU. `with_self` mostly follows, and looks up the rows itself."""
+
+    def __init__(self, edges: Adjacency, rows: Tensor, num_rows: int) -> None:
+        self.rowptr, self.num_sources, self.weight = edges.rowptr, num_rows, edges.weight
+        self._places, self._rows, self._transposed = edges.col, rows.contiguous(), None
+
+    @cached_property
+    def col(self) -> Tensor:  # type: ignore[override]
+        return self._rows.index_select(0, self._places)
+
+    @property
+    def num_edges(self) -> int:
+        return self._places.size(0)
+
+    def _sources(self) -> tuple[Tensor, Tensor | None]:
+        return self._places, self._rows
 
 
 def compress(
@@ -132,7 +179,14 @@ def _compress(
     return rowptr, col, col.new_empty(0) if order is None else order
 
 
-_compress_op = torch.library.custom_op("pyg_sage_ext::compress", _compress, mutates_args=())
+# The check waits for the device, so the compiler must keep it out of its CUDA graphs. Torch has had
+# a tag for that since version 2.8.
+_WAITS: Any = (
+    {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
+)
+_compress_op = torch.library.custom_op(
+    "pyg_sage_ext::compress", _compress, mutates_args=(), **_WAITS
+)
 
 
 @_compress_op.register_fake

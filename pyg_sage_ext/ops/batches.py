@@ -10,6 +10,7 @@ from pyg_sage_ext.ops.blocks import Block, EdgeType, MiniBatch, NodeType, Sample
 from pyg_sage_ext.ops.features import check_range, is_sparse, to_csr
 from pyg_sage_ext.ops.rows import Rows
 from pyg_sage_ext.ops.trimming import trim, whole_block
+from pyg_sage_ext.ops.vouched import vouched
 
 
 class BatchReader:
@@ -115,7 +116,9 @@ class BatchReader:
                 "Build the loader with fetch_features=True."
             )
         # Checking before the move costs no wait when the loader ran on the host.
-        check_range("The batch's node {}", rows, x.size(0), "x" if kind is None else f"x[{kind!r}]")
+        if (bound := vouched(rows)) is None or bound > x.size(0):
+            holder = "x" if kind is None else f"x[{kind!r}]"
+            check_range("The batch's node {}", rows, x.size(0), holder)
         return rows.to(x.device, non_blocking=x.is_cuda)
 
     def is_resampled(self) -> bool:

@@ -3,7 +3,9 @@
 Everything is keyed by node type or edge type. A homogeneous graph has the one key None.
 """
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
@@ -29,13 +31,16 @@ class Block(Adjacency):
     edges' `places` among the `total` there, so that it can pick its own edge weights.
     """
 
+    # Where a sampler knows them: for some numbers of first targets, their edges and sources.
+    reaches: Mapping[int, tuple[int, int]] = MappingProxyType({})
+
     def __init__(
         self,
         rowptr: Tensor,
         col: Tensor,
         num_sources: int,
         weight: Tensor | None = None,
-        places: Tensor | None = None,
+        places: Tensor | slice | None = None,
         total: int = 0,
     ) -> None:
         super().__init__(rowptr, col, num_sources, weight)
@@ -43,9 +48,11 @@ class Block(Adjacency):
 
     def first(self, num_targets: int, num_edges: int, num_sources: int) -> "Block":
         """The first targets' edges. The caller knows their counts, so the device is not asked."""
-        weight, places = (None if t is None else t[:num_edges] for t in (self.weight, self.places))
+        weight, places = None if self.weight is None else self.weight[:num_edges], self.places
+        if places is not None:
+            places = slice(0, num_edges) if isinstance(places, slice) else places[:num_edges]
         rowptr, col = self.rowptr[: num_targets + 1], self.col[:num_edges]
-        return Block(rowptr, col, num_sources, weight, places, self.total)
+        return self._bounded(Block(rowptr, col, num_sources, weight, places, self.total))
 
     def weighted(self, edge_weight: Tensor | None) -> "Block":
         """The same edges, with their share of a weight for each edge of the batch."""
@@ -59,14 +66,23 @@ class Block(Adjacency):
             )
         else:
             check_edge_weight(edge_weight, self.col.new_empty(2, 1).expand(2, self.total))
-            edge_weight = edge_weight.reshape(-1).index_select(0, self.places)
-        return Block(self.rowptr, self.col, self.num_sources, edge_weight, self.places, self.total)
+            flat, places = edge_weight.reshape(-1), self.places
+            edge_weight = (
+                flat[places] if isinstance(places, slice) else flat.index_select(0, places)
+            )
+        edges = (self.rowptr, self.col, self.num_sources)
+        return self._bounded(Block(*edges, edge_weight, self.places, self.total))
 
     def to(self, device: torch.device | str) -> "Block":
         """The same block on `device`."""
-        weight, places = (None if t is None else t.to(device) for t in (self.weight, self.places))
-        rowptr, col = self.rowptr.to(device), self.col.to(device)
-        return Block(rowptr, col, self.num_sources, weight, places, self.total)
+        return self.moved(lambda tensor: tensor.to(device))
+
+    def moved(self, move: Callable[[Tensor], Tensor]) -> "Block":
+        """The same block with ``move(tensor)`` in place of each of its tensors."""
+        weight = None if self.weight is None else move(self.weight)
+        places = move(self.places) if isinstance(self.places, Tensor) else self.places
+        edges = (move(self.rowptr), move(self.col), self.num_sources)
+        return self._bounded(Block(*edges, weight, places, self.total))
 
     def __repr__(self) -> str:
         sizes = f"num_sources={self.num_sources}, num_targets={self.num_targets}"
@@ -93,8 +109,12 @@ class MiniBatch:
         return self.sizes[-1]
 
     def to(self, device: torch.device) -> "MiniBatch":
-        rows = {kind: nodes.to(device) for kind, nodes in self.rows.items()}
-        blocks = [{name: block.to(device) for name, block in each.items()} for each in self.blocks]
+        return self.moved(lambda tensor: tensor.to(device))
+
+    def moved(self, move: Callable[[Tensor], Tensor]) -> "MiniBatch":
+        """The same batch with ``move(tensor)`` in place of each of its tensors."""
+        rows = {kind: move(nodes) for kind, nodes in self.rows.items()}
+        blocks = [{name: block.moved(move) for name, block in each.items()} for each in self.blocks]
         return MiniBatch(rows, blocks, self.sizes)
 
 

@@ -11,6 +11,7 @@ from pyg_sage_ext.kernels.triton import sampling
 from pyg_sage_ext.kernels.triton.sampling import Hop
 from pyg_sage_ext.ops.blocks import Block, MiniBatch
 from pyg_sage_ext.ops.transfer import key_tensor, upload
+from pyg_sage_ext.ops.vouched import vouch
 from pyg_sage_ext.sampling.drawn import Drawn, Edges
 from pyg_sage_ext.sampling.expand import Plan
 from pyg_sage_ext.sampling.limits import check_batch
@@ -18,7 +19,8 @@ from pyg_sage_ext.sampling.topology import Topology
 
 # Room for this many edges, about 50 bytes each, is cheaper than waiting to hear how many there are.
 _ROOM = 2**22
-_SOURCE, _TARGET, _POSITION, _ID = range(4)  # the rows of a matrix of edges
+_SOURCE, _TARGET, _POSITION = range(3)  # rows of a matrix of edges; its last row has their ids
+_NO_HOP = Hop(0, 0, False, False)
 
 
 class Capacity(NamedTuple):
@@ -28,11 +30,10 @@ class Capacity(NamedTuple):
     edges: list[int]  # that each hop adds
 
 
-@dataclass(kw_only=True)
-class DeviceDrawn(Drawn):
-    """With what a loader would otherwise have to work out again, or wait for."""
+class Extras(NamedTuple):
+    """What a loader would otherwise have to work out again, or wait for."""
 
-    layers: MiniBatch
+    whole: Block | None  # all the edges, unless each layer has its own
     edge_ids: Tensor  # each edge's place in the user's edges
     nodes_on_host: Tensor
     edge_ids_on_host: Tensor
@@ -61,7 +62,7 @@ class DeviceSampler:
         relation, self._graph = topology.relations[None], topology.adjacency()
         self._rowptr_on_host, self._resample = relation.rowptr, plan.resample
         self.device = self._graph.rowptr.device
-        self.edge_ids = None if relation.edge_id is None else relation.edge_id.to(self.device)
+        self._edge_ids = None if relation.edge_id is None else relation.edge_id.to(self.device)
         most = int(relation.rowptr.diff().max()) if self._graph.num_targets else 0
         self._hops = []
         for depth, fanout in enumerate(plan.fanouts[None]):
@@ -71,12 +72,18 @@ class DeviceSampler:
 
     def sample(self, seeds: Tensor, key: int) -> MiniBatch:
         """Sample around `seeds`, which are checked, int64 and on the host."""
-        growth = self._grown(seeds, key)
-        return self._minibatch(growth, growth.batch.tally.tolist())
+        growth = self._grown(seeds, key, None)
+        tally, blocks = growth.batch.tally.tolist(), []
+        rows = [count for count, _ in tally]
+        for hop, pointers, start in zip(self._hops, growth.pointers, growth.starts, strict=False):
+            edges = growth.edges[:, start : start + tally[hop.depth + 1][1]]
+            rowptr, sources = pointers[: rows[hop.depth] + 1], rows[hop.depth + 1]
+            blocks.append(self._block(hop, rowptr, edges[_SOURCE], edges[_POSITION], sources))
+        return _as_minibatch(growth.batch.nodes[: rows[-1]], blocks, rows)
 
-    def draw(self, seeds: Tensor, key: int) -> DeviceDrawn:
-        """The same batch with all that a loader needs."""
-        growth = self._grown(seeds, key)
+    def draw(self, seeds: Tensor, key: int) -> Drawn:
+        """The same batch for a loader. It vouches for the edges' positions with its `Extras`."""
+        growth = self._grown(seeds, key, _NO_HOP)
         nodes = growth.batch.nodes[: growth.capacity.rows[-1]]
         # These copies are complete when the tally arrives, so they cost no wait of their own.
         nodes_on_host = nodes.to("cpu", non_blocking=True)
@@ -89,16 +96,17 @@ class DeviceSampler:
             parts = [slice(at, at + size) for at, size in zip(growth.starts, per_hop, strict=True)]
         else:
             per_hop, parts = [b - a for a, b in pairwise(ends)], [slice(ends[-1])]
-        edges, size = _joined(growth.edges, parts), known[-1]
-        return DeviceDrawn(
-            nodes={None: nodes[:size]},
-            known={None: known},
-            edges={None: Edges(edges[_SOURCE], edges[_TARGET], edges[_POSITION], per_hop)},
-            layers=self._minibatch(growth, tally),
-            edge_ids=edges[-1],
-            nodes_on_host=nodes_on_host[:size],
-            edge_ids_on_host=_joined(ids_on_host, parts),
-        )
+        edges, size, whole = _joined(growth.edges, parts), known[-1], None
+        if self._hops and not self._resample:
+            rowptr, total = growth.pointers[-1][: size + 1], ends[-1]
+            whole = Block(rowptr, edges[_SOURCE], size, None, slice(0, total), total)
+            whole.longest = max(hop.fanout for hop in self._hops)
+            reached = zip([*ends[1:], total], [*known[1:], size], strict=True)
+            whole.reaches = dict(zip(known, reached, strict=True))
+        found = Edges(edges[_SOURCE], edges[_TARGET], edges[_POSITION], per_hop)
+        extras = Extras(whole, edges[-1], nodes_on_host[:size], _joined(ids_on_host, parts))
+        vouch(found.position, extras)
+        return Drawn({None: nodes[:size]}, {None: known}, {None: found})
 
     def capacity(self, num_seeds: int) -> Capacity:
         """What holds for any `num_seeds` seeds and any key."""
@@ -125,28 +133,34 @@ class DeviceSampler:
         nodes = seeds[:1].repeat(capacity.rows[-1])
         edges = seeds.new_zeros(3, sum(capacity.edges))
         batch, pointers = self._begin(seeds, nodes)
-        blocks, start = [], 0
-        for hop, most in zip(self._hops, capacity.edges, strict=True):
-            end, rows = sum(capacity.edges[: hop.depth + 1]), capacity.rows[hop.depth + 1]
-            part = edges[:, start:end]
-            numbered = distinct or hop is not self._hops[-1]
-            later = self._draw_hop(batch, hop, pointers, part, key, most, rows, numbered)
+        rowptr, col, blocks, start = self._graph.rowptr, self._graph.col, [], 0
+        for hop, following in zip(self._hops, [*self._hops[1:], None], strict=True):
+            most, rows = capacity.edges[hop.depth], capacity.rows[hop.depth + 1]
+            end = sum(capacity.edges[: hop.depth + 1])
+            part, own = edges[:, start:end], pointers
+            numbered = distinct or following is not None
+            sampling.draw(rowptr, col, None, key, batch, hop, own, part, most, numbered)
+            if numbered:
+                pointers = sampling.number(rowptr, batch, hop, own, part, most, following, rows)
             # Unused room names the last source, as the transpose needs it.
-            used = torch.arange(end - start, device=self.device) < pointers[-1]
-            col = part[_SOURCE].int().where(used, rows - 1)
-            blocks.append(self._block(hop, pointers, col, part[_POSITION], rows))
-            pointers, start = later, end if self._resample else 0
+            used = torch.arange(end - start, device=self.device) < own[-1]
+            sources = part[_SOURCE].int().where(used, rows - 1)
+            blocks.append(self._block(hop, own, sources, part[_POSITION], rows))
+            start = end if self._resample else 0
         return _as_minibatch(nodes, blocks, capacity.rows), batch.tally[-1, 0]
 
-    def _grown(self, seeds: Tensor, key: int) -> _Growth:
+    def _grown(self, seeds: Tensor, key: int, last: Hop | None) -> _Growth:
+        """With a `last` hop, which is not drawn, the growth ends with that hop's pointers."""
         check_batch(len(seeds), "seeds")
+        rowptr, col, ids = self._graph.rowptr, self._graph.col, self._edge_ids
         bound, capacity = self.capacity(len(seeds)), Capacity([len(seeds)], [])
         given = upload(torch.cat([seeds, key_tensor([key])]), self.device)
         batch, pointers = self._begin(given[:-1], given.new_empty(bound.rows[-1]))
         room = sum(most for most in bound.edges if most <= _ROOM)
-        edges = given.new_empty(3 if self.edge_ids is None else 4, room)
-        growth = _Growth(batch, capacity, edges, [], [])
-        for hop in self._hops:
+        edges = given.new_empty(3 if ids is None else 4, room)
+        growth = _Growth(batch, capacity, edges, [pointers], [])
+        for hop, following in pairwise([*self._hops, last]):
+            assert hop is not None
             most, used = self._most_edges(capacity, hop), sum(capacity.edges)
             if most > _ROOM:
                 most = max(self._true_edges(seeds, batch, hop, pointers), 1)
@@ -155,37 +169,16 @@ class DeviceSampler:
             if used + most > growth.edges.size(1):
                 growth.edges = edges.new_empty(len(edges), used + most)
                 growth.edges[:, :used], edges = edges[:, :used], growth.edges
-            growth.pointers.append(pointers)
             growth.starts.append(used if self._resample else 0)
             part, rows = edges[:, growth.starts[-1] :], capacity.rows[-1]
-            pointers = self._draw_hop(batch, hop, pointers, part, given[-1:], most, rows, True)
+            sampling.draw(rowptr, col, ids, given[-1:], batch, hop, pointers, part, most, True)
+            pointers = sampling.number(rowptr, batch, hop, pointers, part, most, following, rows)
+            growth.pointers.append(pointers)
         return growth
 
     def _begin(self, seeds: Tensor, nodes: Tensor) -> tuple[sampling.Batch, Tensor]:
-        first = self._hops[0] if self._hops else Hop(0, 0, False, False)
+        first = self._hops[0] if self._hops else _NO_HOP
         return sampling.begin(self._graph.rowptr, seeds, nodes, first, len(self._hops))
-
-    def _draw_hop(
-        self,
-        batch: sampling.Batch,
-        hop: Hop,
-        pointers: Tensor,
-        edges: Tensor,
-        key: Tensor,
-        most: int,
-        most_rows: int,
-        distinct: bool,
-    ) -> Tensor:
-        """Add `hop` to `batch` and to `edges`. Returns the next hop's pointers, if one follows."""
-        rowptr, col = self._graph.rowptr, self._graph.col
-        ids = self.edge_ids if len(edges) > _ID else None
-        sampling.draw(rowptr, col, ids, key, batch, hop, pointers, edges, most, distinct)
-        if not distinct:
-            return pointers
-        following = None if hop is self._hops[-1] else self._hops[hop.depth + 1]
-        sources = edges[_SOURCE]
-        later = sampling.number(rowptr, batch, hop, pointers, sources, most, following, most_rows)
-        return pointers if later is None else later
 
     def _most_edges(self, capacity: Capacity, hop: Hop) -> int:
         """At least 1, since a hop without edges still has to write its tally."""
@@ -209,15 +202,6 @@ class DeviceSampler:
         if hop.replace:
             return int(degree.count_nonzero()) * hop.fanout
         return int(degree.clamp(max=hop.fanout).sum())
-
-    def _minibatch(self, growth: _Growth, tally: list[list[int]]) -> MiniBatch:
-        rows, blocks = [count for count, _ in tally], []
-        for hop, pointers, start in zip(self._hops, growth.pointers, growth.starts, strict=True):
-            edges = growth.edges[:, start : start + tally[hop.depth + 1][1]]
-            targets, sources = rows[hop.depth : hop.depth + 2]
-            rowptr = pointers[: targets + 1]
-            blocks.append(self._block(hop, rowptr, edges[_SOURCE], edges[_POSITION], sources))
-        return _as_minibatch(growth.batch.nodes[: rows[-1]], blocks, rows)
 
     def _block(self, hop: Hop, rowptr: Tensor, col: Tensor, position: Tensor, rows: int) -> Block:
         weight = self._graph.weight

@@ -97,7 +97,7 @@ def test_same_seed_gives_the_same_batches_through_the_loader():
         found = batches(data.clone().to(DEVICE))
     for ours, theirs in zip(found, expected, strict=True):
         for name in ("n_id", "e_id", "edge_index", "x", "edge_weight"):
-            torch.testing.assert_close(ours[name], theirs[name].to(DEVICE))
+            torch.testing.assert_close(ours[name], theirs[name].to(ours[name].device))
 
 
 def samplers(fanouts, **modes):

@@ -83,12 +83,12 @@ def number(
     batch: Batch,
     hop: Hop,
     pointers: Tensor,
-    sources: Tensor,
+    edges: Tensor,
     most: int,
     following: Hop | None,
     most_rows: int,
-) -> Tensor | None:
-    """Turn the hop's `sources` from nodes into rows. Returns the pointers of the `following` hop.
+) -> Tensor:
+    """Turn the hop's sources from nodes into rows. Returns the `following` hop's pointers, if any.
 
     One prefix sum serves both. It runs over a flag for each edge that brings a new node, then the
     edge counts of the old rows, then those of the new nodes, each at the place of its first edge.
@@ -96,7 +96,7 @@ def number(
     old_rows = 0 if following is None else len(pointers) - 1
     sums = rowptr.new_empty(most if following is None else 2 * most + old_rows)
     later = None if following is None else rowptr.new_empty(most_rows + 1)
-    shared = (sources, *batch, batch.slots.new_empty(most), sums, hop.depth, most, old_rows)
+    shared = (edges, *batch, batch.slots.new_empty(most), sums, hop.depth, most, old_rows)
     constants = {"RESAMPLE": hop.resample, "BLOCK": BLOCK}
     counting = (None, None, 0) if following is None else (rowptr, pointers, following.fanout)
     replace = following is not None and following.replace
@@ -106,7 +106,7 @@ def number(
     sums.cumsum_(0)
     programs = blocks(most if later is None else max(most, most_rows))
     launch(number_sources, programs, *shared, later, most_rows, **constants)
-    return later
+    return pointers if later is None else later
 
 
 @kernel()

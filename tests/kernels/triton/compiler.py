@@ -80,7 +80,7 @@ def sample(index, other_modes, size):
     for distinct in (False, True):
         sampling.draw(rowptr, col, ids, seeds, batch, hop, pointers, drawn, size, distinct)
     for following in (None, hop):
-        sampling.number(rowptr, batch, hop, pointers, drawn[0], size, following, size)
+        sampling.number(rowptr, batch, hop, pointers, drawn, size, following, size)
 
 
 def fetch(dtype, width, size):
