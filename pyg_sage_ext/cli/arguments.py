@@ -19,9 +19,11 @@ _EXAMPLES = {
         f"train {_GRAPH} --labels labels.csv --out model.sage",
         "train --edges edges.csv --features nodes.csv --labels nodes.csv --label-column price "
         "--task regression",
+        "train --task link --edges ratings.csv --source-type user --target-type movie",
     ],
     "predict": [f"predict model.sage {_GRAPH} --out predictions.csv"],
     "embed": [f"embed model.sage {_GRAPH} --out embeddings.npy"],
+    "recommend": ["recommend model.sage --edges ratings.csv --top 20 --out best.csv"],
     "info": ["info model.sage"],
 }
 
@@ -34,7 +36,7 @@ class _Parser(argparse.ArgumentParser):
 def parser() -> argparse.ArgumentParser:
     root = _Parser(
         prog="pyg-sage",
-        description="Train GraphSAGE on a graph, then classify or embed its nodes, old or new.",
+        description="Train GraphSAGE on a graph, then predict, embed or recommend for its nodes.",
         **_style([line for lines in _EXAMPLES.values() for line in lines]),
     )
     root.add_argument("--version", action="version", version=f"pyg-sage {__version__}")
@@ -76,6 +78,7 @@ def parser() -> argparse.ArgumentParser:
     for name, text, formats in (
         ("predict", "write each node's predicted label or value", ".csv, .tsv or .parquet"),
         ("embed", "write each node's embedding", ".npy (with .ids.txt), .csv, .tsv or .parquet"),
+        ("recommend", "write each node's best new links", ".csv, .tsv or .parquet"),
     ):
         use = command(name, text, f"MODEL {graph} [--nodes FILE] [--out FILE] [options]")
         results = use.add_argument_group("results")
@@ -91,6 +94,16 @@ def parser() -> argparse.ArgumentParser:
         if name == "predict":
             results.add_argument(
                 "--probabilities", action="store_true", help="add a column p_CLASS for each class"
+            )
+            results.add_argument(
+                "--pairs",
+                type=file_argument,
+                metavar="FILE",
+                help="with a link model, score the sources and targets that this table lists",
+            )
+        elif name == "recommend":
+            results.add_argument(
+                "--top", type=int, default=10, metavar="K", help="links per node (default: 10)"
             )
         else:
             results.add_argument(

@@ -76,11 +76,20 @@ class _Saver:
 
 
 def predict(arguments: Namespace) -> int:
-    return 0 if rank() else _apply(arguments, embeddings=False)
+    if arguments.pairs and (arguments.nodes or arguments.probabilities):
+        other = "--nodes" if arguments.nodes else "--probabilities"
+        raise ValueError(f"--pairs cannot go with {other}. Drop one of the two.")
+    return 0 if rank() else _apply(arguments)
+
+
+def recommend(arguments: Namespace) -> int:
+    if arguments.top < 1:
+        raise ValueError(f"--top is {arguments.top}, but must be at least 1.")
+    return 0 if rank() else _apply(arguments)
 
 
 def embed(arguments: Namespace) -> int:
-    return 0 if rank() else _apply(arguments, embeddings=True)
+    return 0 if rank() else _apply(arguments)
 
 
 def info(arguments: Namespace) -> int:
@@ -98,31 +107,41 @@ def info(arguments: Namespace) -> int:
     return 0
 
 
-def _apply(arguments: Namespace, embeddings: bool) -> int:
+def _apply(arguments: Namespace) -> int:
     settings, source = checked_settings(arguments), Source(arguments)
     out = None if arguments.out == "-" else arguments.out
+    embeddings, listed = arguments.command == "embed", getattr(arguments, "pairs", None)
 
+    from pyg_sage_ext.cli.links import write_best, write_pairs
     from pyg_sage_ext.data.graph import store_of
     from pyg_sage_ext.data.nodes import ids_at, positions
-    from pyg_sage_ext.io.ids import read_nodes
+    from pyg_sage_ext.io.ids import read_nodes, read_pairs
     from pyg_sage_ext.io.results import result_files, write_embeddings
     from pyg_sage_ext.io.table import counted
     from pyg_sage_ext.model.inference import Scorer
+    from pyg_sage_ext.model.recommend import linker_of
     from pyg_sage_ext.train.ranks import checked_device
 
     outputs = [] if out is None else result_files(out, embeddings=embeddings)
-    inputs = [Path(path).expanduser() for path in (arguments.model, arguments.nodes) if path]
+    inputs = [
+        Path(path).expanduser() for path in (arguments.model, arguments.nodes, listed) if path
+    ]
     check_outputs(outputs, [*inputs, *source.files()], settings)
     check_id_list(outputs)
     trained = load_model(arguments.model)
     trained._network.to(checked_device(settings.get("device", "cpu")))
     node_type = trained._node_type(arguments.node_type if embeddings else None)
+    linker = linker_of(trained._network) if listed or arguments.command == "recommend" else None
     data = read_for(trained, source)
     store = store_of(data, node_type)
     with applying(arguments.model, source):
         graph = trained._graph(data)
     nodes = None if arguments.nodes is None else read_nodes(arguments.nodes, store)
     ids = ids_at(store, graph.num_nodes[node_type], nodes)
+    written = counted(len(ids), "node")
+    if linker and listed:
+        pairs = read_pairs(listed, store, store_of(data, linker.target_type))
+        written = counted(pairs.size(1), "pair")
 
     # Embeddings that are bound for a file need never be in memory.
     beside = outputs[0].resolve().parent if embeddings and outputs and outputs[0].suffix else None
@@ -133,11 +152,15 @@ def _apply(arguments: Namespace, embeddings: bool) -> int:
         if embeddings:
             found = view.finite(scorer(view, {node_type: wanted}, embed=True))
             write_embeddings(out, ids, found[node_type])
+        elif listed:
+            write_pairs(out, scorer, view, data, pairs)
+        elif linker:
+            write_best(out, scorer, view, data, graph, wanted, arguments.top)
         else:
             results = trained._results(scorer, view, wanted)
             trained._node_head().write(out, ids, results, arguments.probabilities)
     if outputs:
-        say(f"Wrote {counted(len(ids), 'node')} to {' and '.join(map(str, outputs))}.")
+        say(f"Wrote {written} to {' and '.join(map(str, outputs))}.")
     return 0
 
 

@@ -30,6 +30,8 @@ def model_lines(trained: TrainedModel) -> list[str]:
     if "names" in head:
         names = quoted(head["names"], 20) + ", any number to a node" * head.get("multilabel", 0)
         facts.append(("Classes" if "multilabel" in head else "Targets", names))
+    elif "relation" in head:
+        facts.append(("Predicts", " -> ".join(head["relation"] or ["links"])))
     elif network.head.kind == "embedding":
         facts.append(("Classes", "none, so it only embeds"))
     if schema.read_options:
@@ -50,13 +52,14 @@ def model_lines(trained: TrainedModel) -> list[str]:
 def schema_json(trained: TrainedModel) -> dict[str, Any]:
     """One node type's keys stand at the top, and several types' under "nodes"."""
     schema, head = trained._network.schema, trained._network.head.arguments()
+    node_type = trained._network.head.node_type
     nodes = {
         kind: {key: value for key, value in vars(node).items() if key != "encoder"}
         | ({"columns": node.encoder.kinds} if node.encoder else {})
         | {"feature_names": _names(node)}
         for kind, node in schema.nodes.items()
     }
-    typed = {"nodes": nodes, "relations": list(schema.relations), "node_type": head["node_type"]}
+    typed = {"nodes": nodes, "relations": list(schema.relations), "node_type": node_type}
     return nodes.get(None, typed) | {
         "classes": head["names"] if "multilabel" in head else None,
         "multilabel": head.get("multilabel", False),

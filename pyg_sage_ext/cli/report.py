@@ -18,11 +18,14 @@ _TITLES = {
     "rmse": "RMSE",
     "mae": "MAE",
     "mrr": "MRR",
+    "recall": "Recall",
+    "ndcg": "NDCG",
 }
 _BASELINES = {
     "features": "features only",
     "majority": "majority class",
     "mean": "training mean",
+    "common_neighbors": "common neighbours",
     "untrained": "untrained model",
     "constant": "constant embedding",
 }
@@ -111,9 +114,15 @@ def score_lines(report: dict[str, Any]) -> list[str]:
             f"Labelled nodes: {nodes['train']:,} training, {nodes['val']:,} validation, "
             f"{nodes['test']:,} test."
         )
+    if links := report.get("links"):
+        lines.append(
+            f"Links: {links['train']:,} training, {links['val']:,} validation, {links['test']:,} "
+            "test." + " The model was then trained anew on all of them." * report["refitted"]
+        )
     model = f"GraphSAGE ({settings['variant']})"
     if nodes["train"] or not settings["unsupervised"]:
-        lines += _tables(report, model, " of a probe" if settings["unsupervised"] else "")
+        suffix = f"@{report['k']}" if links else " of a probe" * settings["unsupervised"]
+        lines += _tables(report, model, suffix)
     if settings["unsupervised"]:
         val, baselines = None if nodes["train"] else report["val"], report["mrr_baselines"]
         lines += _table("MRR of held-out edges", model, val, report["mrr"], baselines)

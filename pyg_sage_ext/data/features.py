@@ -164,10 +164,13 @@ def scaling(features: Features, nodes: Tensor, always: bool) -> tuple[Tensor, Te
 
 
 def degree_features(graph: Graph, node_type: NodeType) -> Features:
+    return from_degrees(*(graph.degree(node_type, outgoing) for outgoing in (False, True)))
+
+
+def from_degrees(incoming: Tensor, outgoing: Tensor) -> Features:
     """Stand-ins for a graph without features: the logarithms of each node's in- and out-degree,
     and its in-degree one-hot in steps of half an octave."""
-    degrees = [graph.degree(node_type, outgoing) for outgoing in (False, True)]
-    octaves = (torch.stack(degrees, dim=1) + 1).float().log2()
+    octaves = (torch.stack([incoming, outgoing], dim=1) + 1).float().log2()
     x = octaves.new_zeros(len(octaves), DEGREE_FEATURES)
     x[:, :2] = octaves / 4
     step = (2 * octaves[:, :1]).round().long().clamp(max=DEGREE_FEATURES - 3)

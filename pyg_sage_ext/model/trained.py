@@ -15,7 +15,10 @@ from pyg_sage_ext.model.archive import VERSION
 from pyg_sage_ext.model.file import network_of, read_model, write_model
 from pyg_sage_ext.model.inference import Scorer
 from pyg_sage_ext.model.network import Network, View
-from pyg_sage_ext.ops.blocks import NodeType
+from pyg_sage_ext.model.recommend import Recommendation, checked_k, linker_of, recommended
+from pyg_sage_ext.model.standing import StandingGraph
+from pyg_sage_ext.ops.blocks import NodeType, ends
+from pyg_sage_ext.tasks.link import Linker
 from pyg_sage_ext.tasks.nodes import NodeHead
 
 Folder = str | os.PathLike[str] | None
@@ -111,6 +114,65 @@ class TrainedModel:
         view, wanted = self._asked(data, nodes, kind)
         return view.finite(Scorer(self._network, scratch)(view, {kind: wanted}, embed=True))[kind]
 
+    def recommend(
+        self, data: AnyData, nodes: Nodes = None, k: int = 10, *, scratch: Folder = None
+    ) -> Recommendation:
+        """Each source's exact best `k` targets, among those that `data` does not link it to.
+
+        The model must come from ``fit(task="link")``. A score is the cosine between the embeddings
+        of a source and a target. A source that training never saw is known by its links.
+
+        Args:
+            data: The training graph or any other with the same types and features.
+            nodes: The sources: ids from ``node_ids``, a tensor of positions, or a mask. By default,
+                all.
+            k: The most targets for each source.
+            scratch: A folder in which activations and embeddings live, in place of memory.
+
+        Returns:
+            An object with ``ids`` (the sources, in the order asked), ``targets`` (a list of ids for
+                each, best first) and ``scores`` (``[nodes, k]``; NaN where no target is left).
+
+        Example:
+            >>> from torch_geometric.datasets import KarateClub
+            >>> from pyg_sage_ext import fit
+            >>> data = KarateClub()[0]
+            >>> best = fit(data, task="link", epochs=2, progress=False).recommend(data, [5], k=3)
+            >>> best.ids, len(best.targets[0])
+            ([5], 3)
+        """
+        head, k, graph = linker_of(self._network), checked_k(k), self._graph(data)
+        of_sources, of_targets = (
+            (store_of(data, kind), graph.num_nodes[kind]) for kind in ends(head.relation)
+        )
+        sources, view = positions(nodes, *of_sources), self._network.view(data, graph)
+        runs = recommended(Scorer(self._network, scratch), view, graph, sources, k)
+        return Recommendation.of(ids_at(*of_sources, sources), runs, ids_at(*of_targets, None))
+
+    def bind(self, data: AnyData) -> StandingGraph:
+        """Check and sort a graph once, for a service that adds to it and asks about a few nodes.
+
+        Args:
+            data: The training graph or any other with the same features. It is never changed. Its
+                ``x`` is read in place, so leave that, and the model's weights, as they are.
+
+        Returns:
+            An object with ``add(edges, features)`` for new edges and nodes, and with ``predict``,
+                ``embed`` and ``recommend``, which take this model's arguments but for ``data`` and
+                ``scratch``. Their cost follows a node's neighbourhood and not the graph's size.
+                Several threads may call them.
+
+        Example:
+            >>> from torch_geometric.datasets import KarateClub
+            >>> from pyg_sage_ext import fit
+            >>> data = KarateClub()[0]
+            >>> live = fit(data, epochs=2, progress=False).bind(data)
+            >>> live.add([(34, 0), (34, 1)], features={34: data.x[0]})
+            >>> live.predict([34]).ids
+            [34]
+        """
+        return StandingGraph(self, data)
+
     def features(self, data: AnyData) -> Tensor | dict[str, Tensor]:
         """The matrix that `model` reads: columns encoded, ordered and scaled as in training.
 
@@ -163,6 +225,11 @@ class TrainedModel:
             self._network = network.to(next(old.parameters()).device)
 
     def _node_head(self) -> NodeHead:
+        if isinstance(self._network.head, Linker):
+            raise ValueError(
+                "The model predicts links, not labels. Use recommend or, in the command, predict "
+                "--pairs."
+            )
         if not isinstance(head := self._network.head, NodeHead):
             raise ValueError("The model was trained without labels, so it can only embed.")
         return head

@@ -3,13 +3,18 @@
 from pyg_sage_ext.data.graph import AnyData, Graph
 from pyg_sage_ext.data.labels import labelled_types
 from pyg_sage_ext.tasks.classification import Classification, Classifier
+from pyg_sage_ext.tasks.link import Link, Linker
 from pyg_sage_ext.tasks.nodes import NodeTask
 from pyg_sage_ext.tasks.regression import Regression, Regressor
 from pyg_sage_ext.tasks.task import Head, Task, TaskSettings
 from pyg_sage_ext.tasks.walks import Walks
 
-TASKS: dict[str, type[Task]] = {"classification": Classification, "regression": Regression}
-HEADS: dict[str, type[Head]] = {head.kind: head for head in (Head, Classifier, Regressor)}
+TASKS: dict[str, type[Task]] = {
+    "classification": Classification,
+    "regression": Regression,
+    "link": Link,
+}
+HEADS: dict[str, type[Head]] = {head.kind: head for head in (Head, Classifier, Regressor, Linker)}
 
 
 def make_task(name: str, data: AnyData, settings: TaskSettings) -> Task:

@@ -39,13 +39,15 @@ def fit(data: AnyData, *, on_epoch: OnEpoch | None = None, **options: Any) -> Tr
             ``val_mask`` and ``test_mask``. ``y`` holds ``[N]`` classes or ``[N, C]`` zeros and
             ones, where -1 is missing, or for a regression ``[N]`` or ``[N, T]`` amounts, where NaN
             is missing. Without masks, the labelled nodes are split 60/20/20. A `HeteroData` has
-            these attributes for each type, and ``y`` for one.
+            these attributes for each type, and ``y`` for one. Link prediction needs no ``y``. It
+            holds out the latest links by ``edge_time``, if there is one, and of several relations
+            it predicts the edge type in ``data.predict``.
         on_epoch: Is called after each epoch with its record: ``epoch``, ``loss``, ``val``,
             ``val_loss`` and ``seconds``. If it returns True, training ends there.
-        **options: The flags of ``pyg-sage train``, such as ``task`` (``"classification"`` or
-            ``"regression"``), ``metric``, ``class_weight``, ``split_by``, ``variant``, ``epochs``
-            or ``unsupervised``. ``pyg-sage train --help`` describes them all. None means the
-            default.
+        **options: The flags of ``pyg-sage train``, such as ``task`` (``"classification"``,
+            ``"regression"`` or ``"link"``), ``metric``, ``class_weight``, ``split_by``,
+            ``variant``, ``epochs`` or ``unsupervised``. ``pyg-sage train --help`` describes them
+            all. None means the default.
 
     Returns:
         The model of the best validation epoch, with the scores in its ``report``.
@@ -139,4 +141,4 @@ def _refit(
     run, checkpoint = _prepared(task, settings, ranks, "refit")
     _, trained.report["interrupted"] = train(run, checkpoint, stop)
     if not trained.report["interrupted"]:
-        trained._network = run.network
+        trained._network, trained.report["refitted"] = run.network, True

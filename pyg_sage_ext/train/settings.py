@@ -26,14 +26,15 @@ class Settings:
     task: str = _setting(
         "classification",
         str,
-        "what to learn: each node's classes, or its amounts",
-        choices=("classification", "regression"),
+        "what to learn: each node's classes, its amounts, or which links to expect",
+        choices=("classification", "regression", "link"),
     )
     metric: str | None = _setting(
         None,
         str,
         "the validation score that picks the best epoch: accuracy, macro_f1, micro_f1, auc or ap; "
-        "for a regression r2, rmse or mae (default: the first that fits)",
+        "for a regression r2, rmse or mae; for links ndcg, recall or mrr (default: the first that "
+        "fits)",
         metavar="NAME",
     )
     class_weight: str | None = _setting(
@@ -65,12 +66,12 @@ class Settings:
         None, int, "width of a layer's output (default: 128)", limits=(1, MAX_WIDTH)
     )
     num_layers: int = _setting(
-        None, int, "depth (default: one per fan-out, or 2)", limits=(1, MAX_LAYERS)
+        None, int, "depth (default: one per fan-out, or 2; for links 1)", limits=(1, MAX_LAYERS)
     )
     num_neighbors: Sequence[int] = _setting(
         None,
         int,
-        "fan-out of each hop from the seeds outwards, -1 for all (default: 10 25)",
+        "fan-out of each hop from the seeds outwards, -1 for all (default: 10 25; for links 50)",
         nargs="+",
         limits=(-1, math.inf),
     )
@@ -88,7 +89,7 @@ class Settings:
         None, int, "end each epoch after this many steps", limits=(1, math.inf)
     )
     batch_size: int = _setting(
-        512, int, "seeds, or walk pairs, per step and process", limits=(1, math.inf)
+        512, int, "seeds, links or walk pairs per step and process", limits=(1, math.inf)
     )
     lr: float = _setting(None, float, "Adam's learning rate (default: 0.01)", limits=(0, math.inf))
     weight_decay: float = _setting(
@@ -169,6 +170,11 @@ class Settings:
             raise ValueError(f"class_weight needs classes, which a {self.task} has not. Drop it.")
         if self.resume and self.checkpoint is None:
             raise ValueError("resume needs `checkpoint`, the folder to go on from.")
+        for name in ("unsupervised", "inductive", "split_by"):
+            if self.task == "link" and getattr(self, name):
+                raise ValueError(
+                    f"{name} is for node labels, but this run holds out links. Drop it."
+                )
         if self.node_table and self.inductive:
             raise ValueError(
                 "node_table learns a row per node, so it cannot be inductive. Drop one of the two."
@@ -191,9 +197,11 @@ class Settings:
         if self.inductive and not self.unsupervised:
             # Choosing the epoch is the last way in which validation nodes could shape the weights.
             values |= {"patience": 0, "epochs": min(values["epochs"], 30)}
-        depth = self.num_layers or len(self.num_neighbors or (10, 25))
+        depth = self.num_layers or len(self.num_neighbors or values["num_neighbors"])
         values["num_layers"] = depth
-        values["num_neighbors"] = [10, 25][-depth:] if depth < 3 else [15, 10] + [5] * (depth - 2)
+        if depth != len(values["num_neighbors"]):
+            deep = [15, 10] + [5] * (depth - 2)
+            values["num_neighbors"] = [10, 25][-depth:] if depth < 3 else deep
         return replace(self, **{k: v for k, v in values.items() if getattr(self, k) is None})
 
     def part(self, kind: type[T]) -> T:
@@ -207,6 +215,7 @@ class Settings:
 
 _COMMON: dict[str, Any] = {
     "hidden_channels": 128,
+    "num_neighbors": [10, 25],
     "dropout": 0.5,
     "epochs": 100,
     "patience": 10,
@@ -219,7 +228,20 @@ _COMMON: dict[str, Any] = {
     "inductive": False,
 }
 # Each task's changes to _COMMON.
-_TASKS: dict[str, dict[str, Any]] = {"classification": {}, "regression": {}}
+_TASKS: dict[str, dict[str, Any]] = {
+    "classification": {},
+    "regression": {},
+    # A source is one layer over its targets. Weight decay would erase the rows of rare targets.
+    "link": {
+        "num_neighbors": [50],
+        "dropout": 0.0,
+        "weight_decay": 0.0,
+        "lr": 0.003,
+        "epochs": 30,
+        "patience": 3,
+        "inductive": False,
+    },
+}
 _WALKS: dict[str, Any] = {"walk_length": 5, "walks_per_node": 1, "negatives": 1}
 _PAPER: dict[str, Any] = {
     "hidden_channels": 256,

@@ -39,7 +39,7 @@ def test_every_keyword_of_fit_and_read_graph_is_a_flag_and_only_given_ones_are_p
 def test_the_examples_in_the_help_parse(run):
     examples = re.findall(r"^  pyg-sage ([^#\n]*)", run("--help").out, re.MULTILINE)
     commands = {parser().parse_args(example.split()).command for example in examples}
-    assert commands == {"train", "predict", "embed", "info"}
+    assert commands == {"train", "predict", "embed", "recommend", "info"}
     assert run("--version").out == f"pyg-sage {__version__}\n"
 
 

@@ -1,0 +1,140 @@
+"""The links to predict: which relation holds them, and which of them are held out."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyg_sage_ext.data.graph import AnyData, Graph, of_type, store_of
+from pyg_sage_ext.data.randomness import generator
+from pyg_sage_ext.ops.adjacency import Adjacency
+from pyg_sage_ext.ops.blocks import EdgeType, ends
+from pyg_sage_ext.ops.features import row_entries
+from pyg_sage_ext.sampling.hidden import both_directions, reverses
+from pyg_sage_ext.sampling.limits import checked_times
+
+_HELD_OUT = 0.1  # for validation, and as much again for the test
+
+
+class Lists(NamedTuple):
+    """Some nodes for each of a run of others: list i is `nodes[pointers[i]:pointers[i + 1]]`."""
+
+    pointers: Tensor
+    nodes: Tensor
+
+    @staticmethod
+    def by_source(pairs: Tensor, num_sources: int, num_targets: int) -> "Lists":
+        """The targets of each source, from `pairs`, [2, L] on the host."""
+        grouped = Adjacency.from_edge_index(pairs, num_targets, num_sources, flipped=True)
+        return Lists(grouped.rowptr, grouped.col)
+
+    def take(self, which: Tensor) -> "Lists":
+        pointers, places = row_entries(self.pointers, which)
+        return Lists(pointers, self.nodes.index_select(0, places).long())
+
+    def owners(self) -> Tensor:
+        """The list that each of `nodes` is in."""
+        return torch.repeat_interleave(self.pointers.diff(), output_size=len(self.nodes))
+
+
+def predicted_relation(data: AnyData, graph: Graph) -> EdgeType:
+    """The relation that `data.predict` names, or else the only one that is no reverse."""
+    if None in graph.edges:
+        return None
+    names = [name for name in graph.edges if name and not name[1].startswith("rev_")]
+    wanted = getattr(data, "predict", None)
+    if wanted is None and len(names) == 1:
+        return names[0]
+    wanted = tuple(wanted) if isinstance(wanted, list) else wanted
+    if wanted is None or wanted not in list(graph.edges):
+        cause = "none is marked" if wanted is None else f"not {wanted!r}"
+        raise ValueError(
+            f"`task='link'` predicts one of the relations {names}, but {cause}. Mark one with "
+            "'predict: true' in the graph's file, or set data.predict to its edge type."
+        )
+    return wanted
+
+
+def mirrors(data: AnyData, graph: Graph, name: EdgeType) -> list[EdgeType]:
+    """The relations that hold exactly the edges of `name` turned round.
+
+    An undirected relation within one type is its own mirror.
+    """
+    directed = getattr(store_of(data, name), "directed", None)
+    turned, found = graph.edges[name].index.flip(0), []
+    for other in reverses(name, graph.edges):
+        index = graph.edges[other].index
+        if other == name and directed is not None:
+            is_mirror = not directed
+        else:
+            keys = (_keys(graph, other, pairs).unique() for pairs in (index, turned))
+            is_mirror = torch.equal(index, turned) or torch.equal(*keys)
+        if is_mirror:
+            found.append(other)
+    return found
+
+
+def distinct_links(graph: Graph, name: EdgeType) -> Tensor:
+    """The pairs [2, L] that a relation joins, in order and on the host, without self-loops."""
+    return _pairs(graph, name, _keys(graph, name, _without_loops(graph, name)[0]).unique())
+
+
+def hold_out(data: AnyData, graph: Graph, name: EdgeType, key: int) -> tuple[Graph, Tensor, Tensor]:
+    """The graph to train on, and the validation and the test links [2, L] that it lacks.
+
+    They are each source's latest links, or random ones if the edges have no times. An undirected
+    link has no source, so there they are the latest of all, and come in both directions.
+    """
+    undirected, draws = name in mirrors(data, graph, name), generator(key)
+    pairs, kept = _without_loops(graph, name)
+    if undirected:
+        pairs = pairs.sort(0).values
+    keys, link = _keys(graph, name, pairs).unique(return_inverse=True)
+    order = torch.randperm(len(keys), generator=draws)
+    if (time := _times(data, name, len(kept))) is not None:
+        first = time.new_empty(len(keys))  # A link exists from its first time on.
+        first.scatter_reduce_(0, link, time[kept], "amin", include_self=False)
+        order = order[first[order].argsort(stable=True)]
+    links = _pairs(graph, name, keys[order])
+    owner, order = (links[0] * (not undirected)).sort(stable=True)
+    links, counts = links[:, order], torch.bincount(owner)
+    later = counts.cumsum(0)[owner] - 1 - torch.arange(len(owner))
+    # A random offset rounds each source's tenth up or down, so short lists give their share too.
+    offset = torch.rand(len(counts), generator=draws, dtype=torch.float64)
+    share = (later + offset[owner]) / counts[owner]
+    share[later == counts[owner] - 1] = 1  # A source keeps its first link, to be known by.
+    val, test = (
+        links[:, (share >= _HELD_OUT) & (share < 2 * _HELD_OUT)],
+        links[:, share < _HELD_OUT],
+    )
+
+    masks = {}
+    for other, held in both_directions({name: torch.cat([val, test], 1)}, graph.edges).items():
+        edges = _keys(graph, other, graph.edges[other].index)
+        masks[other] = ~torch.isin(edges, _keys(graph, other, held))
+    if undirected:
+        val, test = (torch.cat([each, each.flip(0)], 1) for each in (val, test))
+    return graph.keeping(masks), val, test
+
+
+def _times(data: AnyData, name: EdgeType, count: int) -> Tensor | None:
+    time = getattr(store_of(data, name), "edge_time", None)
+    return None if time is None else checked_times(time, count, f"edge_time{of_type(name)}")
+
+
+def _without_loops(graph: Graph, name: EdgeType) -> tuple[Tensor, Tensor]:
+    """A relation's edges between two different nodes, and the mask of those."""
+    index, (source, target) = graph.edges[name].index.cpu().long(), ends(name)
+    kept = (index[0] != index[1]) | (source != target)
+    return index[:, kept], kept
+
+
+def _keys(graph: Graph, name: EdgeType, pairs: Tensor) -> Tensor:
+    """One number for each pair."""
+    source, target = pairs.cpu().long()
+    return source * graph.num_nodes[ends(name)[1]] + target
+
+
+def _pairs(graph: Graph, name: EdgeType, keys: Tensor) -> Tensor:
+    width = max(graph.num_nodes[ends(name)[1]], 1)
+    return torch.stack([keys // width, keys % width])

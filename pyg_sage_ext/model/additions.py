@@ -1,0 +1,121 @@
+"""What a user asks a standing graph to add, checked in full before anything is changed."""
+
+import math
+import numbers
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from pyg_sage_ext.data.graph import of_type
+from pyg_sage_ext.model.growing_edges import GrowingEdges
+from pyg_sage_ext.model.growing_nodes import GrowingNodes, Name
+from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
+
+
+class Additions(NamedTuple):
+    nodes: list[tuple[NodeType, Name, Tensor]]  # each with its row, in the order of their places
+    edges: dict[tuple[EdgeType, int, int], float]  # a weight for each relation, source and target
+
+
+class Rules(NamedTuple):
+    """What an edge must have, and what follows from it."""
+
+    units: dict[EdgeType, float | None]  # of each relation's weights; None if it has none
+    mirrors: dict[EdgeType, list[EdgeType]]  # the relations that get an edge's reverse
+    default: list[EdgeType]  # those that a plain list of edges might be meant for
+
+
+def checked_additions(
+    edges: Any,
+    features: Any,
+    rules: Rules,
+    nodes: dict[NodeType, GrowingNodes],
+    incoming: dict[EdgeType, GrowingEdges],
+) -> Additions:
+    """The nodes and the edges that are new, the edges in every direction that the graph stores."""
+    given = list(_edges(edges, rules, nodes))
+    values = _values(features, nodes)
+    for name, *pair, _ in given:
+        for kind, node in zip(ends(name), pair, strict=True):
+            if nodes[kind].place(node) is None:
+                values[kind].setdefault(node, None)
+    places = {kind: nodes[kind].places_for(values[kind]) for kind in nodes}
+    added = Additions([], {})
+    for kind, new in places.items():
+        for node, place in new.items():
+            added.nodes.append((kind, node, nodes[kind].encoded(node, place, values[kind][node])))
+
+    for name, *pair, weight in given:
+        source, target = (
+            places[kind].get(node, nodes[kind].place(node))
+            for kind, node in zip(ends(name), pair, strict=True)
+        )
+        for edge in (name, source, target), *((m, target, source) for m in rules.mirrors[name]):
+            unit = rules.units[edge[0]]
+            scaled = 1.0 if unit is None else weight / unit
+            before = added.edges.get(edge, incoming[edge[0]].weight(edge[2], edge[1]))
+            if before is None:
+                added.edges[edge] = scaled
+            elif not math.isclose(before, scaled, rel_tol=1e-6):
+                raise ValueError(
+                    f"The edge from {pair[0]!r} to {pair[1]!r}{of_type(name)} is there already, "
+                    "with another weight. To change a weight, bind the changed graph."
+                )
+    return added
+
+
+def _edges(edges: Any, rules: Rules, nodes: dict[NodeType, GrowingNodes]) -> Iterator[Any]:
+    """Each edge's relation, source, target and weight."""
+    for key, listed in edges.items() if isinstance(edges, Mapping) else [(None, edges)]:
+        if not isinstance(listed, Iterable) or isinstance(listed, str | Tensor | np.ndarray):
+            raise TypeError(
+                f"edges must be a list of (source, target) pairs, not a {type(listed).__name__}. "
+                "For an edge_index, give edge_index.t().tolist()."
+            )
+        for edge in listed:
+            name = _relation(key, rules)
+            weighted = rules.units[name] is not None
+            if not isinstance(edge, tuple | list) or len(edge) != 2 + weighted:
+                form = "(source, target, weight)" if weighted else "(source, target)"
+                raise ValueError(f"An edge{of_type(name)} must be {form}, not {edge!r}.")
+            weight = edge[2] if weighted else 1.0
+            if not isinstance(weight, numbers.Real) or not abs(weight) <= np.finfo("f").max:
+                raise ValueError(f"The weight of the edge {edge!r} must be a finite number.")
+            source, target = ends(name)
+            yield name, nodes[source].name(edge[0]), nodes[target].name(edge[1]), float(weight)
+
+
+def _relation(key: Any, rules: Rules) -> EdgeType:
+    """The relation with that edge type or that name."""
+    found = [name for name in rules.units if name and key in (name, name[1])]
+    if len(found := rules.default if key is None else found) == 1:
+        return found[0]
+    if None in rules.units:
+        raise ValueError(f"The graph has one unnamed relation, not {key!r}. Give a list of edges.")
+    asked = "Give the edges by relation" if key is None else f"{key!r} does not name one relation"
+    example = next(iter(rules.units))
+    raise ValueError(f"{asked}, as in {{{example}: edges}}. The graph has {list(rules.units)}.")
+
+
+def _values(features: Any, nodes: dict[NodeType, GrowingNodes]) -> dict[NodeType, dict[Name, Any]]:
+    """The raw values of each type's new nodes."""
+    values: dict[NodeType, dict[Name, Any]] = {kind: {} for kind in nodes}
+    if features is None:
+        return values
+    form = "{node: values}" if None in nodes else "{type: {node: values}}"
+    by_type = {None: features} if None in nodes or not isinstance(features, Mapping) else features
+    for kind, rows in by_type.items():
+        if kind not in nodes or not isinstance(rows, Mapping):
+            types = "" if None in nodes else f", with types from {list(nodes)}"
+            raise ValueError(f"features must be {form}{types}.")
+        for node, row in rows.items():
+            name = nodes[kind].name(node)
+            if nodes[kind].place(name) is not None or name in values[kind]:
+                raise ValueError(
+                    f"Node {node!r}{of_type(kind)} is in the graph already. To change its "
+                    "features, bind the changed graph."
+                )
+            values[kind][name] = row
+    return values

@@ -1,0 +1,196 @@
+"""The nodes of one type in a standing graph: their ids, and what the first layer reads for them."""
+
+import numbers
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch_geometric.data import Data
+
+from pyg_sage_ext.data.features import Features, from_degrees
+from pyg_sage_ext.data.graph import Graph, Store, of_type
+from pyg_sage_ext.data.nodes import Nodes, positions
+from pyg_sage_ext.data.schema import names_of
+from pyg_sage_ext.io.table import quoted
+from pyg_sage_ext.model.network import Network
+from pyg_sage_ext.ops.blocks import NodeType
+from pyg_sage_ext.ops.features import to_csr
+
+Name = str | int  # an id or, in a graph without ids, a position
+
+
+class GrowingNodes:
+    """`features` are those of the nodes that were there at first. They are read in place."""
+
+    def __init__(
+        self, network: Network, kind: NodeType, store: Store, graph: Graph, features: Features
+    ) -> None:
+        self._network, self._kind, self._features = network, kind, features
+        self._schema = schema = network.schema.nodes[kind]
+        self.size = self._first_new = graph.num_nodes[kind]
+        self._ids = list(store["node_ids"]) if "node_ids" in store else None
+        names = names_of(store, "node_ids", self.size) or ()
+        self._places = {name: place for place, name in enumerate(names)}
+        self._later: list[Tensor] = []  # a row for each new node
+        self._given_names = getattr(store, "feature_names", None)
+        self._columns = {name: place for place, name in enumerate(schema.feature_names or ())}
+        self._sparse = features.rows(torch.arange(0)).layout != torch.strided
+
+        self.follows_edges = schema.inputs == "degree"
+        outgoing = (False, True) if self.follows_edges else ()
+        self._degrees = [graph.degree(kind, each).cpu().numpy() for each in outgoing]
+        self._gained: list[Counter[int]] = [Counter(), Counter()]
+        if schema.inputs == "table":
+            self._mean_row = network.tensor("table", kind).detach().mean(0, keepdim=True).cpu()
+            trained = enumerate(schema.table_ids or ())
+            self._absent = {name: row for row, name in trained if name not in self._places}
+
+    @property
+    def ids(self) -> Sequence[Any]:
+        return range(self.size) if self._ids is None else self._ids
+
+    def positions(self, nodes: Nodes) -> Tensor:
+        """As `TrainedModel` reads its `nodes`, but without a pass over all ids."""
+        if isinstance(nodes, Iterable) and not isinstance(nodes, Tensor | str | bytes):
+            nodes = list(nodes)  # type: ignore[assignment]
+            if self._ids is not None and all(isinstance(node, str) for node in nodes):
+                if missing := [node for node in nodes if node not in self._places]:
+                    raise ValueError(f"{self._called(missing[0])} is not in the graph.")
+                return torch.tensor([self._places[node] for node in nodes], dtype=torch.int64)  # type: ignore[index]
+        return positions(nodes, SimpleNamespace(node_ids=self._ids), self.size)
+
+    def name(self, node: Any) -> Name:
+        """`node` as this graph names it."""
+        is_number = isinstance(node, numbers.Integral) and not isinstance(node, bool)
+        if self._ids is not None and (is_number or (isinstance(node, str) and node)):
+            return str(node)
+        if self._ids is None and is_number and node >= 0:
+            return int(node)
+        wanted = "a position, since the graph has no node_ids" if self._ids is None else "an id"
+        raise TypeError(f"{self._called(node)} must be {wanted}.")
+
+    def place(self, name: Name) -> int | None:
+        if isinstance(name, str):
+            return self._places.get(name)
+        return name if name < self.size else None
+
+    def places_for(self, names: Iterable[Name]) -> dict[Name, int]:
+        """Where these new nodes would go, in that order."""
+        if self._ids is not None:
+            return {name: place for place, name in enumerate(names, self.size)}
+        places = {name: place for place, name in enumerate(sorted(names), self.size)}
+        if wrong := [name for name, place in places.items() if name != place]:
+            raise ValueError(
+                f"{self._called(wrong[0])} would leave a gap: the next new node's position is "
+                f"{places[wrong[0]]}."
+            )
+        return places
+
+    def encoded(self, name: Name, place: int, values: Any) -> Tensor:
+        """A new node's row, [1, width]. Nothing is changed."""
+        schema = self._schema
+        if schema.inputs not in ("features", "columns"):
+            if values is not None and len(values):
+                raise ValueError(f"The model was trained without features{of_type(self._kind)}.")
+            if schema.inputs == "table":
+                return self._table_row(name, place)
+            return torch.ones(1, schema.num_features)  # Degrees are looked up in `rows`.
+        if values is None:
+            raise ValueError(f"{self._called(name)} is new, so it needs an entry in `features`.")
+        try:
+            row = self._scaled(self._raw(values)).rows(torch.arange(1)).to_dense()
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{self._called(name)}: {error}") from None
+        if not row.isfinite().all():
+            raise ValueError(f"{self._called(name)} has a feature that is NaN or infinite.")
+        return to_csr(row.to_sparse()) if self._sparse else row
+
+    def append(self, name: Name, row: Tensor) -> None:
+        if self._ids is not None:
+            self._ids.append(name)
+            self._places[str(name)] = self.size
+        self._later.append(row)
+        self.size += 1
+
+    def count_edge(self, node: int, outgoing: bool) -> None:
+        if self.follows_edges:
+            self._gained[outgoing][node] += 1
+
+    def rows(self, nodes: NDArray) -> Tensor:
+        """What the first layer reads for the sorted `nodes`, on the host."""
+        old, new = np.split(nodes, [np.searchsorted(nodes, self._first_new)])
+        if self.follows_edges:
+            degrees = [
+                np.pad(first[old], (0, len(new))) + [gained[node] for node in nodes.tolist()]
+                for first, gained in zip(self._degrees, self._gained, strict=True)
+            ]
+            features = self._scaled(from_degrees(*map(torch.from_numpy, degrees)))
+            return features.rows(torch.arange(len(nodes)))
+        parts = [self._features.rows(torch.from_numpy(old)).cpu()]
+        parts += [self._later[node - self._first_new] for node in new.tolist()]
+        return _stacked(parts) if self._sparse else torch.cat(parts)
+
+    def _called(self, node: Any) -> str:
+        return f"Node {node!r}{of_type(self._kind)}"
+
+    def _raw(self, values: Any) -> Features:
+        """One node's values by name, or in the order of the graph's `x`, in the model's order."""
+        schema = self._schema
+        if not isinstance(values, Mapping):
+            x = torch.as_tensor(values, dtype=torch.float64, device="cpu").to_dense().reshape(1, -1)
+            names = self._given_names
+            if names is not None and x.size(1) != len(names):
+                raise ValueError(f"it has {x.size(1)} features, but the graph has {len(names)}.")
+            store = Data(x=x, feature_names=names)
+            return schema.features(store, Graph({self._kind: 1}, {}), self._kind)
+        if schema.encoder is not None:
+            return Features(schema.encoder.encode_rows([values]))
+        if not self._columns:
+            raise ValueError(f"the features have no names, so give {schema.num_features} numbers.")
+        given = {str(name): value for name, value in values.items()}
+        # A sparse row lists only what occurs, which may be a word that training never met.
+        if not self._features.sparse and given.keys() != self._columns.keys():
+            raise ValueError(
+                f"its features are {quoted([*given])}, but the model's are "
+                f"{quoted([*self._columns])}."
+            )
+        row = np.zeros((1, schema.num_features), np.float32)
+        for name in given.keys() & self._columns.keys():
+            row[0, self._columns[name]] = float(given[name])
+        return Features(torch.from_numpy(row))
+
+    def _scaled(self, features: Features) -> Features:
+        if not self._schema.standardized:
+            return features
+        return features.scaled(*(self._network.tensor(n, self._kind) for n in ("mean", "scale")))
+
+    def _table_row(self, name: Name, place: int) -> Tensor:
+        schema = self._schema
+        by_id = self._ids is not None and schema.table_ids is not None
+        row = self._absent.get(str(name), schema.table_rows) if by_id else place
+        if row < schema.table_rows:
+            return self._network.tensor("table", self._kind)[row : row + 1].detach().cpu()
+        if not schema.takes_new_nodes:
+            raise ValueError(
+                f"{self._called(name)} is new to the model. A node table covers only the nodes it "
+                "was trained on; train again without it."
+            )
+        return self._mean_row
+
+
+def _stacked(parts: list[Tensor]) -> Tensor:
+    """`torch.cat` for CSR matrices."""
+    counts = torch.cat(
+        [torch.zeros(1, dtype=torch.int64), *(p.crow_indices().diff() for p in parts)]
+    )
+    columns = torch.cat([part.col_indices().long() for part in parts])
+    values, shape = (
+        torch.cat([part.values() for part in parts]),
+        (len(counts) - 1, parts[0].size(1)),
+    )
+    return torch.sparse_csr_tensor(counts.cumsum(0), columns, values, shape, check_invariants=False)
