@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .loader.neighbor_sampler import NeighborSampler
     from .model.trained import TrainedModel
     from .nn.accelerate import accelerate
+    from .nn.deferred.module import to_minibatch
     from .nn.gcn_conv import GCNSAGEConv
     from .nn.loss import unsupervised_loss
     from .nn.lstm_conv import LSTMSAGEConv
@@ -42,6 +43,7 @@ __all__ = [
     "fit",
     "read_graph",
     "to_blocks",
+    "to_minibatch",
     "unsupervised_loss",
     "use_backend",
 ]
@@ -63,6 +65,7 @@ _HOMES = {
     "fit": "train.fit",
     "read_graph": "io.graph",
     "to_blocks": "ops.batches",
+    "to_minibatch": "nn.deferred.module",
     "unsupervised_loss": "nn.loss",
     "use_backend": "ops.backend",
 }

@@ -6,7 +6,7 @@ import pyg_sage_ext
 
 PUBLIC = """GCNSAGEConv GraphSAGE LSTMSAGEConv LinkNeighborLoader MaxPoolSAGEConv MeanPoolSAGEConv
 NeighborLoader NeighborSampler SAGEConv TrainedModel accelerate aggregate fit read_graph
-to_blocks unsupervised_loss use_backend"""
+to_blocks to_minibatch unsupervised_loss use_backend"""
 
 
 def test_public_names_are_these_and_are_documented():

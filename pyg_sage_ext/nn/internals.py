@@ -1,5 +1,7 @@
 """All that the layers know of PyG's and torch's private names."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,6 +35,21 @@ def is_unhooked(module: Module) -> bool:
         or torch_module._global_backward_pre_hooks
         or "forward" in module.__dict__
     )
+
+
+def has_backward_hooks(module: Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def divert_calls(module: Module, call: Callable[..., Any]) -> Callable[[], None]:
+    """Make ``module(...)`` run ``call(the real call, ...)``. Returns the function that ends this.
+
+    It uses the place of ``Module.compile``, which comes before the hooks and is never pickled.
+    """
+    own, name = vars(module), "_compiled_call_impl"
+    before = own.get(name)
+    own[name] = functools.partial(call, before or module._call_impl)
+    return lambda: own.update({name: before}) if before else own.pop(name)
 
 
 def is_plain(module: Any, *kinds: type) -> bool:

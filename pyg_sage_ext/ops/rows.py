@@ -9,8 +9,13 @@ from pyg_sage_ext.ops.features import is_sparse, take_rows
 class Rows:
     """``matrix[index]``, or all of `matrix`. A layer can read it in place, without the copy."""
 
-    def __init__(self, matrix: Tensor, index: Tensor | None = None) -> None:
+    def __init__(
+        self, matrix: Tensor, index: Tensor | None = None, dtype: torch.dtype | None = None
+    ) -> None:
         self.matrix, self.index = matrix, index
+        self.dtype = (
+            dtype or matrix.dtype
+        )  # of gathered rows, which may be wider than they are stored
         self.count = (matrix if index is None else index).size(0)
         self._known: list[Tensor] = [matrix] if index is None else []
 
@@ -29,7 +34,7 @@ class Rows:
             return origin
         if origin is None:
             assert self.index is not None
-            rows = take_rows(self.matrix, self.index[:count])
+            rows = take_rows(self.matrix, self.index[:count]).to(self.dtype)
         else:
             rows = take_rows(origin, slice(count))
         self.offer(rows)
@@ -37,6 +42,6 @@ class Rows:
 
     def offer(self, rows: Tensor) -> None:
         """Remember a copy of the first rows that a layer has made anyway."""
-        is_like = rows.dtype == self.matrix.dtype and is_sparse(rows) == is_sparse(self.matrix)
-        if is_like and rows.requires_grad == self.matrix.requires_grad:
+        is_like = rows.dtype == self.dtype and is_sparse(rows) == is_sparse(self.matrix)
+        if is_like and self.learns == self.matrix.requires_grad:  # else it has no gradient
             self._known.append(rows)

@@ -1,0 +1,234 @@
+"""The modules that a trace does not look into: layers that it can cut, and those that it cannot."""
+
+import contextlib
+import functools
+import threading
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch_geometric.nn as pyg
+from torch import Tensor
+from torch.nn import Module, UninitializedParameter
+from torch_geometric.nn.models.rev_gnn import InvertibleModule
+
+from pyg_sage_ext.nn.calls import is_local, run_on_block
+from pyg_sage_ext.nn.deferred.nodes import Node, RowWise, version
+from pyg_sage_ext.nn.deferred.tensor import current
+from pyg_sage_ext.nn.fused import fused
+from pyg_sage_ext.nn.internals import (
+    WatchedPassing,
+    divert_calls,
+    has_backward_hooks,
+    is_lazy,
+    is_plain,
+    is_unhooked,
+)
+from pyg_sage_ext.ops.blocks import Block
+from pyg_sage_ext.ops.edges import holds_vectors, is_matrix
+from pyg_sage_ext.ops.pending import Pending
+from pyg_sage_ext.ops.rows import Rows
+from pyg_sage_ext.ops.trimming import first_targets, whole_block
+
+if TYPE_CHECKING:
+    from pyg_sage_ext.nn.deferred.trace import Trace
+
+# These run code that a stand-in cannot follow, such as autograd functions of their own.
+_CLOSED = (
+    pyg.MessagePassing,
+    pyg.Aggregation,
+    pyg.JumpingKnowledge,
+    InvertibleModule,
+    torch.nn.SyncBatchNorm,
+    torch.jit.ScriptModule,
+)
+_ACTIVATIONS = """ReLU ReLU6 LeakyReLU PReLU ELU SELU CELU GELU SiLU Mish Tanh Sigmoid Softplus
+Softsign Hardtanh Hardswish Hardsigmoid Identity"""
+_PER_ELEMENT = tuple(getattr(torch.nn, name) for name in _ACTIVATIONS.split())
+_LINEARS = (pyg.Linear, torch.nn.Linear)
+
+
+class Edges:
+    """An ``edge_index`` or a sparse matrix, compressed when a layer first needs it."""
+
+    def __init__(self, given: Any, sizes: tuple[int, int], flipped: bool) -> None:
+        self.given, self.sizes, self.flipped = given, sizes, flipped
+        self.blocks: dict[int, Block] = {}
+
+    @functools.cached_property
+    def _whole(self) -> Block:
+        return whole_block(self.given, *self.sizes, self.flipped)
+
+    def block(self, count: int) -> Block:
+        if count not in self.blocks:
+            self.blocks[count] = first_targets(self._whole, count)
+        return self.blocks[count]
+
+
+class Conv(Node):
+    """A GraphSAGE layer. Its inputs are the sources and, if it reads them, the targets."""
+
+    def __init__(
+        self, conv: Any, inputs: list[Node], edges: Edges, weight: Tensor | None, alone: bool
+    ) -> None:
+        super().__init__(inputs, edges.sizes[1], 2)
+        self.conv, self.edges, self.weight, self.alone = conv, edges, weight, alone
+        self.is_per_link = False
+        self.state: list[Any] = []
+
+    def needs(self, count: int) -> list[int]:
+        return [self.edges.block(count).num_sources, count][: len(self.inputs)]
+
+    def compute(self, count: int, inputs: list[Any]) -> Pending:
+        block = self.edges.block(count)
+        if self.weight is not None or not self.conv.fuse:  # else a matrix's values stay weights
+            block = block.weighted(self.weight)
+        return self._on(block, inputs)
+
+    def _on(self, block: Block, inputs: list[Rows]) -> Pending:
+        target = inputs[1] if len(inputs) > 1 else None
+        return run_on_block(self.conv, inputs[0], target, block, self.alone)
+
+    def _sampled(self) -> Tensor:
+        samples = {node: Rows(node.sample()) for node in self.inputs}
+        rowptr = torch.zeros(1, dtype=torch.long, device=self.inputs[0].sample().device)
+        with current.trace.computing():
+            block = Block(rowptr, rowptr[:0], 0)
+            return self._on(block, [samples[node] for node in self.inputs]).value()
+
+    def is_unchanged(self) -> bool:
+        now = _state(self.conv)
+        is_same = len(now) == len(self.state) and all(map(_is_same, now, self.state))
+        return is_same and super().is_unchanged()
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    return a is b
+
+
+def _state(conv: Any) -> list[Any]:
+    """What the layer's result depends on, and a model could swap between two of its calls."""
+    return [conv.training, conv.normalize, conv.root_weight, *conv.parameters()]
+
+
+def _is_cuttable(conv: Any) -> bool:
+    """Whether each target's output is known to follow from its own row and edges alone."""
+    if not (is_local(conv) and is_unhooked(conv) and conv.node_dim in (-2, 0)):
+        return False
+    steps = fused(conv)
+    linears = [steps.modules[name] for name in ("lin", "lin_l", "lin_r") if name in steps.modules]
+    return (
+        all(is_plain(each, *_LINEARS) or is_lazy(each) for each in linears)
+        and (steps.act is None or is_plain(steps.act, *_PER_ELEMENT))
+        and (steps.has_kernels() or all(map(is_unhooked, conv.aggr_module.modules())))
+    )
+
+
+def _deferred_conv(
+    trace: "Trace", conv: Any, x: Any, edge_index: Any, size: Any = None, edge_weight: Any = None
+) -> Tensor | None:
+    """None for a call that is out of the ordinary, which is left to the layer to run or refuse."""
+    pair = list(x) if isinstance(x, tuple | list) else [x, x]
+    if len(pair) != 2 or not all(
+        isinstance(t, Tensor) for t in pair[: 1 if pair[1] is None else 2]
+    ):
+        return None
+    source = trace.node_of(pair[0])
+    target = source if pair[1] is pair[0] else None if pair[1] is None else trace.node_of(pair[1])
+    if source.ndim != 2 or (target is not None and target.ndim != 2):
+        return None
+    if target is None and (type(edge_index) is not Tensor or is_matrix(edge_index)):
+        return None  # the edges may state the number of targets
+    stated = (None, None) if size is None else size
+    sizes = source.count, (source.count if stated[1] is None else stated[1])
+    sizes = sizes if target is None else (source.count, target.count)
+    if any(given not in (None, found) for given, found in zip(stated, sizes, strict=True)):
+        return None
+    edge_index, edge_weight = trace.real((edge_index, edge_weight), "the edges or their weights")
+    flipped = conv.flow != "source_to_target"
+    if is_matrix(edge_index):
+        if flipped or holds_vectors(edge_index) or edge_weight is not None:
+            return None
+    elif not isinstance(edge_index, Tensor) or (flipped and target is not source):
+        return None
+    if edge_weight is not None and not isinstance(conv, WatchedPassing):
+        return None
+
+    key = id(edge_index), version(edge_index), sizes, flipped
+    if key not in trace.edges:
+        trace.edges[key] = Edges(edge_index, sizes, flipped)
+    reads_targets = conv.root_weight or flipped or fused(conv).averages_in_target()
+    inputs = [source, target] if target is not None and reads_targets else [source]
+    node = Conv(conv, inputs, trace.edges[key], edge_weight, not trace.is_typed)
+    out = trace.defer(node, [edge_index, edge_weight])
+    if any(isinstance(each, UninitializedParameter) for each in conv.parameters()):
+        node.sample()  # now, so that lazy weights are drawn in the order of the plain call
+    node.state = _state(conv)
+    node.read += [(each, version(each)) for each in node.state if type(each) is torch.nn.Parameter]
+    return out
+
+
+def _deferred_jump(trace: "Trace", jump: Any, xs: Any) -> Tensor | None:
+    nodes = [trace.node_of(x) for x in xs]
+    if not nodes or {(node.count, node.ndim) for node in nodes} != {(nodes[0].count, 2)}:
+        return None
+    forward = functools.partial(pyg.JumpingKnowledge.forward, jump)
+    return trace.defer(RowWise(lambda *rows: forward(list(rows)), nodes), jump.parameters())
+
+
+def _call(module: Any, real_call: Any, *args: Any, **kwargs: Any) -> Any:
+    trace = current.trace
+    if trace is None or trace.is_computing:
+        return real_call(*args, **kwargs)
+    trace.refuse_functions()
+    out = None
+    if isinstance(module, pyg.MessagePassing):
+        named = ("x", "edge_index", "size", "edge_weight")[len(args) :]
+        if (
+            _is_cuttable(module)
+            and kwargs.keys() <= set(named)
+            and 2 <= len(args) + len(kwargs) <= 4
+        ):
+            out = _deferred_conv(trace, module, *args, **kwargs)
+    elif type(module) is pyg.JumpingKnowledge and all(map(is_unhooked, module.modules())):
+        out = _deferred_jump(trace, module, *args, **kwargs)
+    if out is not None:
+        return out
+    reason = trace.report.label(module)
+    if isinstance(module, pyg.MessagePassing | torch.jit.ScriptModule):
+        trace.report.add_cause(reason, is_costly=True)
+    return trace.in_full(reason, real_call, args, kwargs)
+
+
+_lock = threading.Lock()
+_traces: Counter[Module] = Counter()  # how many threads are tracing each module
+_undo: dict[Module, Any] = {}
+
+
+@contextlib.contextmanager
+def intercepting(modules: Iterable[Module]) -> Iterator[None]:
+    """Send the calls of the closed ones among `modules` to the trace. Other threads' go through."""
+    closed = [
+        module
+        for module in modules
+        if isinstance(module, _CLOSED) or has_backward_hooks(module) or _is_compiled(module)
+    ]
+    with _lock:
+        for module in closed:
+            _traces[module] += 1
+            if _traces[module] == 1:
+                _undo[module] = divert_calls(module, functools.partial(_call, module))
+    try:
+        yield
+    finally:
+        with _lock:
+            for module in closed:
+                _traces[module] -= 1
+                if not _traces[module]:
+                    del _traces[module]
+                    _undo.pop(module)()
+
+
+def _is_compiled(module: Module) -> bool:
+    return "_orig_mod" in module._modules or module.__dict__.get("_compiled_call_impl") is not None
