@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .interface import NORM_FLOOR, Epilogue, Transposed, accumulator
+from pyg_sage_ext.kernels.interface import NORM_FLOOR, Epilogue, Transposed, accumulator
 
 
 def survey(source: Tensor, target: Tensor) -> Tensor:

@@ -4,8 +4,8 @@ import torch
 import torch_scatter
 from torch import Tensor
 
-from .interface import Transposed
-from .scatter import (
+from pyg_sage_ext.kernels.interface import Transposed
+from pyg_sage_ext.kernels.scatter import (
     compress,
     edge_dots,
     edge_gradients,

@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ..kernels import scatter
-from ..kernels.interface import accumulator
-from .backend import needs_plain_torch
-from .checks import FLOATS, check_edge_index, check_edge_weight
-from .edges import (
+from pyg_sage_ext.kernels import scatter
+from pyg_sage_ext.kernels.interface import accumulator
+from pyg_sage_ext.ops.backend import needs_plain_torch
+from pyg_sage_ext.ops.checks import FLOATS, check_edge_index, check_edge_weight
+from pyg_sage_ext.ops.edges import (
     agreed_size,
     as_count,
     is_matrix,
@@ -17,8 +17,8 @@ from .edges import (
     to_adjacency,
     to_edge_list,
 )
-from .features import is_sparse
-from .reduce import REDUCTIONS, reduce_rows
+from pyg_sage_ext.ops.features import is_sparse
+from pyg_sage_ext.ops.reduce import REDUCTIONS, reduce_rows
 
 
 def aggregate(

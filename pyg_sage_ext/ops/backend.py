@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from ..kernels.interface import Backend
+from pyg_sage_ext.kernels.interface import Backend
 
 NAMES = ("auto", "scatter", "torch_scatter", "numba", "triton")
 _HAS_TRITON = importlib.util.find_spec("triton") is not None

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch_geometric import EdgeIndex
 
-from .backend import kernels
+from pyg_sage_ext.ops.backend import kernels
 
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 MAX_ROWS = 2**36  # the pointers alone would take 512 GiB

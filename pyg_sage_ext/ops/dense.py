@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..kernels import scatter
-from ..kernels.interface import Epilogue
-from .backend import backend_name, is_mapped, kernels
-from .features import as_adjacency, is_sparse
-from .reduce import reduce_rows
+from pyg_sage_ext.kernels import scatter
+from pyg_sage_ext.kernels.interface import Epilogue
+from pyg_sage_ext.ops.backend import backend_name, is_mapped, kernels
+from pyg_sage_ext.ops.features import as_adjacency, is_sparse
+from pyg_sage_ext.ops.reduce import reduce_rows
 
 # Below this many outputs, on the CPU, a Python backward costs more than fusing saves.
 _FEW = 1 << 16

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .adjacency import Adjacency
-from .backend import is_mapped, kernels
+from pyg_sage_ext.ops.adjacency import Adjacency
+from pyg_sage_ext.ops.backend import is_mapped, kernels
 
 _FEW = 1 << 18  # elements read and written; up to here the number of calls decides the time
 

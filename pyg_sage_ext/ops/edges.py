@@ -9,11 +9,11 @@ from torch_geometric import EdgeIndex
 from torch_geometric.typing import Adj, OptTensor, SparseTensor
 from torch_geometric.utils import is_sparse
 
-from .adjacency import Adjacency
-from .backend import backend_name
-from .checks import check_edge_index, check_same_device
-from .edge_list import EdgeList
-from .features import as_adjacency, from_compressed, to_csr
+from pyg_sage_ext.ops.adjacency import Adjacency
+from pyg_sage_ext.ops.backend import backend_name
+from pyg_sage_ext.ops.checks import check_edge_index, check_same_device
+from pyg_sage_ext.ops.edge_list import EdgeList
+from pyg_sage_ext.ops.features import as_adjacency, from_compressed, to_csr
 
 Sizes = tuple[int | None, int | None]
 

@@ -5,11 +5,11 @@ import warnings
 import torch
 from torch import Tensor
 
-from ..kernels import scatter
-from ..kernels.interface import index_dtype
-from ..kernels.numba.memory import empty
-from .adjacency import Adjacency
-from .checks import out_of_range
+from pyg_sage_ext.kernels import scatter
+from pyg_sage_ext.kernels.interface import index_dtype
+from pyg_sage_ext.kernels.numba.memory import empty
+from pyg_sage_ext.ops.adjacency import Adjacency
+from pyg_sage_ext.ops.checks import out_of_range
 
 
 def is_sparse(x: Tensor) -> bool:

@@ -6,11 +6,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels import scatter
-from ..kernels.interface import accumulator
-from .adjacency import Adjacency
-from .backend import backend_name, is_mapped, kernels, needs_plain_torch, use_backend
-from .reduce import reduce_rows
+from pyg_sage_ext.kernels import scatter
+from pyg_sage_ext.kernels.interface import accumulator
+from pyg_sage_ext.ops.adjacency import Adjacency
+from pyg_sage_ext.ops.backend import (
+    backend_name,
+    is_mapped,
+    kernels,
+    needs_plain_torch,
+    use_backend,
+)
+from pyg_sage_ext.ops.reduce import reduce_rows
 
 
 class Schedule(NamedTuple):

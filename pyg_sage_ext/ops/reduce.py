@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.interface import accumulator
-from .adjacency import Adjacency
-from .backend import backend_name, is_mapped, kernels
-from .edge_list import EdgeList
+from pyg_sage_ext.kernels.interface import accumulator
+from pyg_sage_ext.ops.adjacency import Adjacency
+from pyg_sage_ext.ops.backend import backend_name, is_mapped, kernels
+from pyg_sage_ext.ops.edge_list import EdgeList
 
 REDUCTIONS = ("sum", "mean", "max", "min")
 

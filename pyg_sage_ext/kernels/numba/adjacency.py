@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..interface import Transposed
-from .jit import serial
-from .memory import array, empty, optional
-from .simd import prefetch
-from .threads import share, share_rows, thread_count, threaded
+from pyg_sage_ext.kernels.interface import Transposed
+from pyg_sage_ext.kernels.numba.jit import serial
+from pyg_sage_ext.kernels.numba.memory import array, empty, optional
+from pyg_sage_ext.kernels.numba.simd import prefetch
+from pyg_sage_ext.kernels.numba.threads import share, share_rows, thread_count, threaded
 
 _AHEAD = 16
 _EDGES_PER_CHUNK = 1 << 16

@@ -10,11 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..interface import Transposed, accumulator
-from ..scatter import owners
-from .jit import inline
-from .memory import array, empty, is_fresh, optional, rows, zeros
-from .simd import (
+from pyg_sage_ext.kernels.interface import Transposed, accumulator
+from pyg_sage_ext.kernels.numba.jit import inline
+from pyg_sage_ext.kernels.numba.memory import array, empty, is_fresh, optional, rows, zeros
+from pyg_sage_ext.kernels.numba.simd import (
     beats,
     filled,
     lane_count,
@@ -27,7 +26,8 @@ from .simd import (
     select,
     store,
 )
-from .threads import share, share_rows, threaded
+from pyg_sage_ext.kernels.numba.threads import share, share_rows, threaded
+from pyg_sage_ext.kernels.scatter import owners
 
 _AHEAD = 12  # edges; enough fetches in flight to hide the memory's latency
 

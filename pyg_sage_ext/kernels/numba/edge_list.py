@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .jit import inline, serial
-from .memory import rows
+from pyg_sage_ext.kernels.numba.jit import inline, serial
+from pyg_sage_ext.kernels.numba.memory import rows
 
 
 @inline

@@ -6,12 +6,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..interface import NORM_FLOOR, Epilogue, accumulator
-from ..scatter import dropout_threshold
-from .jit import inline
-from .memory import array, empty, optional, rows
-from .simd import filled, lane_count, lane_numbers, lane_sum, lanes_for, load, select, store
-from .threads import share, threaded
+from pyg_sage_ext.kernels.interface import NORM_FLOOR, Epilogue, accumulator
+from pyg_sage_ext.kernels.numba.jit import inline
+from pyg_sage_ext.kernels.numba.memory import array, empty, optional, rows
+from pyg_sage_ext.kernels.numba.simd import (
+    filled,
+    lane_count,
+    lane_numbers,
+    lane_sum,
+    lanes_for,
+    load,
+    select,
+    store,
+)
+from pyg_sage_ext.kernels.numba.threads import share, threaded
+from pyg_sage_ext.kernels.scatter import dropout_threshold
 
 _SLAB = 256  # rows per partial bias gradient; fixed, so that the sum's order is too
 

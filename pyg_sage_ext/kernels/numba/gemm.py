@@ -8,10 +8,18 @@ from typing import Any
 
 from torch import Tensor
 
-from .jit import inline
-from .memory import array, empty
-from .simd import filled, lanes_of, load, multiply_add, prefetch, prefetch_lanes, store
-from .threads import share, thread_count, threaded
+from pyg_sage_ext.kernels.numba.jit import inline
+from pyg_sage_ext.kernels.numba.memory import array, empty
+from pyg_sage_ext.kernels.numba.simd import (
+    filled,
+    lanes_of,
+    load,
+    multiply_add,
+    prefetch,
+    prefetch_lanes,
+    store,
+)
+from pyg_sage_ext.kernels.numba.threads import share, thread_count, threaded
 
 _ROWS, _LANES = 6, 64
 _DEPTH, _PANELS = 256, 8  # a block of `b` is 512 KiB

@@ -13,11 +13,19 @@ from numba import types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from .jit import inline
-from .memory import array, empty, optional
-from .products import multiply
-from .simd import filled, lane_count, lanes_for, load, prefetch, select, store
-from .threads import share, threaded
+from pyg_sage_ext.kernels.numba.jit import inline
+from pyg_sage_ext.kernels.numba.memory import array, empty, optional
+from pyg_sage_ext.kernels.numba.products import multiply
+from pyg_sage_ext.kernels.numba.simd import (
+    filled,
+    lane_count,
+    lanes_for,
+    load,
+    prefetch,
+    select,
+    store,
+)
+from pyg_sage_ext.kernels.numba.threads import share, threaded
 
 _SATURATED = 40  # beyond this, sigmoid and tanh are constant to float64's precision
 _LN2_HIGH, _LN2_LOW = 355 / 512, -2.121944400546905827679e-4  # products with the first are exact

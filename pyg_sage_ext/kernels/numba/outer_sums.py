@@ -12,10 +12,19 @@ import torch
 from numba.cpython.unsafe.numbers import trailing_zeros
 from torch import Tensor
 
-from .jit import inline
-from .memory import array, empty, zeros
-from .simd import HAS_AVX512, lane_count, lanes_for, lanes_of, load, multiply_add, select, store
-from .threads import share, thread_count, threaded
+from pyg_sage_ext.kernels.numba.jit import inline
+from pyg_sage_ext.kernels.numba.memory import array, empty, zeros
+from pyg_sage_ext.kernels.numba.simd import (
+    HAS_AVX512,
+    lane_count,
+    lanes_for,
+    lanes_of,
+    load,
+    multiply_add,
+    select,
+    store,
+)
+from pyg_sage_ext.kernels.numba.threads import share, thread_count, threaded
 
 _TILE = 64
 _LANES = 128 if HAS_AVX512 else 64  # eight registers

@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ..interface import Epilogue
-from .epilogue import finish_backward
-from .memory import empty, is_fresh
-from .products import matmul, multiply
+from pyg_sage_ext.kernels.interface import Epilogue
+from pyg_sage_ext.kernels.numba.epilogue import finish_backward
+from pyg_sage_ext.kernels.numba.memory import empty, is_fresh
+from pyg_sage_ext.kernels.numba.products import matmul, multiply
 
 _PIECE = 1 << 23  # bytes
 _LEAST_ROWS = 4096  # each piece's gradient of a weight is added to the total

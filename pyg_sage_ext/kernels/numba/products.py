@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from .gemm import product
-from .memory import empty
-from .outer_sums import is_mostly_zero, skipping_zeros
-from .simd import HAS_AVX512, IS_AMD
-from .threads import thread_count
+from pyg_sage_ext.kernels.numba.gemm import product
+from pyg_sage_ext.kernels.numba.memory import empty
+from pyg_sage_ext.kernels.numba.outer_sums import is_mostly_zero, skipping_zeros
+from pyg_sage_ext.kernels.numba.simd import HAS_AVX512, IS_AMD
+from pyg_sage_ext.kernels.numba.threads import thread_count
 
 # Only there does torch's product, which is MKL's, leave much of the processor unused.
 _IS_AMD_AVX512 = IS_AMD and HAS_AVX512

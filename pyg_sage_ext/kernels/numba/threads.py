@@ -18,8 +18,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from .. import pool_lock
-from .jit import cache_name, cached, inline, njit, renamed, serial
+from pyg_sage_ext.kernels import pool_lock
+from pyg_sage_ext.kernels.numba.jit import cache_name, cached, inline, njit, renamed, serial
 
 _WORK_PER_THREAD = 1 << 15  # elements; below this, waking a thread costs more than it saves
 _WORD, _INT = ir.IntType(64), ir.IntType(32)

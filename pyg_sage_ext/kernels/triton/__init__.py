@@ -1,10 +1,13 @@
 """The launchers in Triton, for CUDA. Each output element has one writer, so runs repeat."""
 
-from ..scatter import matmul, survey  # torch's own kernels already do these at full speed
-from .adjacency import compress, prepend, transpose
-from .dots import edge_dots
-from .epilogue import finish, finish_backward
-from .rows import reduce_rows, spread_rows
+from pyg_sage_ext.kernels.scatter import (  # torch's own kernels already do these at full speed
+    matmul,
+    survey,
+)
+from pyg_sage_ext.kernels.triton.adjacency import compress, prepend, transpose
+from pyg_sage_ext.kernels.triton.dots import edge_dots
+from pyg_sage_ext.kernels.triton.epilogue import finish, finish_backward
+from pyg_sage_ext.kernels.triton.rows import reduce_rows, spread_rows
 
 __all__ = [
     "compress",

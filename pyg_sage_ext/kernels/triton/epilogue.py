@@ -8,9 +8,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..interface import NORM_FLOOR, Epilogue, accumulator
-from ..scatter import dropout_threshold
-from .launch import blocks, entries, halves, kernel, launch, sum_type, vector_length
+from pyg_sage_ext.kernels.interface import NORM_FLOOR, Epilogue, accumulator
+from pyg_sage_ext.kernels.scatter import dropout_threshold
+from pyg_sage_ext.kernels.triton.launch import (
+    blocks,
+    entries,
+    halves,
+    kernel,
+    launch,
+    sum_type,
+    vector_length,
+)
 
 # A whole number of vectors for each of 128 threads. In a smaller tile two threads would hold the
 # same element, and one could read it after the other has overwritten it.
