@@ -7,38 +7,53 @@ import torch
 from torch import Tensor
 
 from pyg_sage_ext.kernels.interface import Transposed
-from pyg_sage_ext.kernels.numba.jit import serial
+from pyg_sage_ext.kernels.numba.jit import inline, serial
 from pyg_sage_ext.kernels.numba.memory import array, empty, optional
 from pyg_sage_ext.kernels.numba.simd import prefetch
 from pyg_sage_ext.kernels.numba.threads import share, share_rows, thread_count, threaded
 
 _AHEAD = 16
-_EDGES_PER_CHUNK = 1 << 16
+_EDGES_PER_CHUNK = 1 << 15
+_BUCKETS = 256  # at most; more than any machine's threads, and few enough to write side by side
 
 
-@serial
-def _survey(source: Any, target: Any) -> Any:
-    least_source = greatest_source = source[0]
-    least_target = greatest_target = target[0]
-    unsorted = False
-    for edge in range(len(source) - 1):
-        least_source = min(least_source, source[edge + 1])
-        greatest_source = max(greatest_source, source[edge + 1])
-        least_target = min(least_target, target[edge + 1])
-        greatest_target = max(greatest_target, target[edge + 1])
-        unsorted |= target[edge + 1] < target[edge]
-    return least_source, greatest_source, least_target, greatest_target, np.int64(unsorted)
-
-
-def survey(source: Tensor, target: Tensor) -> Tensor:
-    return torch.from_numpy(np.array(_survey(array(source), array(target)), np.int64))
-
-
-# Each chunk of the edges has its own row of `counts`, so chunks can be placed side by side.
+def _chunks(size: int) -> int:
+    return min(size // _EDGES_PER_CHUNK, thread_count()) if size >= 2 * _EDGES_PER_CHUNK else 1
 
 
 @threaded
-def _count(part: int, parts: int, keys: Any, counts: Any) -> None:
+def _survey(part: int, parts: int, source: Any, target: Any, found: Any) -> None:
+    first, last = share(len(found), part, parts)
+    for chunk in range(first, last):
+        begin, end = share(len(source) - 1, chunk, len(found))
+        sources, targets = source[begin : end + 1], target[begin : end + 1]
+        least_source = greatest_source = sources[0]
+        least_target = greatest_target = targets[0]
+        unsorted = False
+        for edge in range(len(sources) - 1):
+            least_source = min(least_source, sources[edge + 1])
+            greatest_source = max(greatest_source, sources[edge + 1])
+            least_target = min(least_target, targets[edge + 1])
+            greatest_target = max(greatest_target, targets[edge + 1])
+            unsorted |= targets[edge + 1] < targets[edge]
+        found[chunk, 0], found[chunk, 1] = least_source, greatest_source
+        found[chunk, 2], found[chunk, 3], found[chunk, 4] = least_target, greatest_target, unsorted
+
+
+def survey(source: Tensor, target: Tensor) -> Tensor:
+    found = np.empty((_chunks(source.size(0)), 5), np.int64)
+    _survey(source.size(0), array(source), array(target), found)
+    if len(found) > 1:
+        found[0] = np.where([True, False, True, False, False], found.min(0), found.max(0))
+    return torch.from_numpy(found[0])
+
+
+# Each chunk of the edges has its own row of `counts`, so chunks can be placed side by side. Edges
+# are grouped by ``key >> shift``.
+
+
+@threaded
+def _count(part: int, parts: int, keys: Any, shift: int, counts: Any) -> None:
     first, last = share(len(counts), part, parts)
     for chunk in range(first, last):
         own = counts[chunk]
@@ -46,7 +61,7 @@ def _count(part: int, parts: int, keys: Any, counts: Any) -> None:
             own[key] = 0
         begin, end = share(len(keys), chunk, len(counts))
         for edge in range(begin, end):
-            own[np.uint64(keys[edge])] += 1
+            own[np.uint64(keys[edge] >> shift)] += 1
 
 
 @serial
@@ -62,17 +77,17 @@ def _accumulate(counts: Any, pointers: Any) -> None:
 
 @threaded
 def _place(
-    part: int, parts: int, keys: Any, values: Any, places: Any, grouped: Any, order: Any
+    part: int, parts: int, keys: Any, shift: int, values: Any, places: Any, grouped: Any, order: Any
 ) -> None:
     first, last = share(len(places), part, parts)
     for chunk in range(first, last):
         own = places[chunk]
         begin, end = share(len(keys), chunk, len(places))
         for edge in range(begin, end):
-            prefetch(own, keys[min(edge + 2 * _AHEAD, end - 1)])
-            coming = own[np.uint64(keys[min(edge + _AHEAD, end - 1)])]
+            prefetch(own, keys[min(edge + 2 * _AHEAD, end - 1)] >> shift)
+            coming = own[np.uint64(keys[min(edge + _AHEAD, end - 1)] >> shift)]
             prefetch(grouped, coming)
-            key = np.uint64(keys[edge])
+            key = np.uint64(keys[edge] >> shift)
             place = np.uint64(own[key])
             own[key] += 1
             grouped[place] = values[edge]
@@ -81,34 +96,99 @@ def _place(
                 order[place] = edge
 
 
+def _counting_sort(
+    keys: np.ndarray, shift: int, values: np.ndarray, chunks: int, outs: tuple[Any, Any, Any]
+) -> None:
+    """Fill `outs`: the groups' pointers, the grouped values and, unless None, their old places."""
+    (pointers, grouped, order), work = outs, len(keys) if chunks > 1 else 0
+    counts = np.empty((chunks, len(pointers) - 1), grouped.dtype)
+    _count(work, keys, shift, counts)
+    _accumulate(counts, pointers)
+    _place(work, keys, shift, values, counts, grouped, order)
+
+
+@threaded
+def _sort_buckets(
+    part: int,
+    parts: int,
+    buckets: Any,
+    shift: int,
+    values: Any,
+    pointers: Any,
+    grouped: Any,
+    order: Any,
+) -> None:
+    """A counting sort within each bucket, whose keys' pointers first serve as their counts."""
+    starts, keys, edges = buckets
+    first, last = share_rows(starts, part, parts)
+    for bucket in range(first, last):
+        low, total = bucket << shift, starts[bucket]
+        ends = pointers[low + 1 : low + 1 + (1 << shift)]
+        ends[:] = 0
+        for at in range(starts[bucket], starts[bucket + 1]):
+            ends[np.uint64(keys[at] - low)] += 1
+        for key in range(len(ends)):
+            ends[key], total = total, total + ends[key]
+        for at in range(starts[bucket], starts[bucket + 1]):
+            key = np.uint64(keys[at] - low)
+            place = np.uint64(ends[key])
+            ends[key] += 1
+            grouped[place] = values[np.uint64(edges[at])]
+            if order is not None:
+                order[place] = edges[at]
+
+
 def _group(
     keys: Tensor, values: Tensor, num_keys: int, dtype: torch.dtype, keep_order: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     size, key_array = keys.size(0), array(keys)
-    # The counts never take more room than the edges.
-    chunks = min(size // _EDGES_PER_CHUNK, size // (num_keys + 1))
-    chunks = min(chunks, thread_count()) if chunks > 1 else 1
-    work = size if chunks > 1 else 0
     pointers, grouped = empty((num_keys + 1,), torch.int64), empty((size,), dtype)
-    order, grouped_array = empty((size,), dtype) if keep_order else None, array(grouped)
-    counts = np.empty((chunks, num_keys), grouped_array.dtype)
-    _count(work, key_array, counts)
-    _accumulate(counts, array(pointers))
-    _place(work, key_array, array(values), counts, grouped_array, optional(order))
+    order = empty((size,), dtype) if keep_order else None
+    outs, wanted = (array(pointers), array(grouped), optional(order)), _chunks(size)
+    chunks = max(min(wanted, size // (num_keys + 1)), 1)  # counts take no more room than edges
+    if wanted <= 2 * chunks:
+        _counting_sort(key_array, 0, array(values), chunks, outs)
+        return pointers, grouped, order
+    # With few edges to a key, as in a sampled batch, most threads would idle. Sorting first by the
+    # keys' high bits is twice the work, but all of it is shared.
+    shift = ((num_keys - 1) // _BUCKETS).bit_length()
+    starts = np.empty((num_keys - 1 >> shift) + 2, np.int64)
+    buckets = (starts, array(empty((size,), dtype)), array(empty((size,), dtype)))
+    _counting_sort(key_array, shift, key_array, wanted, buckets)
+    outs[0][0] = 0
+    _sort_buckets(size, buckets, shift, array(values), *outs)
     return pointers, grouped, order
 
 
-@serial
-def _group_sorted(keys: Any, values: Any, pointers: Any, grouped: Any) -> None:
+@inline
+def _first_of(keys: Any, edge: int, num_keys: int) -> tuple[int, int]:
+    """The key at `edge` of the sorted `keys`, and that key's first edge."""
+    if edge == len(keys):
+        return num_keys, edge
+    low, high = 0, edge
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if keys[middle] < keys[edge] else (low, middle)
+    return np.int64(keys[edge]), low
+
+
+@threaded
+def _group_sorted(
+    part: int, parts: int, keys: Any, values: Any, pointers: Any, grouped: Any
+) -> None:
+    begin, end = share(len(keys), part, parts)
+    low, begin = _first_of(keys, begin, len(pointers) - 1)
+    high, end = _first_of(keys, end, len(pointers) - 1)
+    if part == 0:
+        low = pointers[0] = 0
     # Free of branches: rows are short, so each end of a row would be mispredicted.
-    for key in range(len(pointers)):
-        pointers[key] = 0
-    for edge in range(len(keys)):
-        pointers[np.uint64(keys[edge] + 1)] = edge + 1
+    ends = pointers[low + 1 : high + 1]
+    ends[:] = 0
+    for edge in range(np.uint64(begin), np.uint64(end)):
+        ends[np.uint64(keys[edge] - low)] = np.int64(edge) + 1
         grouped[edge] = values[edge]
-    end = 0
-    for key in range(len(pointers)):
-        pointers[key] = end = max(end, pointers[key])
+    for key in range(len(ends)):
+        ends[key] = begin = max(begin, ends[key])
 
 
 def compress(
@@ -123,7 +203,7 @@ def compress(
         return _group(target, source, num_targets, dtype, keep_order)
     size = source.size(0)
     rowptr, col = empty((num_targets + 1,), torch.int64), empty((size,), dtype)
-    _group_sorted(array(target), array(source), array(rowptr), array(col))
+    _group_sorted(size, array(target), array(source), array(rowptr), array(col))
     return rowptr, col, torch.arange(size, dtype=dtype, device="cpu") if keep_order else None
 
 
