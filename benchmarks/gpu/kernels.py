@@ -84,13 +84,11 @@ def building(edges: Adjacency) -> list[Launch]:
 def finishing(h: Tensor) -> Iterator[Launch]:
     bias, grad = torch.randn_like(h[0]), torch.randn_like(h)
     for name, epilogue in (
-        ("dropout", Epilogue(relu=True, dropout=0.5, key=1)),
-        ("norm", Epilogue(relu=True, normalize=True)),
+        ("dropout", Epilogue(act="relu", dropout=0.5, key=1)),
+        ("norm", Epilogue(act="relu", normalize=True)),
     ):
-        out = h.clone()
-        norm = launchers.finish(out, bias, epilogue)
         yield Launch(f"ReLU and {name}", "finish", (h.clone(), bias, epilogue), 2 * h.nbytes)
-        backward = (grad, out, norm, epilogue)
+        backward = (grad, h, bias, epilogue)
         yield Launch(f"ReLU and {name}, backward", "finish_backward", backward, 3 * h.nbytes)
 
 

@@ -1,4 +1,4 @@
-"""The launchers that every backend provides.
+"""The launchers: those that every backend provides, and those that a backend may offer.
 
 Launchers trust their arguments (`ops` checks them), never wait for the device, and change no
 input unless they say so. An adjacency is in compressed rows: row ``t`` is a target, and
@@ -8,7 +8,7 @@ vectors are contiguous; matrices may have any strides and any size, zero include
 the order of ``col`` and have the `accumulator` dtype of the features.
 """
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -34,16 +34,54 @@ class Transposed(NamedTuple):
     position: Tensor  # each edge's place in ``col``
 
 
-class Epilogue(NamedTuple):
-    """What follows the bias, in this order. `normalize` and `dropout` never come together."""
+class LayerNorm(NamedTuple):
+    """A layer normalisation over each row."""
 
-    relu: bool = False
-    normalize: bool = False
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float
+
+
+class Epilogue(NamedTuple):
+    """What follows the bias, in this order."""
+
+    norm: LayerNorm | None = None  # its vectors have any dtype with the rows' accumulator
+    act: str | None = None  # "relu", "gelu" or "gelu_tanh"
+    normalize: bool = False  # to an L2 norm of 1
     dropout: float = 0.0  # below 1
-    key: int = 0  # below 2**63; fixes the mask, which `scatter.kept` defines
+    # Below 2**63, and fixes the mask, which `scatter.kept` defines. A tensor holds one int64 on
+    # the device and is read when the kernel runs, so that a CUDA graph can replay with new keys.
+    key: int | Tensor = 0
+
+    @property
+    def is_empty(self) -> bool:
+        return self.norm is None and not (self.act or self.normalize or self.dropout)
+
+
+class Offers(NamedTuple):
+    """Which of the optional launchers a backend has, and what its launches cost."""
+
+    edge_lists: bool = False  # `reduce_edges`
+    winners: bool = False  # `spread_winners`
+    lstm: bool = False  # `lstm_forward` and `lstm_backward`
+    pieces: bool = False  # `piece_rows`
+    small_epilogues: bool = True  # whether `finish` beats torch's operations on few rows too
+
+
+class Trace(NamedTuple):
+    """What an LSTM's backward pass needs, with a row for each edge."""
+
+    gates: Tensor  # after their activations, in torch's order
+    cell: Tensor
+    hidden: Tensor  # the state before the edge; the first step, which starts from 0, has no rows
 
 
 class Backend(Protocol):
+    offers: Offers
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """`torch.empty`, in the memory that is quickest to fill."""
+
     def survey(self, source: Tensor, target: Tensor) -> Tensor:
         """int64 [5]: least and greatest source, least and greatest target, 1 if unsorted by target.
 
@@ -75,12 +113,13 @@ class Backend(Protocol):
         reduce: str,
         dtype: torch.dtype,
         keep_winner: bool,
+        longest: int | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """The sum, mean, max or min of each row's messages ``weight * x[col]``; 0 for none.
 
         The result has `dtype`, whose accumulator is that of `x`. `keep_winner` (max and min only)
         also gives each element's winning position in `col`: the first NaN, else the first best
-        edge, and -1 in an empty row.
+        edge, and -1 in an empty row. `longest`, if it is known, bounds the length of every row.
         """
 
     def spread_rows(
@@ -105,19 +144,83 @@ class Backend(Protocol):
     ) -> Tensor:
         """The gradient of `reduce_rows` for `weight`. `x` and `grad` share an accumulator."""
 
-    def matmul(self, a: Tensor, b: Tensor, add_to: Tensor | None) -> Tensor:
-        """``a @ b``, added in place to the contiguous `add_to` where that is given."""
+    def matmul(self, a: Tensor, b: Tensor, out: Tensor | None, adds: bool = True) -> Tensor:
+        """``a @ b``. Given a contiguous `out`, it is added to that, or else written there."""
 
-    def finish(self, h: Tensor, bias: Tensor | None, epilogue: Epilogue) -> Tensor | None:
-        """Apply bias (of the dtype of `h`) and epilogue in place to the contiguous `h`.
+    def finish(
+        self,
+        h: Tensor,
+        bias: Tensor | None,
+        epilogue: Epilogue,
+        residual: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> None:
+        """Write ``epilogue(h + bias) + residual`` to `out`, or else over `h`.
 
-        With `normalize`, returns each row's norm before the floor, in the accumulator dtype.
+        `h` and `out` are contiguous. The dtypes may differ, but share an accumulator.
         """
 
     def finish_backward(
-        self, grad: Tensor, out: Tensor | None, norm: Tensor | None, epilogue: Epilogue
+        self, grad: Tensor, h: Tensor, bias: Tensor | None, epilogue: Epilogue
     ) -> tuple[Tensor, Tensor]:
-        """Gradients for `h` and the bias, in the dtype of `grad`.
+        """The gradient for `h`, in its dtype, and those of the vectors, in the accumulator's.
 
-        `out` is what `finish` left in `h`; it is given with `relu` or `normalize`.
+        The vectors' are the rows of one matrix: the bias's and, with a norm, its weight's and its
+        bias's. All that `finish` computed is computed again from `h` and `bias`. For dropout alone,
+        the values of `h` are not read.
         """
+
+    # The optional launchers. See `Offers`.
+
+    def piece_rows(self, h: Tensor) -> int:
+        """How many rows of the product `h` a layer's backward pass should take at a time."""
+
+    def reduce_edges(
+        self, x: Tensor, ends: Tensor, flipped: bool, num_targets: int, reduce: str, divisor: Any
+    ) -> tuple[Tensor, Any] | None:
+        """Reduce float32 or float64 rows over unchecked, unsorted edges; None if one is outside.
+
+        `ends` is ``[2, edges]``, with the sources first unless `flipped`. With the result comes a
+        NumPy array for its gradient: for a sum or mean each target's number of edges, and otherwise
+        each element's winning source, which is ``len(x)`` in an empty row. Given such counts as
+        `divisor`, a sum's messages are first divided by their source's.
+        """
+
+    def spread_winners(
+        self,
+        grad: Tensor,
+        rowptr: Tensor,
+        col: Tensor,
+        num_sources: int,
+        weight: Tensor | None,
+        winner: Tensor,
+    ) -> Tensor:
+        """`spread_rows` for max and min, without being given the transpose."""
+
+    def lstm_forward(
+        self,
+        projected: Tensor,
+        col: Tensor,
+        weight: Tensor | None,
+        sizes: list[int],
+        targets: Tensor,
+        weight_hh: Tensor,
+        bias: Tensor,
+        keep: bool,
+    ) -> tuple[Tensor, Trace]:
+        """Each target's last state, and a trace that is valid with `keep`.
+
+        Step ``k`` reads the next ``sizes[k]`` of `col`, one for each of the first ``sizes[k]`` of
+        `targets`. All numbers are float32, or all float64.
+        """
+
+    def lstm_backward(
+        self,
+        grad: Tensor,
+        gates: Tensor,
+        cell: Tensor,
+        sizes: list[int],
+        targets: Tensor,
+        weight_hh: Tensor,
+    ) -> None:
+        """Overwrite `gates` with the gradient of each edge's gates before their activations."""

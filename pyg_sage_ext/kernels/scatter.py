@@ -1,9 +1,22 @@
 """The launchers in plain PyTorch: the oracle for the other backends, on any device."""
 
+import math
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from pyg_sage_ext.kernels.interface import NORM_FLOOR, Epilogue, Transposed, accumulator
+from pyg_sage_ext.kernels.interface import NORM_FLOOR, Epilogue, Offers, Transposed, accumulator
+
+offers = Offers()
+
+# GELU's approximation is ``x * sigmoid(x * (GELU_LINEAR + GELU_CUBIC * x**2))``.
+GELU_LINEAR = math.sqrt(8 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
+
+
+def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=device)
 
 
 def survey(source: Tensor, target: Tensor) -> Tensor:
@@ -99,6 +112,7 @@ def reduce_rows(
     reduce: str,
     dtype: torch.dtype,
     keep_winner: bool,
+    longest: int | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     messages, target = messages_of(x, col, weight), owners(rowptr, len(col))
     if not keep_winner:
@@ -143,8 +157,10 @@ def edge_dots(
     return (share * messages_of(x, col, None)).sum(1)
 
 
-def matmul(a: Tensor, b: Tensor, add_to: Tensor | None) -> Tensor:
-    return a @ b if add_to is None else add_to.addmm_(a, b)
+def matmul(a: Tensor, b: Tensor, out: Tensor | None, adds: bool = True) -> Tensor:
+    if out is None:
+        return a @ b
+    return out.addmm_(a, b) if adds else torch.mm(a, b, out=out)
 
 
 def dropout_threshold(dropout: float) -> int:
@@ -175,29 +191,71 @@ def _drop(values: Tensor, epilogue: Epilogue) -> Tensor:
     return values * kept(values.shape, epilogue, values.device) * (1 / (1 - epilogue.dropout))
 
 
-def finish(h: Tensor, bias: Tensor | None, epilogue: Epilogue) -> Tensor | None:
-    out, norm = h.to(accumulator(h.dtype)), None
-    if bias is not None:
-        out = out + bias
-    if epilogue.relu:
-        out = out.relu()
+def activate(values: Tensor, act: str | None) -> Tensor:
+    if act is None or act == "relu":
+        return values.relu() if act else values
+    return F.gelu(values, approximate="tanh" if act == "gelu_tanh" else "none")
+
+
+def _standardized(h: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The rows at mean 0 and variance 1, and the factor that scaled each."""
+    centered = h - h.mean(1, keepdim=True)
+    scale = (centered.square().mean(1, keepdim=True) + eps).rsqrt()
+    return centered * scale, scale
+
+
+def _biased(h: Tensor, bias: Tensor | None) -> Tensor:
+    h = h.to(accumulator(h.dtype))
+    return h if bias is None else h + bias
+
+
+def _scaled(values: Tensor, weight: Tensor | None) -> Tensor:
+    return values if weight is None else values * weight
+
+
+def finish(
+    h: Tensor,
+    bias: Tensor | None,
+    epilogue: Epilogue,
+    residual: Tensor | None = None,
+    out: Tensor | None = None,
+) -> None:
+    values, norm = _biased(h, bias), epilogue.norm
+    if norm is not None:
+        values = _biased(_scaled(_standardized(values, norm.eps)[0], norm.weight), norm.bias)
+    values = activate(values, epilogue.act)
     if epilogue.normalize:
-        norm = torch.linalg.vector_norm(out, dim=1)
-        out = out / norm.clamp(min=NORM_FLOOR).unsqueeze(1)
-    h.copy_(_drop(out, epilogue) if epilogue.dropout else out)
-    return norm
+        values = values / torch.linalg.vector_norm(values, dim=1, keepdim=True).clamp(NORM_FLOOR)
+    if epilogue.dropout:
+        values = _drop(values, epilogue)
+    (h if out is None else out).copy_(values if residual is None else values + residual)
 
 
 def finish_backward(
-    grad: Tensor, out: Tensor | None, norm: Tensor | None, epilogue: Epilogue
+    grad: Tensor, h: Tensor, bias: Tensor | None, epilogue: Epilogue
 ) -> tuple[Tensor, Tensor]:
-    grad_h = grad.to(accumulator(grad.dtype))
+    """Differentiable, so that it serves every backend's second derivatives."""
+    grad, values, norm = grad.to(accumulator(grad.dtype)), _biased(h, bias), epilogue.norm
+    if norm is not None:
+        standard, scale = _standardized(values, norm.eps)
+        values = _biased(_scaled(standard, norm.weight), norm.bias)
     if epilogue.dropout:
-        grad_h = _drop(grad_h, epilogue)
-    if out is not None and norm is not None:
-        norm = norm.unsqueeze(1)
-        along = (grad_h * out).sum(1, keepdim=True) * (norm >= NORM_FLOOR)
-        grad_h = (grad_h - along * out) / norm.clamp(min=NORM_FLOOR)
-    if out is not None and epilogue.relu:
-        grad_h = grad_h.masked_fill(out <= 0, 0)
-    return grad_h.to(grad.dtype), grad_h.sum(0).to(grad.dtype)
+        grad = _drop(grad, epilogue)
+    if epilogue.normalize:
+        active = activate(values, epilogue.act)
+        length = torch.linalg.vector_norm(active, dim=1, keepdim=True)
+        unit = active / length.clamp(NORM_FLOOR)
+        along = (grad * unit).sum(1, keepdim=True) * (length >= NORM_FLOOR)
+        grad = (grad - along * unit) / length.clamp(NORM_FLOOR)
+    if epilogue.act == "relu":
+        grad = grad.masked_fill(values <= 0, 0)
+    elif epilogue.act is not None:
+        approximate = "tanh" if epilogue.act == "gelu_tanh" else "none"
+        grad = torch.ops.aten.gelu_backward(grad, values, approximate=approximate)
+    sums = []
+    if norm is not None:
+        sums = [(grad * standard).sum(0), grad.sum(0)]
+        grad = _scaled(grad, norm.weight)
+        along = (grad * standard).mean(1, keepdim=True)
+        grad = (grad - grad.mean(1, keepdim=True) - along * standard) * scale
+    return grad.to(h.dtype), torch.stack([grad.sum(0), *sums])

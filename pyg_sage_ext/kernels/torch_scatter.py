@@ -9,10 +9,12 @@ from pyg_sage_ext.kernels.scatter import (
     compress,
     edge_dots,
     edge_gradients,
+    empty,
     finish,
     finish_backward,
     matmul,
     messages_of,
+    offers,
     pick,
     prepend,
     survey,
@@ -22,9 +24,11 @@ from pyg_sage_ext.kernels.scatter import (
 __all__ = [
     "compress",
     "edge_dots",
+    "empty",
     "finish",
     "finish_backward",
     "matmul",
+    "offers",
     "prepend",
     "reduce_rows",
     "spread_rows",
@@ -59,6 +63,7 @@ def reduce_rows(
     reduce: str,
     dtype: torch.dtype,
     keep_winner: bool,
+    longest: int | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     messages = messages_of(x, col, weight)
     if reduce in ("sum", "mean"):

@@ -11,13 +11,13 @@ from torch_geometric.loader import NeighborLoader
 from torch_geometric.sampler.base import SubgraphType
 from tqdm import tqdm
 
-from pyg_sage_ext.kernels.numba.memory import empty
 from pyg_sage_ext.nn.calls import call_on_block, is_direct, is_local
 from pyg_sage_ext.nn.fused import Fused, fused
 from pyg_sage_ext.nn.linear import applied
 from pyg_sage_ext.nn.reductions import reduction
 from pyg_sage_ext.nn.stages import Features, Finish, Stage, mixing_norm, run
 from pyg_sage_ext.ops.adjacency import Adjacency
+from pyg_sage_ext.ops.backend import empty
 from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
 from pyg_sage_ext.ops.features import check_range, is_sparse, take_rows, to_csr
 from pyg_sage_ext.ops.neighborhoods import Hop, neighborhoods
@@ -286,9 +286,7 @@ class _LayerWise:
 
 
 def _on(device: torch.device) -> Allocate:
-    if device.type == "cpu":
-        return lambda rows, width, dtype: empty((rows, width), dtype)
-    return lambda rows, width, dtype: torch.empty(rows, width, dtype=dtype, device=device)
+    return lambda rows, width, dtype: empty((rows, width), dtype, device)
 
 
 def _most_columns(rows: int, like: Tensor) -> int:

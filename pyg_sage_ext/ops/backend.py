@@ -5,7 +5,9 @@ import functools
 import importlib
 import importlib.util
 import os
+import shutil
 import threading
+import warnings
 from collections.abc import Iterator
 from typing import cast
 
@@ -35,8 +37,13 @@ def use_backend(name: str) -> contextlib.AbstractContextManager[None]:
 
     Args:
         name: ``"numba"`` (CPU), ``"triton"`` (CUDA), ``"scatter"`` (plain PyTorch, any device),
-            ``"torch_scatter"`` (that library), or ``"auto"``: Numba on CPU, Triton on CUDA where
-            it is installed, and scatter elsewhere.
+            ``"torch_scatter"`` (that library), or ``"auto"``: Numba on CPU, Triton on CUDA, and
+            scatter elsewhere. Where Triton is missing, has no C compiler or meets a GPU older than
+            compute capability 7.0, ``"auto"`` takes scatter and warns once.
+
+    Example:
+        >>> with use_backend("scatter"):
+        ...     out = aggregate(torch.ones(3, 2), torch.tensor([[0, 1], [2, 2]]))
     """
     if name not in NAMES:
         raise ValueError(f"Unknown backend {name!r}. Choose one of: {', '.join(NAMES)}.")
@@ -59,9 +66,7 @@ def backend_name(device: torch.device) -> str:
     """The backend that serves `device` now. Never ``"auto"``."""
     name, kind = _choice.name, device.type
     if name == "auto":
-        return (
-            "numba" if kind == "cpu" else "triton" if kind == "cuda" and _HAS_TRITON else "scatter"
-        )
+        return "numba" if kind == "cpu" else _choose(kind, device.index)
     if name == "numba" and kind != "cpu":
         raise ValueError(f"The 'numba' backend runs on the CPU, but the tensors are on {device}.")
     if name == "triton" and not _triton_serves(device):
@@ -70,6 +75,37 @@ def backend_name(device: torch.device) -> str:
             "kernels slowly on the CPU, set TRITON_INTERPRET=1 before starting Python."
         )
     return name
+
+
+@torch.compiler.assume_constant_result
+def _choose(kind: str, index: int | None) -> str:
+    return _choose_once(kind, index)  # the compiler would trace through a cache
+
+
+@functools.cache
+def _choose_once(kind: str, index: int | None) -> str:
+    """What ``"auto"`` means on a device other than the CPU."""
+    obstacle = _triton_obstacle(index) if kind == "cuda" else "the package has no kernels for it"
+    if obstacle is None:
+        return "triton"
+    if kind != "meta":
+        warnings.warn(
+            f"The layers run on {torch.device(kind, index)} with the slower 'scatter' backend, "
+            f"because {obstacle}. use_backend('scatter') silences this warning.",
+            stacklevel=2,
+        )
+    return "scatter"
+
+
+def _triton_obstacle(index: int | None) -> str | None:
+    if not _HAS_TRITON:
+        return "Triton is not installed (pip install triton)"
+    if torch.cuda.is_available() and (found := torch.cuda.get_device_capability(index)) < (7, 0):
+        return f"Triton needs compute capability 7.0, and this GPU has {found[0]}.{found[1]}"
+    # Triton builds its launchers with one of these. Its build for Windows brings its own.
+    if os.name == "posix" and not (os.getenv("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "Triton needs a C compiler (install gcc or clang, or name one in CC)"
+    return None
 
 
 def index_backend(device: torch.device) -> str:
@@ -88,7 +124,12 @@ def _triton_serves(device: torch.device) -> bool:
 def kernels(name: str) -> Backend:
     """A backend's launchers, loaded on first use."""
     module = "numba.launchers" if name == "numba" else name
-    return cast(Backend, importlib.import_module(f"..kernels.{module}", __package__))
+    return cast(Backend, importlib.import_module(f"pyg_sage_ext.kernels.{module}"))
+
+
+def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`torch.empty`, in the memory that is quickest to fill."""
+    return kernels(index_backend(device)).empty(shape, dtype, device)
 
 
 def is_mapped(grad: Tensor | None) -> bool:

@@ -1,27 +1,23 @@
-"""The dense half of a layer: a sum of matrix products, a bias and the epilogue, in one buffer."""
+"""The dense half of a layer: a sum of matrix multiplications, a bias and a tail, in one pass."""
 
-from typing import Any, NamedTuple
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pyg_sage_ext.kernels import scatter
-from pyg_sage_ext.kernels.interface import Epilogue
-from pyg_sage_ext.ops.backend import backend_name, is_mapped, kernels
+from pyg_sage_ext.kernels.interface import Epilogue, LayerNorm, accumulator
+from pyg_sage_ext.kernels.scatter import activate
+from pyg_sage_ext.ops.backend import backend_name, kernels
 from pyg_sage_ext.ops.features import as_adjacency, is_sparse
+from pyg_sage_ext.ops.fused_dense import fused_dense
 from pyg_sage_ext.ops.reduce import reduce_rows
 
 # Below this many outputs, on the CPU, a Python backward costs more than fusing saves.
 _FEW = 1 << 16
-
-
-class LayerNorm(NamedTuple):
-    """A layer normalisation over each row."""
-
-    weight: Tensor | None
-    bias: Tensor | None
-    eps: float
 
 
 class Tail(NamedTuple):
@@ -35,6 +31,32 @@ class Tail(NamedTuple):
 
 
 NO_TAIL = Tail()
+
+
+def draw_key() -> int:
+    """The key of a dropout mask. The CPU's generator is read without waiting for any device."""
+    return int(torch.randint(2**63 - 1, (), device="cpu"))
+
+
+class _Keys(threading.local):
+    def __init__(self) -> None:
+        self.supply: Callable[[], int | Tensor] = draw_key
+
+
+_keys = _Keys()
+
+
+@contextlib.contextmanager
+def keys_from(supply: Callable[[], int | Tensor]) -> Iterator[None]:
+    """Have each fused dropout of this thread call `supply` in place of `draw_key`.
+
+    A key that is a tensor is read by the kernels, forward and backward, whenever they run.
+    """
+    before, _keys.supply = _keys.supply, supply
+    try:
+        yield
+    finally:
+        _keys.supply = before
 
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:
@@ -55,9 +77,6 @@ def dense(
 
     An `x` may be sparse. `addend` may be overwritten, so nothing else may need it.
     """
-    if tail.norm is not None or tail.residual is not None or tail.act not in (None, "relu"):
-        return apply_tail(dense(terms, bias, addend), tail)
-    relu, normalize, dropout = tail.act == "relu", tail.normalize, tail.dropout
     factors = []
     for x, weight in terms:
         dtype = compute_dtype(weight)
@@ -66,46 +85,98 @@ def dense(
             addend = product if addend is None else addend + product
         else:
             factors += [x, weight] if dtype == weight.dtype else [x.to(dtype), weight.to(dtype)]
-    if not _worth_fusing(factors, bias, addend, dropout):
+    return _finished(factors, bias, addend, tail, overwrites=True)
+
+
+def fused_tail(x: Tensor, tail: Tail) -> Tensor:
+    """`tail` in one pass, as `dense` computes it, but leaving `x` unchanged."""
+    if all(not isinstance(step, Tensor) and not step for step in tail):
+        return x
+    if is_sparse(x) or not x.is_floating_point() or x.dim() != 2:
+        return apply_tail(x, tail)
+    return _finished([], None, x, tail, overwrites=False)
+
+
+def _finished(
+    factors: list[Tensor], bias: Tensor | None, addend: Tensor | None, tail: Tail, overwrites: bool
+) -> Tensor:
+    if not _worth_fusing(factors, bias, addend, tail.dropout):
         return apply_tail(_plain(factors, bias, addend), tail)
-    first = factors[0] if addend is None else addend
-    if normalize and (dropout or torch.is_autocast_enabled(first.device.type)):
-        # Autocast has its own rule for the norm's dtype.
-        out = _fused(factors, bias, addend, Epilogue(relu))
-        return apply_tail(out, tail._replace(act=None))
-    # The key comes from the CPU's generator, which is read without waiting for any device.
-    key = int(torch.randint(2**63 - 1, (), device="cpu")) if dropout else 0
-    return _fused(factors, bias, addend, Epilogue(relu, normalize, dropout, key))
+    first, shape = _product(factors, addend)
+    dtype, residual = _tail_dtype(tail, first, shape), tail.residual
+    if dtype is None and residual is not None:
+        return _finished(factors, bias, addend, tail._replace(residual=None), overwrites) + residual
+    if dtype is None:
+        out = (
+            fused_dense(factors, bias, addend, Epilogue(), None, first.dtype)
+            if overwrites
+            else first
+        )
+        return apply_tail(out, tail)
+    key = _keys.supply() if tail.dropout else 0
+    epilogue = Epilogue(tail.norm, tail.act, tail.normalize, tail.dropout, key)
+    return fused_dense(factors, bias, addend, epilogue, residual, dtype, overwrites)
 
 
 def apply_tail(out: Tensor, tail: Tail) -> Tensor:
     """`tail` by torch's own operations, with torch's dropout masks."""
     if tail.norm is not None:
         out = F.layer_norm(out, out.shape[-1:], *tail.norm)
-    if tail.act == "relu":
-        out = out.relu()
-    elif tail.act is not None:
-        out = F.gelu(out, approximate="tanh" if tail.act == "gelu_tanh" else "none")
+    out = activate(out, tail.act)
     out = F.normalize(out, dim=-1) if tail.normalize else out
     out = F.dropout(out, tail.dropout) if tail.dropout else out
     return out if tail.residual is None else out + tail.residual
 
 
+def _product(factors: list[Tensor], addend: Tensor | None) -> tuple[Tensor, tuple[int, int]]:
+    """A tensor with the dtype and device of the sum of products, and the shape of that sum."""
+    if addend is None:
+        return factors[0], (factors[0].size(0), factors[1].size(0))
+    return addend, (addend.size(0), addend.size(-1))
+
+
 def _worth_fusing(
     factors: list[Tensor], bias: Tensor | None, addend: Tensor | None, dropout: float
 ) -> bool:
-    if torch.compiler.is_compiling() or dropout == 1:
+    if torch.compiler.is_compiling() or not 0 <= dropout < 1:
         return False
-    first = factors[0] if addend is None else addend
-    width = factors[1].size(0) if addend is None else addend.size(-1)
-    if not dropout and first.size(0) * width < _FEW and backend_name(first.device) == "numba":
+    first, (count, width) = _product(factors, addend)
+    is_small = not dropout and count * width < _FEW
+    if is_small and not kernels(backend_name(first.device)).offers.small_epilogues:
         return False
     # Anything else is left to torch to broadcast, promote or refuse.
     if bias is not None and bias.shape != (width,):
         return False
     return first.dim() == 2 and all(
-        x.dim() == 2 and x.size(0) == first.size(0) and x.dtype == first.dtype for x in factors[::2]
+        x.dim() == 2 and (x.size(0), weight.size(0), x.dtype) == (count, width, first.dtype)
+        for x, weight in zip(factors[::2], factors[1::2], strict=True)
     )
+
+
+def _tail_dtype(tail: Tail, first: Tensor, shape: tuple[int, int]) -> torch.dtype | None:
+    """The dtype of `apply_tail` on such a product. None where the kernels cannot stand in."""
+    dtype, sums = first.dtype, accumulator(first.dtype)
+    is_cast = dtype != torch.float64 and torch.is_autocast_enabled(first.device.type)
+    if tail.normalize and is_cast:  # autocast has its own rule for the length's dtype
+        return None
+    if tail.norm is not None:
+        allowed = (dtype, sums) if is_cast else (dtype,)
+        for vector in (tail.norm.weight, tail.norm.bias):
+            if vector is not None and not (
+                vector.shape == shape[1:] and vector.dtype in allowed and _is_beside(vector, first)
+            ):
+                return None
+        dtype = sums if is_cast and not first.is_cpu else dtype  # as autocast has it
+    if (residual := tail.residual) is None:
+        return dtype
+    fits = residual.shape == shape and residual.is_floating_point() and _is_beside(residual, first)
+    if not fits or accumulator(residual.dtype) != sums:
+        return None
+    return torch.promote_types(dtype, residual.dtype)
+
+
+def _is_beside(tensor: Tensor, first: Tensor) -> bool:
+    return tensor.device == first.device and not is_sparse(tensor)
 
 
 def _plain(factors: list[Tensor], bias: Tensor | None, out: Tensor | None) -> Tensor:
@@ -118,65 +189,3 @@ def _plain(factors: list[Tensor], bias: Tensor | None, out: Tensor | None) -> Te
             out = product if out is None else out + product
     assert out is not None
     return out if bias is None else out + bias.to(out.dtype)
-
-
-def _fused(
-    factors: list[Tensor], bias: Tensor | None, addend: Tensor | None, options: Epilogue
-) -> Tensor:
-    first = factors[0] if addend is None else addend
-    bias = None if bias is None else bias.to(first.dtype)
-    addend = None if addend is None else addend.contiguous()
-    out, _ = _Dense.apply(addend, bias, options, backend_name(first.device), *factors)
-    # PyG's normalised output may be changed in place, but backward needs this one.
-    return out.clone() if options.normalize and out.requires_grad else out
-
-
-class _Dense(torch.autograd.Function):
-    """The norm is an output too, so that the backward pass can itself be differentiated."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, out: Any, bias: Tensor | None, options: Epilogue, backend: str, *factors: Tensor
-    ) -> tuple[Tensor, Tensor | None]:
-        launchers, norm = kernels(backend), None
-        if out is not None:
-            ctx.mark_dirty(out)
-        for x, weight in zip(factors[::2], factors[1::2], strict=True):
-            out = launchers.matmul(x, weight.t(), out)
-        if bias is not None or options != Epilogue():
-            norm = launchers.finish(out, bias, options)
-        ctx.options, ctx.backend = options, backend
-        ctx.set_materialize_grads(False)
-        # Each factor is needed only for its partner's gradient.
-        needs = ctx.needs_input_grad[4:]
-        kept = [factor if needs[place ^ 1] else None for place, factor in enumerate(factors)]
-        ctx.save_for_backward(out if options.relu or options.normalize else None, norm, *kept)
-        return out, norm
-
-    @staticmethod
-    def backward(ctx: Any, grad: Any, grad_norm: Tensor | None) -> Any:
-        out, norm, *factors = ctx.saved_tensors
-        needs, grad_bias = ctx.needs_input_grad, None
-        if grad is None and grad_norm is None:
-            return (None,) * len(needs)
-        is_plain = torch.is_grad_enabled() or is_mapped(grad_norm if grad is None else grad)
-        launchers: Any = scatter if is_plain else kernels(ctx.backend)
-        if grad is not None and ctx.options != Epilogue():
-            may_split = ctx.backend == "numba" and not (is_plain or needs[0]) and grad_norm is None
-            if may_split and launchers.suits_pieces(grad):
-                with torch.autocast("cpu", enabled=False):
-                    sums, rest = launchers.backward_in_pieces(grad, out, norm, ctx.options, factors)
-                return None, sums if needs[1] else None, None, None, *rest
-            grad, grad_bias = launchers.finish_backward(grad, out, norm, ctx.options)
-        if grad_norm is not None:
-            through_norm = (grad_norm.unsqueeze(1) * out).to(out.dtype)
-            grad, grad_bias = through_norm if grad is None else grad + through_norm, None
-        grad = grad.contiguous()
-        if needs[1] and grad_bias is None:
-            grad_bias = grad.sum(0)
-        grads = [grad if needs[0] else None, grad_bias if needs[1] else None, None, None]
-        with torch.autocast(grad.device.type, enabled=False):
-            for x, weight in zip(factors[::2], factors[1::2], strict=True):
-                grads.append(None if weight is None else launchers.matmul(grad, weight, None))
-                grads.append(None if x is None else launchers.matmul(grad.t(), x, None))
-        return tuple(grads)

@@ -17,9 +17,11 @@ class EdgeList(Adjacency):
 
     weight = _transposed = None
 
-    def __init__(self, edge_index: Tensor, sizes: tuple[int, int], flipped: bool) -> None:
+    def __init__(
+        self, edge_index: Tensor, sizes: tuple[int, int], flipped: bool, backend: str
+    ) -> None:
         self.given, self.sizes, self.flipped = edge_index, sizes, flipped
-        self.num_sources = sizes[0]
+        self.num_sources, self.backend = sizes[0], backend
 
     @cached_property
     def _compressed(self) -> Adjacency:
@@ -45,11 +47,11 @@ class EdgeList(Adjacency):
         return self._launch(x, reduce, None)[0]
 
     def _launch(self, x: Tensor, reduce: str, divisor: Any) -> tuple[Tensor, Any]:
-        ends = self.given.numpy()
-        launch = kernels("numba").reduce_edges  # type: ignore[attr-defined]
-        result = launch(x, ends[::-1] if self.flipped else ends, self.sizes[1], reduce, divisor)
+        launch = kernels(self.backend).reduce_edges
+        result = launch(x, self.given, self.flipped, self.sizes[1], reduce, divisor)
         if result is None:
             _ = self._compressed  # which raises, and names the index
+        assert result is not None
         return result
 
 
@@ -57,19 +59,25 @@ class _Reduce(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, edges: EdgeList, reduce: str, divisor: Any) -> Tensor:
         out, saved = edges._launch(x, reduce, divisor)
-        ctx.form = edges.sizes, edges.flipped, divisor, saved if reduce == "mean" else None
+        ctx.form = (
+            edges.sizes,
+            edges.flipped,
+            edges.backend,
+            divisor,
+            saved if reduce == "mean" else None,
+        )
         ctx.picks = reduce in ("max", "min")
         ctx.save_for_backward(torch.from_numpy(saved) if ctx.picks else edges.given)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        (saved,), (sizes, flipped, divisor, degree) = ctx.saved_tensors, ctx.form
+        (saved,), (sizes, flipped, backend, divisor, degree) = ctx.saved_tensors, ctx.form
         if ctx.picks:  # an extra row takes the gradients of targets without edges
             total = grad.new_zeros(sizes[0] + 1, grad.size(1)).scatter_add(0, saved, grad)
             return total[:-1], None, None, None
         # The same edges, reversed. What divided a target's sum now divides a source's message.
-        reverse = EdgeList(saved, sizes[::-1], not flipped)
+        reverse = EdgeList(saved, sizes[::-1], not flipped, backend)
         if is_mapped(grad):
             source, target = saved[int(flipped)].long(), saved[int(not flipped)].long()
             share = grad.index_select(0, target)

@@ -10,7 +10,7 @@ from torch_geometric.typing import Adj, OptTensor, SparseTensor
 from torch_geometric.utils import is_sparse
 
 from pyg_sage_ext.ops.adjacency import Adjacency
-from pyg_sage_ext.ops.backend import backend_name
+from pyg_sage_ext.ops.backend import backend_name, kernels
 from pyg_sage_ext.ops.checks import check_edge_index, check_same_device
 from pyg_sage_ext.ops.edge_list import EdgeList
 from pyg_sage_ext.ops.features import as_adjacency, from_compressed, to_csr
@@ -83,8 +83,8 @@ def to_adjacency(
         if isinstance(edges, Tensor):
             check_same_device("edge_index", edges, "x", x)
         if edge_weight is None and not torch.compiler.is_compiling():  # noqa: SIM102
-            if backend_name(x.device) == "numba":
-                return EdgeList(check_edge_index(edges), sizes, flipped)
+            if kernels(backend := backend_name(x.device)).offers.edge_lists:
+                return EdgeList(check_edge_index(edges), sizes, flipped, backend)
         return Adjacency.from_edge_index(edges, *sizes, edge_weight, flipped)
     refuse_second_weight(edges, edge_weight)
     if isinstance(edges, SparseTensor):

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from pyg_sage_ext.kernels import scatter
 from pyg_sage_ext.kernels.interface import index_dtype
-from pyg_sage_ext.kernels.numba.memory import empty
 from pyg_sage_ext.ops.adjacency import Adjacency
+from pyg_sage_ext.ops.backend import empty
 from pyg_sage_ext.ops.checks import out_of_range
 
 
@@ -125,7 +125,8 @@ def take_rows(x: Tensor, rows: Tensor | slice) -> Tensor:
             return x[rows]
         if learns or not x.is_cpu:
             return x.index_select(0, rows)
-        return torch.index_select(x, 0, rows, out=empty((len(rows), *x.shape[1:]), x.dtype))
+        out = empty((len(rows), *x.shape[1:]), x.dtype, x.device)
+        return torch.index_select(x, 0, rows, out=out)
     x = x if x.layout == torch.sparse_csr else to_csr(x)
     pointers, places = row_entries(x.crow_indices(), rows)
     columns, values = x.col_indices().index_select(0, places), x.values().index_select(0, places)

@@ -82,8 +82,8 @@ def last_states(projected: Tensor, plan: Schedule, weight_hh: Tensor, bias: Tens
     fits = projected.shape[1:] == weight_hh.shape[:1] == bias.shape == gates
     fuses = fits and not any(map(needs_plain_torch, tensors))
     with torch.autocast(projected.device.type, enabled=False):
-        if fuses and backend_name(projected.device) == "numba":
-            out = _Fused.apply(plan, torch.is_grad_enabled(), *tensors, weight)
+        if fuses and kernels(backend := backend_name(projected.device)).offers.lstm:
+            out = _Fused.apply(plan, backend, torch.is_grad_enabled(), *tensors, weight)
         else:
             out = _unrolled(plan, *tensors)
     return out.to(projected.dtype)
@@ -108,28 +108,28 @@ def _unrolled(plan: Schedule, projected: Tensor, weight_hh: Tensor, bias: Tensor
 
 
 class _Fused(torch.autograd.Function):
-    """`_unrolled` on Numba's kernels, which gather each message as they need it."""
+    """`_unrolled` on a backend's kernels, which gather each message as they need it."""
 
     @staticmethod
-    def forward(ctx: Any, plan: Schedule, learns: bool, *inputs: Any) -> Tensor:
+    def forward(ctx: Any, plan: Schedule, backend: str, learns: bool, *inputs: Any) -> Tensor:
         projected, weight_hh, bias, weight = inputs
         steps = (plan.edges.col, weight, plan.sizes, plan.targets)
         keep = learns and any(ctx.needs_input_grad)
-        launchers: Any = kernels("numba")
-        out, trace = launchers.lstm_forward(projected, *steps, weight_hh, bias, keep)
-        ctx.plan = plan
+        out, trace = kernels(backend).lstm_forward(projected, *steps, weight_hh, bias, keep)
+        ctx.plan, ctx.backend = plan, backend
         ctx.save_for_backward(*inputs, *trace)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         projected, weight_hh, bias, weight, gates, cell, hidden = ctx.saved_tensors
-        (edges, sizes, targets), needs = ctx.plan, ctx.needs_input_grad[2:]
+        (edges, sizes, targets), needs = ctx.plan, ctx.needs_input_grad[3:]
         inputs = [projected, weight_hh, bias, weight]
         with torch.autocast("cpu", enabled=False):
             if torch.is_grad_enabled() or is_mapped(grad):
-                return None, None, *_again(ctx.plan, grad, inputs, needs)
-            launchers: Any = kernels("numba")
+                with use_backend(ctx.backend):
+                    return None, None, None, *_again(ctx.plan, grad, inputs, needs)
+            launchers = kernels(ctx.backend)
             # The gates are the largest tensor, so their gradient takes their place unless the
             # graph is retained.
             is_retained = torch._C._autograd._get_current_graph_task_keep_graph()
@@ -138,7 +138,7 @@ class _Fused(torch.autograd.Function):
             grad = gates
             grads: list[Tensor | None] = [None] * 4
             if needs[0]:
-                by_source = edges.transposed("numba")
+                by_source = edges.transposed(ctx.backend)
                 grads[0] = launchers.spread_rows(grad, edges.rowptr, by_source, weight, False, None)
             if needs[1]:
                 grads[1] = launchers.matmul(grad[sizes[0] :].t(), hidden, None)  # all steps at once
@@ -148,12 +148,12 @@ class _Fused(torch.autograd.Function):
                 grads[3] = launchers.edge_dots(
                     projected, grad, edges.rowptr, edges.col, False, None
                 )
-        return None, None, *grads
+        return None, None, None, *grads
 
 
 def _again(plan: Schedule, grad: Tensor, inputs: list[Any], needs: tuple[bool, ...]) -> list[Any]:
     """The gradients of `_Fused` by way of `_unrolled`, which can be differentiated or mapped."""
-    with use_backend("numba"), torch.enable_grad():
+    with torch.enable_grad():
         # Through views, so that each derivative stays partial where one input came from another.
         inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
         edges = Adjacency(plan.edges.rowptr, plan.edges.col, plan.edges.num_sources, inputs[3])

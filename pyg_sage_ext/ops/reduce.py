@@ -49,8 +49,8 @@ def _spread(
     backend: str,
 ) -> Tensor:
     """The gradient for x."""
-    launchers: Any = kernels(backend)
-    if winner is not None and backend == "numba":
+    launchers = kernels(backend)
+    if winner is not None and launchers.offers.winners:
         return launchers.spread_winners(
             grad, edges.rowptr, edges.col, edges.num_sources, weight, winner
         )

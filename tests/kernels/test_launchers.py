@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pyg_sage_ext.kernels import scatter
-from pyg_sage_ext.kernels.interface import Epilogue, Transposed, accumulator
+from pyg_sage_ext.kernels.interface import Backend, Epilogue, LayerNorm, Transposed, accumulator
 from pyg_sage_ext.ops.backend import kernels
 
 F64 = torch.float64
@@ -32,8 +32,8 @@ def graph(targets, sources, edges, dtype=torch.int32):
 
 
 def moved(value, device):
-    if isinstance(value, Transposed):
-        return Transposed(*(part.to(device) for part in value))
+    if isinstance(value, (Transposed, Epilogue, LayerNorm)):
+        return type(value)(*(moved(part, device) for part in value))
     return value.to(device) if isinstance(value, torch.Tensor) else value
 
 
@@ -112,30 +112,62 @@ def test_strided_matrices_and_wide_indices_are_read_correctly(agree):
         agree("spread_rows", x[:6], rowptr, transposed, None, False, winner)
 
 
+NORM = LayerNorm(None, None, 1e-5)
 EPILOGUES = [
     Epilogue(),
-    Epilogue(relu=True),
+    Epilogue(act="relu"),
     Epilogue(normalize=True),
-    Epilogue(relu=True, normalize=True),
+    Epilogue(act="relu", normalize=True),
     Epilogue(dropout=0.3, key=2**63 - 5),
-    Epilogue(relu=True, dropout=0.5, key=2**32 - 2),
+    Epilogue(act="relu", dropout=0.5, key=2**32 - 2),
+    Epilogue(NORM, "relu", dropout=0.5, key=5),
+    Epilogue(NORM, "gelu_tanh", dropout=0.1, key=5),
+    Epilogue(NORM, "gelu", dropout=0.1, key=5),
 ]
 
 
 @pytest.mark.parametrize("dtype", [F64, torch.bfloat16])
 @pytest.mark.parametrize("epilogue", EPILOGUES)
 def test_epilogue_and_its_gradient_match_the_oracle(agree, backend, device, epilogue, dtype):
-    for shape in [(0, 4), (3, 0), (1, 1), (5, 47), (300, 16)]:
-        h, bias = torch.randn(shape).to(dtype), torch.randn(shape[1]).to(dtype)
-        h[1:2] = -bias  # a row of zeros, whose norm is below the floor
-        h[2:3, :1] = torch.nan
+    # The Numba backend sums its vectors' gradients 256 rows at a time.
+    for shape in [(0, 4), (3, 0), (1, 1), (5, 47), (300 if backend == "numba" else 70, 16)]:
+        h, bias, grad = (torch.randn(size).to(dtype) for size in (shape, shape[1], shape))
+        if shape[0] == 5:
+            h[1], h[2, 0] = -bias, torch.nan  # a row of zeros, whose length is below the floor
+        if epilogue.norm is not None:
+            vectors = torch.randn(2, shape[1], dtype=accumulator(dtype))
+            epilogue = epilogue._replace(norm=LayerNorm(*vectors, 1e-5))
+        agree("finish_backward", grad, h, bias, epilogue)
         got = h.to(device, copy=True)
-        got_norm = kernels(backend).finish(got, bias.to(device), epilogue)
-        norm = scatter.finish(h, bias, epilogue)
-        torch.testing.assert_close((got, got_norm), (h, norm), equal_nan=True, check_device=False)
-        assert norm is None or norm.dtype == accumulator(dtype)
-        out = h if epilogue.relu or epilogue.normalize else None
-        agree("finish_backward", torch.randn(shape).to(dtype), out, norm, epilogue)
+        kernels(backend).finish(got, bias.to(device), moved(epilogue, device))
+        scatter.finish(h, bias, epilogue)
+        torch.testing.assert_close(got, h, equal_nan=True, check_device=False)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(F64, 1e-13), (torch.float32, 2e-6)])
+@pytest.mark.parametrize("act", ["gelu", "gelu_tanh"])
+def test_gelu_is_accurate_over_the_whole_line(backend, device, act, dtype, tolerance):
+    far = torch.tensor([-1e12, -1e4, -50, -1e-20, 0, 1e-20, 50, 1e4, 1e12])
+    h = torch.cat([torch.linspace(-12, 12, 2001), far]).to(device, dtype).view(10, -1)
+    exact = h.double().clone().requires_grad_()
+    expected = scatter.activate(exact, act)
+    expected.sum().backward()
+    slope, _ = kernels(backend).finish_backward(torch.ones_like(h), h, None, Epilogue(act=act))
+    kernels(backend).finish(h, None, Epilogue(act=act))
+    got = (h.double(), slope.double())
+    torch.testing.assert_close(got, (expected, exact.grad), rtol=tolerance, atol=tolerance)
+
+
+def test_backend_has_each_launcher_that_it_does_not_decline(backend):
+    optional = {
+        "edge_lists": {"reduce_edges"},
+        "winners": {"spread_winners"},
+        "lstm": {"lstm_forward", "lstm_backward"},
+        "pieces": {"piece_rows"},
+    }
+    launchers, names = kernels(backend), {name for name in vars(Backend) if name[0] != "_"}
+    declined = [group for offer, group in optional.items() if not getattr(launchers.offers, offer)]
+    assert {name for name in names if hasattr(launchers, name)} == names.difference(*declined)
 
 
 def test_dropout_mask_is_fair_and_independent():

@@ -1,64 +1,25 @@
-"""What only the Numba backend has: threads, and the product that skips zeros."""
+"""What only the Numba backend has: its own products and conversions, and unsorted edges."""
 
 import pytest
 import torch
 
 from pyg_sage_ext import aggregate, use_backend
-from pyg_sage_ext.kernels import scatter
 from pyg_sage_ext.kernels.interface import Epilogue
-from pyg_sage_ext.kernels.numba import gemm, launchers, memory, outer_sums, products
+from pyg_sage_ext.kernels.numba import gemm, launchers, outer_sums, products
 from pyg_sage_ext.ops.edge_list import EdgeList
 
 
-@pytest.fixture
-def threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
-def with_hubs(nodes, edges):
-    return (torch.rand(2, edges) ** 4 * nodes).long()
-
-
-@pytest.mark.parametrize("reduce", ["mean", "max"])
-def test_result_has_the_same_bits_on_any_number_of_threads(threads, reduce):
-    x, edge_index = torch.randn(3000, 50, requires_grad=True), with_hubs(3000, 150_000)
-    weight, results = torch.rand(150_000, requires_grad=True), []
-    for count in (1, 2, 5):
-        threads(count)
-        out = aggregate(x, edge_index, reduce, edge_weight=weight)
-        results.append((out, *torch.autograd.grad(out.square().sum(), (x, weight))))
-    torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("reduce", ["mean", "max"])
-@pytest.mark.parametrize("degrees", [[], [0, 0], [2, 0, 3], [0, 2, 0, 3, 0, 0]])
-def test_last_rows_without_edges_are_zero_in_fresh_memory(monkeypatch, reduce, degrees):
-    monkeypatch.setattr(memory, "_FRESH", 1)
-    x, rowptr = torch.randn(9, 20, dtype=torch.float64), torch.tensor([0, *degrees]).cumsum(0)
-    col = torch.randint(9, (sum(degrees),), dtype=torch.int32)
-    arguments = (x, rowptr, col, None, reduce, x.dtype, reduce == "max")
-    torch.testing.assert_close(launchers.reduce_rows(*arguments), scatter.reduce_rows(*arguments))
-
-
-def test_edges_sorted_in_chunks_keep_their_order(threads):
-    threads(2)
-    source, target = with_hubs(500, 200_000)
-    arguments = (source, target, 500, torch.int32, True, False)
-    rowptr, col, _ = expected = scatter.compress(*arguments)
-    torch.testing.assert_close(launchers.compress(*arguments), expected)
-    torch.testing.assert_close(*(side.transpose(rowptr, col, 500) for side in (launchers, scatter)))
-
-
-def test_threaded_epilogue_matches_the_oracle(threads):
-    threads(2)
-    h, bias = torch.randn(3001, 47, dtype=torch.float64), torch.randn(47, dtype=torch.float64)
-    epilogue, results = Epilogue(relu=True, dropout=0.5, key=3), []
-    for side in (launchers, scatter):
-        side.finish(out := h.clone(), bias, epilogue)
-        results.append((out, *side.finish_backward(h, out, None, epilogue)))
-    torch.testing.assert_close(*results)
+def test_every_float16_is_widened_and_narrowed_exactly():
+    """Also in software, which CI's run on a generic processor reaches."""
+    halves = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16).view(-1, 64)
+    launchers.finish(halves, None, Epilogue(), out=(wide := torch.empty(halves.shape)))
+    torch.testing.assert_close(wide, halves.float(), rtol=0, atol=0, equal_nan=True)
+    ties = (wide + wide.roll(1)) / 2
+    wide = torch.cat(
+        [wide, ties, ties * (1 + 2**-23), ties * (1 - 2**-23), wide * 1.0003, wide * 9]
+    )
+    launchers.finish(wide, None, Epilogue(), out=(narrow := torch.empty_like(wide).half()))
+    torch.testing.assert_close(narrow, wide.half(), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("count", [1, 2])
@@ -118,7 +79,7 @@ def test_unsorted_edges_give_the_oracles_values_and_derivatives(reduce, edges, w
     x[:3, :1] = torch.tensor([[torch.nan], [-torch.inf], [torch.inf]])
     edge_index = torch.stack([torch.randint(50, (edges,)), torch.randint(69, (edges,))])
     grad, second = torch.randn(70, width, dtype=x.dtype, requires_grad=True), torch.randn_like(x)
-    assert EdgeList(edge_index, (50, 70), False).suits(x.requires_grad_())
+    assert EdgeList(edge_index, (50, 70), False, "numba").suits(x.requires_grad_())
     results = []
     for backend in ("numba", "scatter"):
         with use_backend(backend):

@@ -1,5 +1,7 @@
 import contextlib
+import functools
 import importlib.util
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -18,11 +20,44 @@ CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 EDGES = torch.tensor([[0, 1], [2, 2]])
 
 
-@pytest.mark.parametrize("has_triton", [False, True])
-def test_auto_follows_the_device(monkeypatch, has_triton):
-    monkeypatch.setattr(choice, "_HAS_TRITON", has_triton)
-    names = [backend_name(device) for device in (CPU, CUDA, torch.device("mps"))]
-    assert names == ["numba", "triton" if has_triton else "scatter", "scatter"]
+@pytest.fixture
+def machine(monkeypatch):
+    """Describes a machine with a GPU."""
+
+    def describe(has_triton=True, capability=(7, 0), compiler="gcc"):
+        monkeypatch.setattr(choice, "_HAS_TRITON", has_triton)
+        monkeypatch.setattr(
+            choice, "_choose_once", functools.cache(choice._choose_once.__wrapped__)
+        )
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+        monkeypatch.setattr(shutil, "which", lambda name: name == compiler)
+        monkeypatch.delenv("CC", raising=False)
+
+    return describe
+
+
+@pytest.mark.filterwarnings("error")
+def test_auto_follows_the_device(machine):
+    machine()
+    names = [backend_name(device) for device in (CPU, CUDA, torch.device("meta"))]
+    assert names == ["numba", "triton", "scatter"]
+
+
+@pytest.mark.parametrize(
+    ("lack", "device", "cause"),
+    [
+        ({"has_triton": False}, CUDA, "not installed"),
+        ({"capability": (6, 1)}, CUDA, "this GPU has 6.1"),
+        ({"compiler": None}, CUDA, "C compiler"),
+        ({}, torch.device("mps"), "no kernels"),
+    ],
+)
+def test_auto_says_once_why_it_takes_the_slower_backend(machine, lack, device, cause):
+    machine(**lack)
+    with pytest.warns(UserWarning, match=cause) as said:
+        assert [backend_name(device), backend_name(device)] == ["scatter"] * 2
+    assert len(said) == 1
 
 
 def test_choice_nests_and_ends_with_its_block():

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pyg_sage_ext.kernels.interface import Transposed, accumulator
+from pyg_sage_ext.kernels.numba.adjacency import transpose
 from pyg_sage_ext.kernels.numba.jit import inline
 from pyg_sage_ext.kernels.numba.memory import array, empty, is_fresh, optional, rows, zeros
 from pyg_sage_ext.kernels.numba.simd import (
@@ -26,10 +27,10 @@ from pyg_sage_ext.kernels.numba.simd import (
     select,
     store,
 )
-from pyg_sage_ext.kernels.numba.threads import share, share_rows, threaded
-from pyg_sage_ext.kernels.scatter import owners
+from pyg_sage_ext.kernels.numba.threads import share, share_rows, thread_count, threaded
 
 _AHEAD = 12  # edges; enough fetches in flight to hide the memory's latency
+_MOST_IDLE = 4  # threads per band of columns; past this, work per edge on all of them is quicker
 
 
 @inline
@@ -120,6 +121,7 @@ def reduce_rows(
     reduce: str,
     dtype: torch.dtype,
     keep_winner: bool,
+    longest: int | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     shape = (rowptr.size(0) - 1, x.size(1))
     winner = empty(shape, col.dtype) if keep_winner else None
@@ -184,13 +186,34 @@ def spread_winners(
     weight: Tensor | None,
     winner: Tensor,
 ) -> Tensor:
-    """`spread_rows` for max and min, at one addition per element and with no transpose."""
+    """One addition per element, while the columns give the threads enough to share."""
+    if thread_count() > _MOST_IDLE * -(-grad.size(1) // 16):
+        return spread_rows(grad, rowptr, transpose(rowptr, col, num_sources), weight, False, winner)
     wide = grad.to(accumulator(grad.dtype))
     out, edges = zeros((num_sources, grad.size(1)), wide.dtype), (array(rowptr), array(col))
     _add_to_winners(
         4 * grad.numel(), rows(wide), *edges, optional(weight), rows(winner), array(out)
     )
     return out.to(grad.dtype)
+
+
+@threaded
+def _gather_wins(
+    part: int, parts: int, grad: Any, edges: Any, weight: Any, winner: Any, out: Any, lanes: Any
+) -> None:
+    """The sums of `_add_to_winners`, in the same order. Here a thread owns some sources."""
+    colptr, row, position = edges
+    first, last = share_rows(colptr, part, parts)
+    for source in range(first, last):
+        for start in range(0, grad.shape[1], lane_count(lanes)):
+            total = filled(grad, lanes, 0)
+            for edge in range(colptr[source], colptr[source + 1]):
+                _fetch_ahead(grad, row, edge, start, lanes)
+                _fetch_ahead(winner, row, edge, start, lanes)
+                values = _scaled(load(grad, row[edge], start, lanes), 1, weight, position[edge])
+                wins = load(winner, row[edge], start, lanes) == position[edge]
+                total = total + select(wins, values, 0)
+            store(out, source, start, total)
 
 
 def spread_rows(
@@ -201,17 +224,17 @@ def spread_rows(
     mean: bool,
     winner: Tensor | None,
 ) -> Tensor:
+    colptr, row, position = edges = tuple(map(array, transposed))
+    shape = (len(colptr) - 1, grad.size(1))
+    out, work = empty(shape, grad.dtype), (len(row) + shape[0]) * shape[1]
     if winner is not None:
-        sources = owners(transposed.colptr, len(transposed.row))[transposed.position.argsort()]
-        return spread_winners(grad, rowptr, sources, len(transposed.colptr) - 1, weight, winner)
-    colptr, row, position = map(array, transposed)
-    factor = None
+        lanes = lanes_for(1, grad.element_size())
+        _gather_wins(work, rows(grad), edges, optional(weight), rows(winner), array(out), lanes)
+        return out
+    factor, lanes = None, lanes_for(shape[1], grad.element_size())
     if mean or weight is not None:
         factor = np.empty(len(row), np.float64 if grad.dtype == torch.float64 else np.float32)
         _edge_factors(len(row), array(rowptr), row, position, optional(weight), mean, factor)
-    shape = (len(colptr) - 1, grad.size(1))
-    out = empty(shape, grad.dtype)
-    work, lanes = (len(row) + shape[0]) * shape[1], lanes_for(shape[1], grad.element_size())
     _sum(work, rows(grad), colptr, row, factor, False, array(out), lanes)
     return out
 

@@ -1,4 +1,7 @@
-"""Reducing straight from a short list of edges, where sorting it would cost more than that."""
+"""Reducing straight from a short list of edges, where sorting it would cost more than that.
+
+Wrapping a tensor as an array costs as much here as the work, so the kernels take addresses.
+"""
 
 from typing import Any
 
@@ -7,23 +10,49 @@ import torch
 from torch import Tensor
 
 from pyg_sage_ext.kernels.numba.jit import inline, serial
-from pyg_sage_ext.kernels.numba.memory import rows
+from pyg_sage_ext.kernels.numba.memory import at, packed
 
 
 @inline
-def _are_inside(ends: Any, num_sources: int, num_targets: int) -> bool:
+def _arrays(
+    x: int,
+    out: int,
+    ends: int,
+    num_sources: int,
+    num_targets: int,
+    width: int,
+    num_edges: int,
+    flipped: bool,
+    number: Any,
+    index: Any,
+) -> tuple[Any, Any, Any, Any]:
+    """x, the edges' sources and targets, and the output. `number` and `index` give the dtypes."""
+    pairs = at(ends, (2, num_edges), index)
+    sources, targets = pairs[int(flipped)], pairs[int(not flipped)]
+    return (
+        at(x, (num_sources, width), number),
+        sources,
+        targets,
+        at(out, (num_targets, width), number),
+    )
+
+
+@inline
+def _are_inside(sources: Any, targets: Any, num_sources: int, num_targets: int) -> bool:
     inside = True
-    for edge in range(ends.shape[1]):
-        inside &= (0 <= ends[0, edge] < num_sources) & (0 <= ends[1, edge] < num_targets)
+    for edge in range(len(sources)):
+        inside &= (0 <= sources[edge] < num_sources) & (0 <= targets[edge] < num_targets)
     return inside
 
 
 @serial
-def _add(x: Any, ends: Any, divisor: Any, mean: bool, out: Any, degree: Any) -> bool:
-    if not _are_inside(ends, len(x), len(out)):
+def _add(mean: bool, divisor: Any, degree: Any, *operands: Any) -> bool:
+    x, sources, targets, out = _arrays(*operands)
+    out[:] = 0
+    if not _are_inside(sources, targets, len(x), len(out)):
         return False
-    for edge in range(ends.shape[1]):
-        source, target = np.uint64(ends[0, edge]), np.uint64(ends[1, edge])
+    for edge in range(len(sources)):
+        source, target = np.uint64(sources[edge]), np.uint64(targets[edge])
         degree[target] += 1
         factor = x.dtype.type(1 / divisor[source] if len(divisor) else 1)
         for column in range(x.shape[1]):
@@ -36,13 +65,15 @@ def _add(x: Any, ends: Any, divisor: Any, mean: bool, out: Any, degree: Any) -> 
 
 
 @serial
-def _pick(x: Any, ends: Any, largest: bool, out: Any, winner: Any) -> bool:
-    if not _are_inside(ends, len(x), len(out)):
+def _pick(largest: bool, winner: Any, *operands: Any) -> bool:
+    x, sources, targets, out = _arrays(*operands)
+    out[:] = 0
+    if not _are_inside(sources, targets, len(x), len(out)):
         return False
     winner[:] = len(x)
     sign = x.dtype.type(1 if largest else -1)
-    for edge in range(ends.shape[1]):
-        source, target = np.uint64(ends[0, edge]), np.uint64(ends[1, edge])
+    for edge in range(len(sources)):
+        source, target = np.uint64(sources[edge]), np.uint64(targets[edge])
         for column in range(x.shape[1]):
             value, best, former = x[source, column], out[target, column], winner[target, column]
             # Written with no branch, so that it vectorises. The first NaN wins.
@@ -53,24 +84,28 @@ def _pick(x: Any, ends: Any, largest: bool, out: Any, winner: Any) -> bool:
 
 
 _NO_DIVISOR = np.zeros(0, np.int64)
+_SAMPLES = {
+    getattr(torch, name): np.empty(0, name) for name in ("float32", "float64", "int32", "int64")
+}
 
 
 def reduce_edges(
-    x: Tensor, ends: np.ndarray, num_targets: int, reduce: str, divisor: np.ndarray | None = None
+    x: Tensor, ends: Tensor, flipped: bool, num_targets: int, reduce: str, divisor: Any
 ) -> tuple[Tensor, Any] | None:
-    """Reduce float32 or float64 rows over the unchecked edges `ends`; None if one is out of range.
-
-    With the result comes what its gradient needs: for a sum or mean each target's number of edges,
-    and otherwise each element's winning source, which is ``len(x)`` in an empty row. A sum's
-    messages are first divided by their source's `divisor`.
-    """
-    values = rows(x)
-    out = np.zeros((num_targets, values.shape[1]), values.dtype)
+    x, ends = packed(x), packed(ends)
+    num_sources, width = x.shape
+    out = torch.empty_like(x) if num_targets == num_sources else x.new_empty(num_targets, width)
+    operands = (
+        *(x.data_ptr(), out.data_ptr(), ends.data_ptr()),
+        *(num_sources, num_targets, width, ends.numel() // 2, flipped),
+        *(_SAMPLES[x.dtype], _SAMPLES[ends.dtype]),
+    )
     if reduce in ("sum", "mean"):
         saved = np.zeros(num_targets, np.int64)
-        divisor = _NO_DIVISOR if divisor is None else divisor
-        inside = _add(values, ends, divisor, reduce == "mean", out, saved)
+        inside = _add(
+            reduce == "mean", _NO_DIVISOR if divisor is None else divisor, saved, *operands
+        )
     else:
-        saved = np.empty(out.shape, np.int64)
-        inside = _pick(values, ends, reduce == "max", out, saved)
-    return (torch.from_numpy(out), saved) if inside else None
+        saved = np.empty((num_targets, width), np.int64)
+        inside = _pick(reduce == "max", saved, *operands)
+    return (out, saved) if inside else None

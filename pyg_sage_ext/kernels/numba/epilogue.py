@@ -1,4 +1,9 @@
-"""The one pass over a matrix product's result: bias, ReLU, then norm or dropout."""
+"""The one pass over a matrix product's result, and the one pass back.
+
+A row comes from memory once. What needs its sums walks it again in the first-level cache. The
+backward pass computes all of that anew, so nothing is stored for it but the product. An argument
+that is None takes its step out of the compiled kernel.
+"""
 
 from typing import Any
 
@@ -7,8 +12,9 @@ import torch
 from torch import Tensor
 
 from pyg_sage_ext.kernels.interface import NORM_FLOOR, Epilogue, accumulator
+from pyg_sage_ext.kernels.numba.activations import gelu
 from pyg_sage_ext.kernels.numba.jit import inline
-from pyg_sage_ext.kernels.numba.memory import array, empty, optional, rows
+from pyg_sage_ext.kernels.numba.memory import array, empty, rows
 from pyg_sage_ext.kernels.numba.simd import (
     filled,
     lane_count,
@@ -16,13 +22,16 @@ from pyg_sage_ext.kernels.numba.simd import (
     lane_sum,
     lanes_for,
     load,
+    multiply_add,
+    prefetch,
     select,
     store,
 )
 from pyg_sage_ext.kernels.numba.threads import share, threaded
 from pyg_sage_ext.kernels.scatter import dropout_threshold
 
-_SLAB = 256  # rows per partial bias gradient; fixed, so that the sum's order is too
+_SLAB = 256  # rows per partial gradient of a vector; fixed, so that the sum's order is too
+_BIAS, _WEIGHT, _SHIFT = range(3)  # the rows of `vectors` and of their gradients
 
 
 @inline
@@ -40,14 +49,50 @@ def _stream(row: int, key: int, lanes: Any) -> Any:
 
 
 @inline
-def _drop(values: Any, stream: Any, start: int, threshold: int, scale: float) -> Any:
+def _drop(values: Any, stream: Any, start: int, dropout: tuple[int, int, float]) -> Any:
+    _, threshold, scale = dropout
+    if scale == 1:
+        return values
     kept = _mix(stream + start * 0x9E3779B9) >> 8 >= threshold
     return select(kept, values * scale, values * 0)  # a dropped NaN stays NaN
 
 
 @inline
-def _activated(h: Any, row: int, start: int, bias: Any, relu: bool, lanes: Any) -> Any:
-    values = load(h, row, start, lanes) + load(bias, 0, start, lanes)
+def _moments(h: Any, row: int, vectors: Any, eps: Any, lanes: Any) -> tuple[Any, Any]:
+    """The mean of a biased row, and the factor that brings its variance to 1."""
+    total = squares = filled(h, lanes, 0)
+    if eps is None:
+        return total, total
+    width = h.shape[1]
+    for start in range(0, width, lane_count(lanes)):
+        total = total + (load(h, row, start, lanes) + load(vectors, _BIAS, start, lanes))
+    mean = filled(h, lanes, lane_sum(total) / width)
+    for start in range(0, width, lane_count(lanes)):
+        values = load(h, row, start, lanes) + load(vectors, _BIAS, start, lanes) - mean
+        if start + lane_count(lanes) > width:
+            values = select(lane_numbers(lanes) >= width - start, 0, values)
+        squares = multiply_add(values, values, squares)
+    return mean, filled(h, lanes, 1 / np.sqrt(lane_sum(squares) / width + eps))
+
+
+@inline
+def _normed(
+    h: Any, row: int, start: int, vectors: Any, eps: Any, moments: Any, lanes: Any
+) -> tuple[Any, Any]:
+    """What the activation is given, and that before the norm's weight and bias."""
+    values = load(h, row, start, lanes) + load(vectors, _BIAS, start, lanes)
+    if eps is None:
+        return values, values
+    standard = (values - moments[0]) * moments[1]
+    weight, shift = load(vectors, _WEIGHT, start, lanes), load(vectors, _SHIFT, start, lanes)
+    return multiply_add(standard, weight, shift), standard
+
+
+@inline
+def _activated(values: Any, relu: bool, approximate: Any, one: Any) -> Any:
+    """`approximate` is None unless the activation is a GELU."""
+    if approximate is not None:
+        return gelu(values, approximate, one)[0]
     return select(values <= 0, 0, values) if relu else values
 
 
@@ -56,41 +101,42 @@ def _finish(
     part: int,
     parts: int,
     h: Any,
-    bias: Any,
+    residual: Any,
+    out: Any,
+    vectors: Any,
+    eps: Any,
     relu: bool,
-    norm: Any,
+    approximate: Any,
+    floor: Any,
     dropout: tuple[int, int, float],
     lanes: Any,
 ) -> None:
-    key, threshold, scale = dropout
     first, last = share(len(h), part, parts)
+    one = filled(h, lanes, 1)
     for row in range(first, last):
-        if norm is not None:
+        moments, stream = _moments(h, row, vectors, eps, lanes), _stream(row, dropout[0], lanes)
+        if floor is not None:
             squares = filled(h, lanes, 0)
             for start in range(0, h.shape[1], lane_count(lanes)):
-                values = _activated(h, row, start, bias, relu, lanes)
+                values, _ = _normed(h, row, start, vectors, eps, moments, lanes)
+                values = _activated(values, relu, approximate, one)
                 squares = squares + values * values
-            norm[row] = np.sqrt(lane_sum(squares))
-        stream = _stream(row, key, lanes)
+            length = np.sqrt(lane_sum(squares))
         for start in range(0, h.shape[1], lane_count(lanes)):
-            values = _activated(h, row, start, bias, relu, lanes)
-            if norm is not None:
-                values = values / (NORM_FLOOR if norm[row] < NORM_FLOOR else norm[row])
-            elif scale != 1:
-                values = _drop(values, stream, start, threshold, scale)
-            store(h, row, start, values)
+            prefetch(h, (row + 2, start))
+            values, _ = _normed(h, row, start, vectors, eps, moments, lanes)
+            values = _activated(values, relu, approximate, one)
+            if floor is not None:
+                values = values / (floor if length < floor else length)
+            values = _drop(values, stream, start, dropout)
+            if residual is not None:
+                values = values + load(residual, row, start, lanes)
+            store(out, row, start, values)
 
 
-def _dropout(epilogue: Epilogue) -> tuple[int, int, float]:
-    return epilogue.key, dropout_threshold(epilogue.dropout), 1 / (1 - epilogue.dropout)
-
-
-def finish(h: Tensor, bias: Tensor | None, epilogue: Epilogue) -> Tensor | None:
-    norm = empty((h.size(0),), accumulator(h.dtype)) if epilogue.normalize else None
-    bias = h.new_zeros(h.size(1)) if bias is None else bias.contiguous()
-    settings = (epilogue.relu, optional(norm), _dropout(epilogue), lanes_for(1, h.element_size()))
-    _finish(h.numel(), array(h), array(bias)[None], *settings)
-    return norm
+@inline
+def _add(sums: Any, row: int, start: int, values: Any) -> None:
+    store(sums, row, start, load(sums, row, start, values) + values)
 
 
 @threaded
@@ -98,46 +144,104 @@ def _finish_backward(
     part: int,
     parts: int,
     grad: Any,
-    out: Any,
-    relu: bool,
-    norm: Any,
-    dropout: tuple[int, int, float],
+    h: Any,
     grad_h: Any,
-    sums: Any,
+    slabs: Any,
+    vectors: Any,
+    eps: Any,
+    relu: bool,
+    approximate: Any,
+    floor: Any,
+    dropout: tuple[int, int, float],
     lanes: Any,
 ) -> None:
-    key, threshold, scale = dropout
-    first, last = share(len(sums), part, parts)
-    for row in range(first * _SLAB, min(last * _SLAB, len(grad))):
-        along = filled(grad, lanes, 0)
-        if norm is not None:
-            for start in range(0, grad.shape[1], lane_count(lanes)):
-                along = along + load(grad, row, start, lanes) * load(out, row, start, lanes)
-            along = filled(grad, lanes, lane_sum(along) * (norm[row] >= NORM_FLOOR))
-        stream = _stream(row, key, lanes)
-        for start in range(0, grad.shape[1], lane_count(lanes)):
-            values = load(grad, row, start, lanes)
-            if norm is not None:
-                values = values - along * load(out, row, start, lanes)
-                values = values / (NORM_FLOOR if norm[row] < NORM_FLOOR else norm[row])
-            elif scale != 1:
-                values = _drop(values, stream, start, threshold, scale)
-            if relu:
-                values = select(load(out, row, start, lanes) <= 0, 0, values)
-            store(grad_h, row, start, values)
-            store(sums, row // _SLAB, start, load(sums, row // _SLAB, start, lanes) + values)
+    first, last = share(len(slabs), part, parts)
+    width, one, zero = h.shape[1], filled(h, lanes, 1), filled(h, lanes, 0)
+    if eps is not None:
+        waiting = np.empty((2, width), slabs.dtype)  # a row's gradient and its standard values
+    for slab in range(first, last):
+        sums = slabs[slab]
+        for row in range(slab * _SLAB, min((slab + 1) * _SLAB, len(h))):
+            moments, stream = _moments(h, row, vectors, eps, lanes), _stream(row, dropout[0], lanes)
+            if floor is not None:
+                squares = dots = zero
+                for start in range(0, width, lane_count(lanes)):
+                    given, _ = _normed(h, row, start, vectors, eps, moments, lanes)
+                    active = _activated(given, relu, approximate, one)
+                    values = _drop(load(grad, row, start, lanes), stream, start, dropout)
+                    squares, dots = squares + active * active, dots + values * active
+                length = np.sqrt(lane_sum(squares))
+                divisor = floor if length < floor else length
+                along = lane_sum(dots) / divisor / divisor * (length >= floor)
+            total = moment = zero
+            for start in range(0, width, lane_count(lanes)):
+                prefetch(h, (row + 2, start))
+                prefetch(grad, (row + 2, start))
+                given, standard = _normed(h, row, start, vectors, eps, moments, lanes)
+                values = _drop(load(grad, row, start, lanes), stream, start, dropout)
+                if floor is not None:
+                    values = (values - _activated(given, relu, approximate, one) * along) / divisor
+                if approximate is not None:
+                    values = values * gelu(given, approximate, one)[1]
+                elif relu:
+                    values = select(given <= 0, 0, values)
+                if eps is None:
+                    store(grad_h, row, start, values)
+                    _add(sums, _BIAS, start, values)
+                else:
+                    _add(sums, _WEIGHT, start, values * standard)
+                    _add(sums, _SHIFT, start, values)
+                    values = values * load(vectors, _WEIGHT, start, lanes)
+                    total, moment = total + values, multiply_add(values, standard, moment)
+                    store(waiting, 0, start, values)
+                    store(waiting, 1, start, standard)
+            if eps is not None:
+                mean, slope = lane_sum(total) / width, lane_sum(moment) / width
+                for start in range(0, width, lane_count(lanes)):
+                    values = load(waiting, 0, start, lanes) - mean
+                    values = (values - load(waiting, 1, start, lanes) * slope) * moments[1]
+                    store(grad_h, row, start, values)
+                    _add(sums, _BIAS, start, values)
+
+
+def _settings(h: Tensor, bias: Tensor | None, epilogue: Epilogue) -> tuple[Any, ...]:
+    """The arguments of both kernels, from `vectors` on."""
+    norm, act, dtype = epilogue.norm, epilogue.act, accumulator(h.dtype)
+    given = [bias] if norm is None else [bias, norm.weight, norm.bias]
+    vectors = np.empty((len(given), h.size(1)), f"f{dtype.itemsize}")
+    for row, vector in enumerate(given):
+        vectors[row] = row == _WEIGHT if vector is None else array(vector.to(dtype))
+    return (
+        vectors,
+        None if norm is None else float(norm.eps),
+        act == "relu",
+        None if act in (None, "relu") else act == "gelu_tanh",
+        NORM_FLOOR if epilogue.normalize else None,
+        (int(epilogue.key), dropout_threshold(epilogue.dropout), 1 / (1 - epilogue.dropout)),
+        lanes_for(1, h.element_size()),
+    )
+
+
+def finish(
+    h: Tensor,
+    bias: Tensor | None,
+    epilogue: Epilogue,
+    residual: Tensor | None = None,
+    out: Tensor | None = None,
+) -> None:
+    given, added = array(h), None if residual is None else rows(residual)
+    target = given if out is None else array(out)
+    _finish(h.numel(), given, added, target, *_settings(h, bias, epilogue))
 
 
 def finish_backward(
-    grad: Tensor, out: Tensor | None, norm: Tensor | None, epilogue: Epilogue
+    grad: Tensor, h: Tensor, bias: Tensor | None, epilogue: Epilogue
 ) -> tuple[Tensor, Tensor]:
-    grad_h, grad_rows = empty(grad.shape, grad.dtype), rows(grad)
-    shape = (-(-grad.size(0) // _SLAB), grad.size(1))
-    sums = np.zeros(shape, np.float64 if grad.dtype == torch.float64 else np.float32)
-    saved = (grad_rows if out is None else rows(out), epilogue.relu, optional(norm))
-    lanes = lanes_for(1, grad.element_size())
-    _finish_backward(
-        grad.numel(), grad_rows, *saved, _dropout(epilogue), array(grad_h), sums, lanes
-    )
-    with np.errstate(all="ignore"):
-        return grad_h, torch.from_numpy(sums.sum(0)).to(grad.dtype)
+    grad_h, settings = empty(h.shape, h.dtype), _settings(h, bias, epilogue)
+    shape = (-(-h.size(0) // _SLAB), *settings[0].shape)
+    slabs = np.zeros(shape, settings[0].dtype)
+    _finish_backward(h.numel(), rows(grad), rows(h), array(grad_h), slabs, *settings)
+    sums = torch.empty(shape[1:], dtype=accumulator(h.dtype), device=h.device)
+    with np.errstate(all="ignore"):  # torch's sum would order its terms by the number of threads
+        slabs.sum(0, out=array(sums))
+    return grad_h, sums

@@ -1,14 +1,23 @@
-"""How kernels are compiled and cached. `threads` runs them on several cores."""
+"""How kernels are compiled, for which processor, and how they are cached."""
 
 import functools
 import hashlib
 import inspect
+import platform
 import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import llvmlite.binding
 import numba
+
+_FEATURES = numba.config.CPU_FEATURES
+if _FEATURES is None:
+    _FEATURES = llvmlite.binding.get_host_cpu_features().flatten()
+HAS_AVX512 = "+avx512bw" in _FEATURES
+IS_AMD = "+sse4a" in _FEATURES  # which no other maker has; an older LLVM lacks newer models' names
+HAS_FLOAT16 = "+f16c" in _FEATURES or platform.machine().lower() not in ("x86_64", "amd64")
 
 # Wrap-around and division follow the hardware; no fastmath, which would lose NaN and infinity.
 _OPTIONS = {"nogil": True, "error_model": "numpy"}

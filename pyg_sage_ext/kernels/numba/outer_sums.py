@@ -12,10 +12,9 @@ import torch
 from numba.cpython.unsafe.numbers import trailing_zeros
 from torch import Tensor
 
-from pyg_sage_ext.kernels.numba.jit import inline
+from pyg_sage_ext.kernels.numba.jit import HAS_AVX512, inline
 from pyg_sage_ext.kernels.numba.memory import array, empty, zeros
 from pyg_sage_ext.kernels.numba.simd import (
-    HAS_AVX512,
     lane_count,
     lanes_for,
     lanes_of,
@@ -100,4 +99,4 @@ def skipping_zeros(grad: Tensor, x: Tensor) -> Tensor:
     arrays = map(array, (grad, x, sums, tiles))
     _outer_sums(grad.numel() * width, *arrays, lanes_of(_LANES), lanes_for(1, 4))
     total = sums.sum(0).transpose(0, 1).flatten(1)[:, :width]
-    return total.clone(memory_format=torch.contiguous_format)  # never a view: see `memory._aligned`
+    return total.clone(memory_format=torch.contiguous_format)  # a gradient of its own, not a view

@@ -8,26 +8,18 @@ and a scalar on the right is broadcast.
 
 import functools
 import operator
-import platform
 from collections.abc import Callable
 from typing import Any
 
-import llvmlite.binding
-import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-_FEATURES = numba.config.CPU_FEATURES
-if _FEATURES is None:
-    _FEATURES = llvmlite.binding.get_host_cpu_features().flatten()
-HAS_AVX512 = "+avx512bw" in _FEATURES
-IS_AMD = "+sse4a" in _FEATURES  # which no other maker has; an older LLVM lacks newer models' names
-_HAS_FLOAT16 = "+f16c" in _FEATURES or platform.machine().lower() not in ("x86_64", "amd64")
+from pyg_sage_ext.kernels.numba.halves import BFLOAT16, FLOAT16, narrow, widen
+from pyg_sage_ext.kernels.numba.jit import HAS_AVX512
 
-_BFLOAT16, _FLOAT16 = types.int16, types.uint16  # as `memory.array` presents them
 _I32 = ir.IntType(32)
 
 
@@ -62,9 +54,7 @@ class _VectorModel(models.PrimitiveModel):
 
 
 def _vector_of(array: Any, lanes: Any) -> Vector:
-    half = array.dtype in (_BFLOAT16, _FLOAT16)
-    if array.dtype == _FLOAT16 and not _HAS_FLOAT16:
-        raise TypeError("This processor cannot convert float16; use bfloat16 or float32.")
+    half = array.dtype in (BFLOAT16, FLOAT16)
     count = lanes.lanes if isinstance(lanes, Vector) else lanes.dtype.size
     return Vector(types.float32 if half else array.dtype, count)
 
@@ -86,31 +76,6 @@ def _llvm(builder: Any, name: str, vector: Any, result: Any, *values: Any) -> An
     kind = ir.FunctionType(result, [value.type for value in values])
     name = f"llvm.{name.format(f'v{vector.count}{suffix}')}"
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
-
-
-def _widen(builder: Any, raw: Any, dtype: Any) -> Any:
-    lanes = raw.type.count
-    floats = ir.VectorType(ir.FloatType(), lanes)
-    if dtype == _FLOAT16:
-        return builder.fpext(builder.bitcast(raw, ir.VectorType(ir.HalfType(), lanes)), floats)
-    if dtype == _BFLOAT16:
-        words = ir.VectorType(_I32, lanes)
-        return builder.bitcast(builder.shl(builder.zext(raw, words), words([16] * lanes)), floats)
-    return raw
-
-
-def _narrow(builder: Any, value: Any, dtype: Any) -> Any:
-    lanes = value.type.count
-    halves, words = ir.VectorType(ir.IntType(16), lanes), ir.VectorType(_I32, lanes)
-    if dtype == _FLOAT16:
-        return builder.bitcast(builder.fptrunc(value, ir.VectorType(ir.HalfType(), lanes)), halves)
-    if dtype == _BFLOAT16:  # round to nearest even, and keep NaN from carrying into infinity
-        bits, shift = builder.bitcast(value, words), words([16] * lanes)
-        odd = builder.and_(builder.lshr(bits, shift), words([1] * lanes))
-        bits = builder.lshr(builder.add(builder.add(bits, words([0x7FFF] * lanes)), odd), shift)
-        is_nan = builder.fcmp_unordered("uno", value, value)
-        return builder.trunc(builder.select(is_nan, words([0x7FC0] * lanes), bits), halves)
-    return value
 
 
 def _address(context: Any, builder: Any, kind: Any, value: Any, indices: Any, check: bool) -> Any:
@@ -146,7 +111,7 @@ def load(typing: Any, matrix: Any, row: Any, start: Any, lanes: Any) -> Any:
             with partial:
                 masked = (pointer, _I32(1), mask, raw(None))
                 builder.store(_llvm(builder, "masked.load.{}.p0", raw, raw, *masked), result)
-        return _widen(builder, builder.load(result), matrix.dtype)
+        return widen(builder, builder.load(result), matrix.dtype)
 
     return vector(matrix, types.intp, types.intp, lanes), generate
 
@@ -159,7 +124,7 @@ def store(typing: Any, matrix: Any, row: Any, start: Any, vector: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         pointer, raw, whole, mask = _span(context, builder, matrix, values, vector.lanes)
-        value = _narrow(builder, values[3], matrix.dtype)
+        value = narrow(builder, values[3], matrix.dtype)
         with builder.if_else(whole) as (full, partial):
             with full:
                 builder.store(value, pointer, align=1)

@@ -1,9 +1,7 @@
 """The launchers in Triton, for CUDA. Each output element has one writer, so runs repeat."""
 
-from pyg_sage_ext.kernels.scatter import (  # torch's own kernels already do these at full speed
-    matmul,
-    survey,
-)
+from pyg_sage_ext.kernels.interface import Offers
+from pyg_sage_ext.kernels.scatter import empty, matmul, survey  # torch's own are at full speed
 from pyg_sage_ext.kernels.triton.adjacency import compress, prepend, transpose
 from pyg_sage_ext.kernels.triton.dots import edge_dots
 from pyg_sage_ext.kernels.triton.epilogue import finish, finish_backward
@@ -12,12 +10,16 @@ from pyg_sage_ext.kernels.triton.rows import reduce_rows, spread_rows
 __all__ = [
     "compress",
     "edge_dots",
+    "empty",
     "finish",
     "finish_backward",
     "matmul",
+    "offers",
     "prepend",
     "reduce_rows",
     "spread_rows",
     "survey",
     "transpose",
 ]
+
+offers = Offers()

@@ -34,11 +34,14 @@ def test_many_programs_at_once_match_the_oracle(width, reduce):
 
 @pytest.mark.parametrize("width", [3, 256])
 def test_finishing_in_place_matches_the_oracle(width):
-    h, epilogue = whole_numbers(NODES, width), Epilogue(relu=True, normalize=True)
+    h, epilogue = whole_numbers(NODES, width), Epilogue(act="relu", normalize=True)
     bias, expected = h[0].clone(), h.clone()
-    norms = kernels.finish(h, bias, epilogue), scatter.finish(expected, bias, epilogue)
-    torch.testing.assert_close((h, norms[0]), (expected, norms[1]))
-    assert_like_oracle("finish_backward", whole_numbers(NODES, width), h, None, Epilogue(True))
+    kernels.finish(h, bias, epilogue)
+    scatter.finish(expected, bias, epilogue)
+    torch.testing.assert_close(h, expected)
+    assert_like_oracle(
+        "finish_backward", whole_numbers(NODES, width), h, None, Epilogue(act="relu")
+    )
 
 
 def test_runs_repeat_bit_for_bit():
@@ -114,9 +117,9 @@ def test_more_than_2_to_the_31_elements_are_written():
     col = (rowptr[:-1] % 3).int()
     out, _ = kernels.reduce_rows(x, rowptr, col, None, "sum", x.dtype, False)
     assert torch.equal(out[-16:], x[col[-16:]])
-    kernels.finish(out, None, Epilogue(relu=True))
+    kernels.finish(out, None, Epilogue(act="relu"))
     assert torch.equal(out[-16:], x[col[-16:]].relu())
-    grad, _ = kernels.finish_backward(out, out, None, Epilogue(relu=True))
+    grad, _ = kernels.finish_backward(out, out, None, Epilogue(act="relu"))
     assert torch.equal(grad[-16:], out[-16:])
 
 

@@ -1,0 +1,102 @@
+"""The Numba backend gives the same results on any number of threads, and has work for them all."""
+
+import pytest
+import torch
+
+from pyg_sage_ext import aggregate
+from pyg_sage_ext.kernels import scatter
+from pyg_sage_ext.kernels.interface import Epilogue, LayerNorm
+from pyg_sage_ext.kernels.numba import adjacency, aggregation, epilogue, launchers, outer_sums
+from pyg_sage_ext.kernels.numba import threads as module
+
+COUNTS = (1, 3, 8, 64)
+needs_torchs_team = pytest.mark.skipif(not module._torch_team(), reason="Numba's pool cannot grow")
+
+
+def with_hubs(nodes, edges):
+    return (torch.rand(2, edges) ** 4 * nodes).long()
+
+
+def same_bits(threads, call):
+    results = []
+    for count in COUNTS:
+        threads(count)
+        results.append(call())
+    torch.testing.assert_close(results[1:], results[:1] * 3, rtol=0, atol=0)
+    return results[0]
+
+
+@pytest.mark.parametrize("reduce", ["mean", "max"])
+def test_reduction_and_its_gradients(threads, reduce):
+    x, edge_index = torch.randn(3000, 50, requires_grad=True), with_hubs(3000, 150_000)
+    weight = torch.rand(150_000, requires_grad=True)
+
+    def run():
+        out = aggregate(x, edge_index, reduce, edge_weight=weight)
+        return out, *torch.autograd.grad(out, (x, weight), out)
+
+    same_bits(threads, run)
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+@pytest.mark.parametrize("nodes", [1, 500, 2**17, 2**17 + 1, 900_000])
+def test_grouping_edges(threads, nodes, is_sorted):
+    source, target = with_hubs(nodes, 300_000)
+    source[0] = target[0] = nodes - 1
+    target = target.clamp(min=nodes // 9).sort().values if is_sorted else target
+
+    def run(side):
+        rowptr, col, order = side.compress(source, target, nodes, torch.int32, True, is_sorted)
+        unordered = side.compress(source, target, nodes + 9, torch.int32, False, is_sorted)
+        transposed = side.transpose(rowptr, col, nodes)
+        return side.survey(source, target), rowptr, col, order, unordered, transposed
+
+    torch.testing.assert_close(same_bits(threads, lambda: run(launchers)), run(scatter))
+
+
+def test_survey_sees_one_step_down_between_two_chunks(threads):
+    threads(2)
+    for place in range(2**16 - 2, 2**16 + 3):
+        target = (torch.arange(2**17) < place).long()
+        assert launchers.survey(target, target).tolist() == [0, 1, 0, 1, 1]
+
+
+def test_epilogue_and_its_gradient(threads):
+    h, (bias, *norm) = torch.randn(20_001, 47).double(), torch.randn(3, 47).double()
+    steps = Epilogue(LayerNorm(*norm, 1e-5), "relu", dropout=0.5, key=3)
+
+    def run(side):
+        side.finish(out := h.clone(), bias, steps)
+        return out, *side.finish_backward(h.flip(0), h, bias, steps)
+
+    torch.testing.assert_close(same_bits(threads, lambda: run(launchers)), run(scatter))
+
+
+@needs_torchs_team
+def test_every_split_of_a_large_layer_has_64_parts(threads, monkeypatch):
+    """The sizes are those of a batch's first layers. Only the transposes need to run."""
+    threads(64)
+    seen = {}
+
+    def watch(owner, name, items, runs=False):
+        launch = getattr(owner, name)
+
+        def watched(work, *arguments):
+            seen[name] = min(work // module._WORK_PER_THREAD, items(*arguments))
+            if runs:
+                launch(work, *arguments)
+
+        monkeypatch.setattr(owner, name, watched)
+
+    watch(adjacency, "_place", lambda _keys, _shift, _values, places, *_: len(places), True)
+    watch(adjacency, "_sort_buckets", lambda buckets, *_: len(buckets[0]) - 1, True)
+    watch(aggregation, "_gather_wins", lambda _, edges, *__: len(edges[0]) - 1)
+    watch(epilogue, "_finish_backward", lambda _grad, _h, _grad_h, slabs, *_: len(slabs))
+    watch(outer_sums, "_outer_sums", lambda _grad, _x, sums, *_: len(sums))
+    rowptr, col = torch.arange(2**17 + 1) * 16, torch.randint(2**20, (2**21,), dtype=torch.int32)
+    h = torch.zeros(2**17, 64)
+    launchers.spread_winners(h, rowptr, col, 2**20, None, h.view(torch.int32))
+    piece = h[: launchers.piece_rows(h)]
+    launchers.finish_backward(piece, piece, None, Epilogue(act="relu"))
+    launchers.matmul(piece.t(), piece, None)
+    assert len(seen) == 5 and min(seen.values()) >= 64, seen
