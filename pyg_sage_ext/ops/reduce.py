@@ -36,7 +36,7 @@ def reduce_rows(
     if torch.compiler.is_compiling():
         return _reduce_op(*arguments, backend)[0]
     if not learns:
-        return kernels(backend).reduce_rows(*arguments)[0]
+        return kernels(backend).reduce_rows(*arguments, adjacency.longest)[0]
     return _Partial.apply(_Form(adjacency, reduce, dtype, backend), _OUT, x, weight, None)
 
 
@@ -82,7 +82,8 @@ class _Form(NamedTuple):
             return launchers.edge_dots(x, grad, rowptr, col, mean, winner), winner
         if winner is None:
             picks = self.reduce in ("max", "min")
-            return launchers.reduce_rows(x, rowptr, col, weight, self.reduce, self.dtype, picks)
+            options = (self.reduce, self.dtype, picks, self.adjacency.longest)
+            return launchers.reduce_rows(x, rowptr, col, weight, *options)
         if col.size(0) == 0:
             return x.new_zeros(winner.shape, dtype=self.dtype), winner
         edge = winner.clamp(min=0)
