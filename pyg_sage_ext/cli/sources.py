@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from pyg_sage_ext.cli.console import say
 from pyg_sage_ext.cli.flags import add_fields, field_names, flag, given, path_argument
 from pyg_sage_ext.io.datasets import DATASETS, GENERATED, load_dataset
+from pyg_sage_ext.io.description import graph_files
 from pyg_sage_ext.io.options import COLUMNS, FILES, NEEDS, SHARED, Options
 
 if TYPE_CHECKING:
@@ -47,6 +48,11 @@ def add_graph_flags(command: ArgumentParser, *, labels: bool) -> None:
         metavar="P",
         help="the paper's file format: P-G.json, P-feats.npy, ...",
     )
+    other.add_argument(
+        "--link-ends",
+        choices=("positions", "ids"),
+        help="what the links of P-G.json hold: NetworkX 1 wrote positions, later versions ids",
+    )
 
 
 @dataclass
@@ -67,6 +73,8 @@ class Source:
             raise ValueError(f"{named[0]} needs --edges.")
         if arguments.root and not arguments.dataset:
             raise ValueError("--root needs --dataset.")
+        if arguments.link_ends and not arguments.graphsage_prefix:
+            raise ValueError("--link-ends needs --graphsage-prefix.")
         if not named and arguments.command != "train":
             raise ValueError("Give the graph: --edges, --graph, --dataset or --graphsage-prefix.")
         Options(**self.options, **self.shared)
@@ -77,7 +85,8 @@ class Source:
             from pyg_sage_ext.io.graphsage import graphsage_files
 
             return graphsage_files(prefix)
-        return [Path(self.options[name]).expanduser() for name in FILES if name in self.options]
+        files = [Path(self.options[name]).expanduser() for name in FILES if name in self.options]
+        return files + (graph_files(self.options["graph"]) if "graph" in self.options else [])
 
     def edge_columns(self) -> dict[str, str]:
         names = ("source_column", "target_column", "weight_column")
@@ -110,7 +119,8 @@ class Source:
         elif arguments.graphsage_prefix:
             from pyg_sage_ext.io.graphsage import read_graphsage
 
-            data = read_graphsage(arguments.graphsage_prefix)
+            link_ends = arguments.link_ends or (remembered or {}).get("link_ends")
+            data = read_graphsage(arguments.graphsage_prefix, link_ends)
         else:
             if not arguments.dataset:
                 say("No graph given, so this is the built-in one. Give yours with --edges.")

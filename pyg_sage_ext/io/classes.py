@@ -15,8 +15,8 @@ _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?")
 
 def missing_cells(cells: Iterable[str], options: Options) -> set[str]:
     if options.missing_label is not None:
-        marker = _plain(options.missing_label)
-        return {cell for cell in cells if not cell or _plain(cell) == marker}
+        marker = plain(options.missing_label)
+        return {cell for cell in cells if not cell or plain(cell) == marker}
     return {c for c in cells if c.lower() in MISSING or re.fullmatch(SPREADSHEET_ERROR, c)}
 
 
@@ -48,11 +48,12 @@ def name_classes(table: Table, uses: Counter[str]) -> dict[str, str]:
     spellings: dict[str, list[str]] = {}
     for label in sorted(uses, key=lambda label: (-uses[label], label)):
         # A and a are more likely two letters than one class.
-        key = unicodedata.normalize("NFKC", _plain(label)).casefold() if len(label) > 1 else label
+        key = " ".join(unicodedata.normalize("NFKC", plain(label)).casefold().split())
+        key = key if len(label) > 1 else label
         spellings.setdefault(key, []).append(label)
-    classes = {label: _plain(alike[0]) for alike in spellings.values() for label in alike}
+    classes = {label: plain(alike[0]) for alike in spellings.values() for label in alike}
     for alike in spellings.values():
-        if len({_plain(label) for label in alike}) > 1:
+        if len({plain(label) for label in alike}) > 1:
             table.doubt(f"took {quoted(alike)} for one class.")
     if "-1" in classes.values() and "0" in classes.values():
         table.doubt("took -1 for a class. If it means no label, give it as `missing_label`.")
@@ -94,6 +95,8 @@ def _parts(cell: str, separator: str, quotes: str = "") -> list[str]:
     return [label for part in cell.split(separator) if (label := part.strip().strip(quotes))]
 
 
-def _plain(label: str) -> str:
-    """1 for 1.0, which is how pandas saves whole numbers beside a missing one."""
+def plain(label: str) -> str:
+    """1 for 1.0 and 1.000000e+00, which is how pandas and NumPy may save whole numbers."""
+    if re.fullmatch(r"-?\d\.\d{6,}e\+\d\d", label) and float(label).is_integer():
+        return str(int(float(label)))
     return re.sub(r"^(-?\d+)\.0+$", r"\1", label)

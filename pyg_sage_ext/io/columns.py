@@ -3,13 +3,35 @@
 import re
 from dataclasses import replace
 
-from pyg_sage_ext.io.options import COLUMNS, NEEDS, Options, Remembered
+from pyg_sage_ext.io.options import COLUMNS, Options, Remembered, tables_of
 from pyg_sage_ext.io.table import Table
 
 # Folded names, the most telling first.
 ID = ("nodeid", "id", "node", "vertex", "name", "index")
-SOURCE = ("source", "src", "from", "sourceid", "fromnodeid", "id1", "node1", "u")
-TARGET = ("target", "dst", "dest", "destination", "to", "targetid", "tonodeid", "id2", "node2", "v")
+SOURCE = ("source", "src", "from", "sourceid", "fromnodeid", "startid", "id1", "node1", "u")
+TARGET = (
+    "target",
+    "dst",
+    "dest",
+    "destination",
+    "to",
+    "targetid",
+    "tonodeid",
+    "endid",
+    "id2",
+    "node2",
+    "v",
+)
+# These name the ends only together, and do not make a row a header.
+_PAIRS = [
+    *(
+        (f"{a}{noun}", f"{b}{noun}")
+        for noun in ("id", "node")
+        for a, b in (("src", "dst"), ("from", "to"), ("source", "target"), ("start", "end"))
+    ),
+    ("head", "tail"),
+    ("subject", "object"),
+]
 WEIGHT = ("weight", "weights", "edgeweight", "w")
 FEATURE = ("featureid", "feature", "featurename")
 LABEL = ("label", "labels", "class", "target", "y")
@@ -21,8 +43,7 @@ def applicable(options: Options, tables: dict[str, Table]) -> Options:
     """`options` without the columns that a model remembers and `tables` lack."""
     changes: dict[str, str | list[str] | None] = {}
     for option in COLUMNS:
-        role = "features" if option in (*NEEDS["features"], "id_column") else "edges"
-        table, value = tables.get(role), getattr(options, option)
+        table, value = tables.get(tables_of(option)[0]), getattr(options, option)
         lacking = [
             name
             for name in (value if isinstance(value, list) else [value])
@@ -49,13 +70,17 @@ def data_columns(table: Table) -> list[int]:
 
 def id_column(table: Table, options: Options) -> int:
     """`options.id_column` may be in only one of the features and the labels."""
+    if table.row_ids is not None:
+        return table.row_ids
     column = table.find(options.id_column) if options.id_column else None
     if column is None:
         column = table.named(ID[:3], table.columns)
     if column is None:
         # Where a Parquet file has a pandas index, that is its last column.
         saved = table.named(["indexlevel0"], table.columns)
-        column = saved if saved is not None and table.types[saved] == "VARCHAR" else 0
+        column = (
+            saved if saved is not None and table.types[saved] == "VARCHAR" else table.columns[0]
+        )
         if column == 0 and data_columns(table)[:1] == [1] and len(table.columns) > 2:
             _check_not_row_numbers(table)
     table.check_ids(column)
@@ -88,6 +113,9 @@ def end_columns(table: Table, options: Options) -> tuple[int, int]:
     ]
     if None in ends and not (options.source_column or options.target_column):
         ends = [None, None]  # One usual name alone is chance: "source" may say where data is from.
+        pairs = ([table.named([word], table.columns) for word in pair] for pair in _PAIRS)
+        ends = next((pair for pair in pairs if None not in pair), ends)
+    by_position = ends == [None, None]
     others = [table.find(name) for name in (options.weight_column, options.time_column) if name]
     usable = data_columns(table) if len(data_columns(table)) > 1 else table.columns
     free = [c for c in usable if c not in (*ends, *others, table.named(WEIGHT, usable))]
@@ -99,8 +127,9 @@ def end_columns(table: Table, options: Options) -> tuple[int, int]:
             f"{table.titles(table.columns)}."
         )
     source, target = (free.pop(0) if end is None else end for end in ends)
-    table.check_ids(source)
-    table.check_ids(target)
+    table.check_ids(source, target)
+    if by_position and free and not options.weighted:
+        _doubt_edge_ids(table, source, target, free[0])
     return source, target
 
 
@@ -115,3 +144,22 @@ def _holds_edge_ids(table: Table, column: int) -> bool:
         "`source_column`."
     )
     return True
+
+
+def _doubt_edge_ids(table: Table, source: int, target: int, third: int) -> None:
+    """In txn,payer,payee the first column never repeats, and the third is more like the second."""
+    cells = ", ".join(
+        f"{table.text(c)} AS {name}" for name, c in zip("abc", (source, target, third), strict=True)
+    )
+    [(rows, distinct, first, last, fractions)] = table.rows(
+        f"WITH sample AS (SELECT {cells} FROM {table.relation} LIMIT 100000) "
+        "SELECT count(*), count(DISTINCT a), count_if(a IN (SELECT b FROM sample)), "
+        "count_if(c IN (SELECT b FROM sample)), "
+        r"bool_or(regexp_full_match(c, '|\{\}|-?\d*[.,]\d+([eE].*)?')) FROM sample"
+    )
+    if distinct == rows > 1 and not fractions and last >= first and (last or rows > 2):
+        table.doubt(
+            f"read edges from {table.title(source)} to {table.title(target)}, but the first never "
+            "repeats, so it may hold the edges' own ids. Name the ends with `source_column` and "
+            "`target_column`."
+        )

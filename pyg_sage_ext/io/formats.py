@@ -3,29 +3,35 @@
 import json
 import os
 import re
-import shutil
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from pyg_sage_ext.io.database import Database, brief, literal
-from pyg_sage_ext.io.table import Table
-from pyg_sage_ext.io.text import opened, read_text
+from pyg_sage_ext.io.database import Database, brief
+from pyg_sage_ext.io.options import Options
+from pyg_sage_ext.io.parquet import read_parquet
+from pyg_sage_ext.io.paths import opened, start_of
+from pyg_sage_ext.io.table import Table, typed_table
+from pyg_sage_ext.io.text import read_text
 
-_UNSUPPORTED = (
-    ".xlsx",
-    ".xls",
-    ".ods",
-    ".npz",
-    ".pt",
-    ".pkl",
-    ".mtx",
-    ".jsonl",
-    ".gml",
-    ".graphml",
-)
+# Formats that are not read: their endings, and a pattern for their first bytes.
+_UNREAD = {
+    "a spreadsheet": (".xlsx .xls .ods", rb"\xd0\xcf\x11\xe0"),
+    "an archive or a PyTorch file": (".npz .pt", rb"PK\x03\x04"),
+    "a pickle": (".pkl .gpickle", rb"\x80[\x02-\x05]"),
+    "a MATLAB or HDF5 file": (".mat .h5", rb"MATLAB \d.*MAT-file|\x89HDF"),
+    "an Arrow file": (".arrow .feather", rb"ARROW1"),
+    "JSON Lines": (".jsonl .ndjson", None),
+    "GraphML, GEXF or other XML": (".graphml .gexf", rb"\s*<(\?xml|graphml|gexf)"),
+    "GML": (".gml", rb'(Creator ".*\s+)?(Version .*\s+)?graph\s+\[\s'),
+    "Pajek": (".paj", rb"(?i:\*(vertices +\d|network ))"),
+    "Graphviz DOT": (".gv", rb"(strict )?(di)?graph[^\n,;]*\{\s"),
+    "DIMACS": ("", rb"(c( .*)?\r?\n)*p (edge|col|sp|max) \d+ \d"),
+    "GDF, LEDA or UCINET": (".gdf .leda", rb"nodedef>|LEDA\.GRAPH|(?i:dl\s+n ?=)"),
+    "graph6 or sparse6": (".g6 .s6", rb">>(graph|sparse)6<<"),
+}
 
 
 def is_path(source: Any) -> bool:
@@ -57,26 +63,36 @@ def load_array(source: Any) -> np.ndarray:
         ) from error
 
 
-def load_table(db: Database, source: Any, role: str) -> Table:
+def load_table(db: Database, source: Any, role: str, options: Options | None = None) -> Table:
     """`role` is "edges", "features", "labels" or "ids"."""
-    origin = origin_of(source, role)
+    origin, options = origin_of(source, role), options or Options()
     if role == "ids" and isinstance(source, list | tuple):
         source = np.array([str(node) for node in source])
     if is_array(source):
         return _array(db, load_array(source), origin, role)
     if not is_path(source):
-        return _frame(db, source, origin, role)
+        return _frame(db, source, origin, role, options)
     path, kind = _local(source), ending(source)
-    if kind in _UNSUPPORTED:
-        raise ValueError(f"Cannot read {path}: save it as CSV or Parquet, not as {kind}.")
+    # df.parquet.gzip names the compression inside the file.
+    packed = ending(path.stem) == ".parquet" and start_of(path).startswith(b"PAR1")
+    if path.is_dir() or kind in (".parquet", ".pq") or packed:
+        return read_parquet(db, path, role)
     if kind == ".json":
         return _json(db, path, role)
-    if kind not in (".parquet", ".pq"):
-        return read_text(db, path, ids=role == "ids")
-    copy = db.new_file()
-    with opened(path, "rb") as file, open(copy, "wb") as out:
-        shutil.copyfileobj(file, out)
-    return _typed(db, origin, f"read_parquet({literal(copy)}, hive_partitioning = false)")
+    if kind == ".mtx":
+        return _matrix_market(db, path, role, options)
+    for name, (endings, start) in _UNREAD.items():
+        if kind in endings.split() or (start and re.match(start, start_of(path))):
+            raise ValueError(
+                f"{path} is {name}, a format that is not read. For a table of {role}, save it as "
+                "CSV or Parquet."
+            )
+    table = read_text(db, path, role, options)
+    if table.comments and table.comments[0][1].startswith("%%MatrixMarket"):
+        table.doubt("read it as a plain table. For Matrix Market, end its name in .mtx.")
+    if role == "edges" and kind in (".adjlist", ".adj", ".metis", ".graph"):
+        table.doubt("read each row as one edge. An adjacency list is a format that is not read.")
+    return table
 
 
 def _local(source: Any) -> Path:
@@ -86,28 +102,53 @@ def _local(source: Any) -> Path:
 
 
 def _typed(db: Database, origin: str, relation: str, *, named: bool = True) -> Table:
-    """A table whose columns have types, and so no header to look for."""
-    try:
-        names, types = zip(*(row[:2] for row in db.rows(f"DESCRIBE FROM {relation}")), strict=True)
-    except db.Error as error:
-        cause = re.sub(rf"{re.escape(str(db.folder))}.t\d+", lambda _: origin, brief(error))
-        raise ValueError(f"Cannot read {origin}: {cause}") from error
-    table = Table(db, origin, db.new_name(), list(types), list(names) if named else None)
-    columns = ", ".join(f"c{column}" for column in table.columns)
-    table.rows(
-        f"CREATE VIEW {table.relation} AS "
-        f"SELECT row_number() OVER () AS n, * FROM {relation} AS source({columns})"
-    )
+    numbered = f'(SELECT row_number() OVER () AS " ", * FROM {relation})'
+    return typed_table(db, origin, numbered, named=named)
+
+
+def _matrix_market(db: Database, path: Path, role: str, options: Options) -> Table:
+    """Ids count from 0, as SciPy's indices and the rows of a .npy file do."""
+    from scipy import io, sparse
+
+    with opened(path, "rb") as file:
+        try:
+            matrix = sparse.coo_array(io.mmread(file))
+        except (ValueError, OverflowError) as error:
+            raise ValueError(f"{path} is not a whole Matrix Market file: {error}") from error
+    if matrix.dtype.kind == "c":
+        raise ValueError(f"{path} holds complex numbers. Save real ones.")
+    if role not in ("edges", "features"):
+        return _array(db, matrix.toarray(), str(path), role)
+    matrix.eliminate_zeros()
+    columns = {"source": matrix.row, "target": matrix.col}
+    if role == "features":  # A zero in every row lists the nodes that have no entry.
+        empty = np.setdiff1d(np.arange(matrix.shape[0]), matrix.row)
+        columns = {
+            "node_id": np.append(matrix.row, empty),
+            "feature_id": np.append(matrix.col, np.zeros_like(empty)),
+            "value": np.append(matrix.data, np.zeros_like(empty)),
+        }
+    elif (matrix.data != 1).any() or options.weighted:
+        columns["weight"] = matrix.data
+    table = _typed(db, str(path), db.register(columns))
+    table.note("its row and column 1 have the id 0")
+    if role == "edges" and len(set(matrix.shape)) > 1 and not options.source_type:
+        table.doubt(
+            "the matrix is not square, yet row i and column i are one node. If they are two kinds, "
+            "give `source_type` and `target_type`."
+        )
     return table
 
 
-def _frame(db: Database, frame: Any, origin: str, role: str) -> Table:
+def _frame(db: Database, frame: Any, origin: str, role: str, options: Options) -> Table:
     names, guessed = None, False
     if hasattr(frame, "reset_index"):  # pandas, whose index DuckDB leaves out.
         frame = frame.to_frame() if frame.ndim == 1 else frame
         # Unnamed integers are what filtering leaves, unless there are no other ids.
         holds_ids = any(frame.index.names) or frame.index.dtype.kind not in "iu"
         guessed = not holds_ids and frame.shape[1] == 1 and role != "ids"
+        if options.row_ids and role != "edges":
+            holds_ids = guessed = False
         if holds_ids or guessed:
             frame = frame.reset_index(allow_duplicates=True)
         names = [str(name) for name in frame.columns]
@@ -129,7 +170,7 @@ def _frame(db: Database, frame: Any, origin: str, role: str) -> Table:
 
 def _array(db: Database, array: np.ndarray, origin: str, role: str) -> Table:
     """Edges are [2, E] or [E, 2 or 3]; labels are [N] or [N, C], and a row's id is its number."""
-    if array.dtype.kind not in "biufUO" or array.ndim not in (1, 2) or not array.size:
+    if array.dtype.kind not in "biufUSO" or array.ndim not in (1, 2) or not array.size:
         raise ValueError(f"{origin} holds {array.dtype} of shape {array.shape}, which is no table.")
     rows_are_columns = role == "edges" and array.ndim == 2 and len(array) == 2
     columns = list(array if rows_are_columns else array.reshape(len(array), -1).T)
@@ -140,14 +181,23 @@ def _array(db: Database, array: np.ndarray, origin: str, role: str) -> Table:
         )
     if role == "labels":
         columns.insert(0, np.arange(len(array)))
-    kinds = {"U": object, "f": np.float64 if array.itemsize > 4 else np.float32}
-    frame = {
-        f"c{number}": np.asarray(
-            column, kinds.get(column.dtype.kind, column.dtype.newbyteorder("="))
-        )
-        for number, column in enumerate(columns)
-    }
+    frame = {f"c{number}": _native(column) for number, column in enumerate(columns)}
     return _typed(db, origin, db.register(frame), named=False)
+
+
+def _native(column: np.ndarray) -> np.ndarray:
+    """A column as DuckDB takes it. A masked entry becomes an empty cell."""
+    if column.dtype.kind == "f":
+        return np.ma.filled(
+            column.astype(np.float64 if column.itemsize > 4 else np.float32), np.nan
+        )
+    if column.dtype.kind == "S":
+        column = np.ma.array(np.char.decode(column, "utf-8"), mask=np.ma.getmask(column))
+    if np.ma.is_masked(column):
+        column = np.ma.filled(column.astype(str), "")
+    return np.asarray(
+        column, object if column.dtype.kind == "U" else column.dtype.newbyteorder("=")
+    )
 
 
 class _Pairs(list[tuple[str, Any]]):
@@ -171,6 +221,11 @@ def _json(db: Database, path: Path, role: str) -> Table:
             )
         except (json.JSONDecodeError, RecursionError) as error:
             raise ValueError(f"{path} is not valid JSON: {error}.") from error
+    if role == "edges":
+        raise ValueError(
+            f"{path} is a graph in JSON, a format that is not read. Save the edges as CSV or "
+            "Parquet, one in each row."
+        )
     if role not in ("features", "labels") or not isinstance(pairs, _Pairs) or not pairs:
         raise ValueError(
             f"Cannot read {path} as {role}. JSON must map ids to lists of feature ids, as "

@@ -8,11 +8,12 @@ from torch_geometric.data import Data, HeteroData
 
 from pyg_sage_ext.io.columns import applicable, end_columns
 from pyg_sage_ext.io.database import Database, database
+from pyg_sage_ext.io.description import graph_files
 from pyg_sage_ext.io.edges import add_edges
 from pyg_sage_ext.io.formats import load_table
 from pyg_sage_ext.io.header import find_headers
 from pyg_sage_ext.io.nodes import NodeReader
-from pyg_sage_ext.io.options import Options
+from pyg_sage_ext.io.options import FILES, Options
 from pyg_sage_ext.io.table import Table
 from pyg_sage_ext.io.typed import read_typed
 from pyg_sage_ext.io.wide import Vocabulary
@@ -75,7 +76,8 @@ def read_files(options: Options, vocabulary: Any = None) -> Data | HeteroData:
             "`edges` must be a path, a data frame or an array, unless `graph` is given."
         )
     typed = options.graph is not None or options.source_type or options.target_type
-    with database() as db:
+    files = [getattr(options, name) for name in FILES]
+    with database(*files, *(graph_files(options.graph) if options.graph else ())) as db:
         data, tables = (read_typed if typed else _read_one_type)(db, options, vocabulary)
     data.summary["notes"] = [note for table in tables for note in table.notes]
     for doubt in dict.fromkeys(doubt for table in tables for doubt in table.doubts):
@@ -88,7 +90,7 @@ def _read_one_type(
 ) -> tuple[Data, list[Table]]:
     data = Data()
     data.summary = {}
-    edges, reader = load_table(db, options.edges, "edges"), NodeReader(db, options)
+    edges, reader = load_table(db, options.edges, "edges", options), NodeReader(db, options)
     tables = {"edges": edges} | reader.tables
     find_headers(tables, options, reader.listed)
     options = reader.options = applicable(options, tables)

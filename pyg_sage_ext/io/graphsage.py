@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -19,17 +20,19 @@ def graphsage_files(prefix: str | os.PathLike[str]) -> list[Path]:
     return [Path(f"{os.fspath(prefix)}-{part}") for part in parts]
 
 
-def read_graphsage(prefix: str | os.PathLike[str]) -> Data:
+def read_graphsage(prefix: str | os.PathLike[str], link_ends: str | None = None) -> Data:
     """Reads ``prefix`` + ``-G.json``, ``-id_map.json``, ``-class_map.json`` and ``-feats.npy``.
 
     The last two are optional. Nodes take the order of the id map's rows. Those absent from the
     class map are unlabelled, and those without ``val`` and ``test`` flags are in no split.
+    `link_ends` says whether a link names its nodes by their "positions" or by their "ids".
     """
     graph_file, id_file, class_file, feature_file = graphsage_files(prefix)
     graph, id_map = _read_object(graph_file), _read_object(id_file)
     try:
         ids = [str(node["id"]) for node in graph["nodes"]]
-        ends = [[link[end] for link in graph["links"]] for end in ("source", "target")]
+        links = graph["links" if "links" in graph else "edges"]  # As NetworkX 3.6 calls them.
+        ends = [[link[end] for link in links] for end in ("source", "target")]
     except (KeyError, TypeError) as error:
         raise ValueError(
             f'{graph_file} must hold "nodes", each with an "id", and "links", each with a '
@@ -43,7 +46,9 @@ def read_graphsage(prefix: str | os.PathLike[str]) -> Data:
     data.node_ids = [ids[index] for index in order]
     data.directed = bool(graph.get("directed", False))
     tidy = coalesce if data.directed else to_undirected
-    data.edge_index = tidy(position[_link_ends(ends, len(ids), graph_file)], num_nodes=len(ids))
+    reading = link_ends or (None if "links" in graph else "ids")
+    data.edge_index = tidy(position[_link_ends(ends, ids, reading, graph_file)], num_nodes=len(ids))
+    data.read_options = {"link_ends": link_ends} if link_ends else {}
 
     flags = [(node.get("val"), node.get("test")) for node in (graph["nodes"][i] for i in order)]
     if any(val or test for val, test in flags):
@@ -79,14 +84,29 @@ def _feature_rows(ids: list[str], id_map: dict[str, Any], path: Path) -> np.ndar
     return np.array(list(owners), dtype=np.int64)
 
 
-def _link_ends(ends: list[list[Any]], num_nodes: int, path: Path) -> Tensor:
-    for end in ends[0] + ends[1]:
-        if not isinstance(end, int) or not 0 <= end < num_nodes:
-            raise ValueError(
-                f"{path}: a link ends at {end!r}, but in this format an end is a position in the "
-                f"list of nodes (valid: 0 to {num_nodes - 1}), as networkx 1.x wrote it."
-            )
-    return torch.tensor(ends, dtype=torch.int64)
+def _link_ends(ends: list[list[Any]], ids: list[str], reading: str | None, path: Path) -> Tensor:
+    """NetworkX 1 wrote an end as a position in the list of nodes, and later versions as an id."""
+    flat, places = ends[0] + ends[1], {node: place for place, node in enumerate(ids)}
+    readings = {
+        "positions": [end if isinstance(end, int) and 0 <= end < len(ids) else -1 for end in flat],
+        "ids": [places.get(str(end), -1) for end in flat],
+    }
+    possible = [name for name, found in readings.items() if -1 not in found]
+    if reading is None and len(possible) == 2 and readings["positions"] != readings["ids"]:
+        warnings.warn(
+            f"{path}: took the ends of links for positions in the list of nodes, as NetworkX 1 "
+            "wrote them. Later versions write ids, which give another graph. Say which with "
+            "--link-ends positions or --link-ends ids.",
+            stacklevel=3,
+        )
+    reading = reading or (possible or ["positions"])[0]
+    if reading not in possible:
+        valid = f"positions in the list of nodes (0 to {len(ids) - 1})"
+        raise ValueError(
+            f"{path}: a link ends at {flat[readings[reading].index(-1)]!r}, but the ends must all "
+            f"be {valid} or all be ids of nodes, as --link-ends says."
+        )
+    return torch.tensor(readings[reading], dtype=torch.int64).view(2, -1)
 
 
 def _features(path: Path, rows: np.ndarray) -> Tensor:

@@ -29,7 +29,7 @@ def read_ids(
         table.names = cells + [""] * (len(table.types) - len(cells))
         column = table.named(ID, table.columns)
         if column is not None and is_header(ids_of(table, column)):
-            table.rows(f"DELETE FROM {table.relation} WHERE n = {row}")
+            table.drop(f"n = {row}")
         else:
             table.names = None
             if len(top) == 1 and len(cells) > 1:
@@ -42,13 +42,13 @@ def read_ids(
 
 
 def ids_of(table: Table, column: int) -> list[str]:
-    return table.arrays(f"SELECT {table.text(column)} FROM {table.relation}")[0].tolist()
+    return table.cells(table.text(column)).tolist()
 
 
 def read_nodes(source: Any, data: Any) -> Tensor:
     """The positions of the nodes that `source` lists, in its order. `data` is a graph, or the
     store of one node type."""
-    with database() as db:
+    with database(source) as db:
         known = data.node_ids if "node_ids" in data else ()
         table, column = read_ids(db, source, lambda cells: cells[0] not in known)
         advice = " If this is a header, name the column id."
@@ -60,11 +60,11 @@ def read_pairs(source: Any, sources: Any, targets: Any, options: Options | None 
 
     `sources` and `targets` are each a graph, or the store of one node type. `options` may name
     the two columns."""
-    with database() as db:
+    with database(source) as db:
         indices = [_index(db, sources), _index(db, targets)]
-        tables = {"edges": load_table(db, source, "edges")}
-        # The graph's ids tell a header from a pair.
         options = options or Options()
+        tables = {"edges": load_table(db, source, "edges", options)}
+        # The graph's ids tell a header from a pair.
         find_headers(tables, replace(options, features=sources), indices[0].as_column(db))
         table = tables["edges"]
         ends = end_columns(table, applicable(options, tables))

@@ -1,6 +1,6 @@
 """Ids to positions. Positions follow the ids' values, so the order of rows changes nothing."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -39,19 +39,25 @@ class Index:
 
     def positions(self, table: Table, column: int) -> np.ndarray:
         """The position of each row's id, or -1 if it is not here."""
+        positions = self._positions(table, column)
+        if column in table.whole and (positions < 0).any():  # The nodes may be 1.0 and 1.1.
+            return np.maximum(positions, self._positions(replace(table, whole=set()), column))
+        return positions
+
+    def _positions(self, table: Table, column: int) -> np.ndarray:
         text = table.text(column)
         if self.relation:
-            sql = (
-                f"SELECT coalesce(position, -1) FROM {table.relation} "
-                f"LEFT JOIN {self.relation} ON id = {text} ORDER BY n"
+            rows, positions = table.arrays(
+                f"SELECT n, coalesce(position, -1) FROM {table.relation} "
+                f"LEFT JOIN {self.relation} ON id = {text}"
             )
-        else:
-            number = f"TRY_CAST(regexp_extract({text}, '^(0|[1-9]\\d*)$') AS BIGINT)"
-            if table.types[column] in ("INTEGER", "BIGINT"):
-                number = f"c{column}"
-            inside = f"{number} BETWEEN 0 AND {self.count - 1}"
-            sql = f"SELECT CASE WHEN {inside} THEN {number} ELSE -1 END FROM {table.relation}"
-        return table.arrays(sql)[0].astype(np.int64, copy=False)
+            # A join leaves the rows nearly in order, which NumPy's merge sort makes use of.
+            return positions[np.argsort(rows, kind="stable")]
+        number = f"TRY_CAST(regexp_extract({text}, '^(0|[1-9]\\d*)$') AS BIGINT)"
+        if table.types[column] in ("INTEGER", "BIGINT"):
+            number = f"c{column}"
+        inside = f"{number} BETWEEN 0 AND {self.count - 1}"
+        return table.cells(f"CASE WHEN {inside} THEN {number} ELSE -1 END").astype(np.int64)
 
     def as_column(self, db: Database) -> tuple[Table, int] | None:
         relation = f"(SELECT position AS n, id AS c0 FROM {self.relation})"
@@ -97,11 +103,11 @@ class Index:
 
 
 def loosely(cell: str) -> str:
-    """SQL for an id without its letter case, Unicode form, leading zeros, ".0", and the
-    apostrophe that keeps a formula text."""
-    return (
-        f"regexp_replace(ltrim(lower(nfc_normalize({cell})), chr(39)), '^0*(\\d+)(\\.0*)?$', '\\1')"
-    )
+    """SQL for an id without its letter case, Unicode form, kind and number of spaces, invisible
+    marks, leading zeros, ".0", and the apostrophe that keeps a formula text."""
+    cell = f"ltrim(lower(nfc_normalize({cell})), chr(39))"
+    cell = rf"regexp_replace(regexp_replace({cell}, '\p{{Cf}}', '', 'g'), '[\pZ\s]+', ' ', 'g')"
+    return rf"regexp_replace({cell}, '^0*(\d+)(\.0*)?$', '\1')"
 
 
 def first_of_each(keys: np.ndarray, values: np.ndarray | None) -> tuple[np.ndarray, int | None]:

@@ -16,6 +16,7 @@ from pyg_sage_ext.io.classes import (
     in_order,
     missing_cells,
     name_classes,
+    plain,
     split_cells,
 )
 from pyg_sage_ext.io.columns import LABEL, SPLIT, data_columns
@@ -206,7 +207,10 @@ class LabelReader:
         """0, 1 or, if it is missing, -1 for each row."""
         cells, codes = self._cells(column)
         missing = missing_cells(cells, options) | {"-1"}
-        flags = [-1 if cell in missing else _FLAGS.get(cell.lower(), 2) for cell in cells]
+        flags = [
+            -1 if plain(cell) in missing or cell in missing else _FLAGS.get(plain(cell).lower(), 2)
+            for cell in cells
+        ]
         values = np.array(flags, np.int8)[codes]
         if 2 in flags:
             raise self._error(int(values.argmax()), column, f"but {rule}")

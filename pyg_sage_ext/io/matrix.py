@@ -1,8 +1,10 @@
 """A matrix of features that stays in its file."""
 
+import tempfile
 import warnings
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +21,13 @@ def read_matrix(source: Any) -> Tensor:
         raise ValueError(f"{origin} has shape {array.shape}, but must be [nodes, features].")
     if array.dtype.name not in _DTYPES or not array.dtype.isnative:
         raise ValueError(f"{origin} holds {array.dtype}. Save it as float32 or float16.")
+    if np.ma.is_masked(array):
+        row, column = np.argwhere(np.ma.getmask(array))[0]
+        raise ValueError(
+            f"{origin}: [{row}, {column}] is masked, but must be a number. Fill it in."
+        )
+    if not array.flags.c_contiguous:
+        array = _by_rows(array)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         x = torch.from_numpy(array)
@@ -32,3 +41,15 @@ def read_matrix(source: Any) -> Tensor:
                 "a finite float32 number. Fill it in."
             )
     return x
+
+
+def _by_rows(array: np.ndarray) -> np.ndarray:
+    """A copy in which each row is in one piece, as the kernels read it. `np.save` stores a data
+    frame's values by columns. A file is copied to a nameless file, which no crash leaves."""
+    if not isinstance(array, np.memmap):
+        return np.ascontiguousarray(array)
+    with tempfile.TemporaryFile() as file:
+        step = max(_VALUES_AT_ONCE // array.shape[1], 1)
+        file.writelines(array[row : row + step].tobytes() for row in range(0, len(array), step))
+        file.flush()
+        return np.memmap(file, array.dtype, "r", shape=array.shape)

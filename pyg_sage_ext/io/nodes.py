@@ -36,7 +36,7 @@ class NodeReader:
         _check_matrix_options(options, matrix)
         sources = {"features": None if matrix else options.features, "labels": options.labels}
         self.tables = {
-            role: load_table(db, source, role)
+            role: load_table(db, source, role, options)
             for role, source in sources.items()
             if source is not None
         }

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from pyg_sage_ext.io.database import literal
+from pyg_sage_ext.io.guess import decimal_mark
 from pyg_sage_ext.io.table import Table
 
 _COLUMNS_AT_ONCE = 128
@@ -47,7 +48,7 @@ def parse_numbers(
         part = columns[start : start + _COLUMNS_AT_ONCE]
         values = _cast(table, [_as_typed(table, c) for c in part], kind) if plain else None
         if values is None or not np.isfinite(values).all():
-            decimal = decimal or _decimal_mark(table, columns)
+            decimal = decimal or decimal_mark(table, columns)
             values = _cast(table, [_plain(table, column, decimal) for column in part], kind)
         out[:, start : start + len(part)] = values
     return out
@@ -78,41 +79,3 @@ def _plain(table: Table, column: int, decimal: str) -> str:
         f"THEN regexp_replace({cell}, '{separator}', '', 'g') "
         f"WHEN NOT regexp_matches({cell}, '[{other}_]') THEN {cell} END, ',', '.')"
     )
-
-
-def _decimal_mark(table: Table, columns: Sequence[int]) -> str:
-    """The mark that some cell proves, as 0,5 does and 1,234 does not."""
-    texts = [table.text(column) for column in columns if table.types[column] == "VARCHAR"]
-    if not texts:
-        return "."
-    cells = f"(SELECT n, unnest([{', '.join(texts)}]) AS cell FROM {table.relation})"
-
-    def first(condition: str) -> tuple[int, str] | None:
-        found = table.rows(f"SELECT n, cell FROM {cells} WHERE {condition} LIMIT 1")
-        return found[0] if found else None  # type: ignore[return-value]
-
-    def either(marks: str) -> str:
-        return rf"regexp_full_match(cell, '\D?[1-9]\d{{0,2}}[{marks}]\d{{3}}')"
-
-    point, comma = (
-        first(
-            rf"regexp_full_match(cell, '[-+\x{{2212}}]?[\d{other} ]*[{mark}]\d+([eE][-+]?\d+)?') "
-            f"AND NOT {either(mark)}"
-        )
-        for mark, other in (".,", ",.")
-    )
-    if point and comma:
-        raise table.error(
-            max(point[0], comma[0]),
-            f"{point[1]!r} (row {point[0]}) has a decimal point and {comma[1]!r} (row {comma[0]}) "
-            "a decimal comma. Use one of them throughout.",
-        )
-    # Beside decimal commas, 1.234 is as likely a cell from elsewhere as a thousand.
-    marks = "." if comma else "," if point or table.delimiter != ";" else ",."
-    if unclear := first(either(marks)):
-        raise table.error(
-            unclear[0],
-            f"{unclear[1]!r} may have a decimal mark or a thousands separator. Give the decimal "
-            "mark as `decimal`.",
-        )
-    return "," if comma else "."

@@ -23,16 +23,17 @@ def _file(text: str, **metadata: Any) -> Any:
     return _option(str, text, metavar="FILE", **metadata)
 
 
-def _column(text: str, **metadata: Any) -> Any:
-    return _option(str, text, metavar="COLUMN", **metadata)
+def _column(roles: str, text: str, **metadata: Any) -> Any:
+    tables = [role for role in ROLES if role in roles]
+    return _option(str, f"{roles}: {text}", metavar="COLUMN", tables=tables, **metadata)
 
 
 def _feature_columns(text: str) -> Any:
-    return _column(f"features: columns {text}", nargs="+", needs="features")
+    return _column("features", f"columns {text}", nargs="+", needs="features")
 
 
 class Remembered(str):
-    """A column's name that comes from a model and not from the user, so a file may lack it."""
+    """A value that comes from a model and not from the user, so it may not fit a file."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,23 +83,23 @@ class Options:
     decimal: str | None = _option(
         str, "decimal mark, . or , (default: detect)", choices=(".", ","), metavar="MARK"
     )
-    source_column: str | None = _column("edges: where an edge starts")
-    target_column: str | None = _column("edges: where an edge ends")
-    weight_column: str | None = _column("edges: its weight")
-    time_column: str | None = _column("edges: its time, as a number or a date")
-    id_column: str | None = _column("features and labels: the node's id")
+    source_column: str | None = _column("edges", "where an edge starts")
+    target_column: str | None = _column("edges", "where an edge ends")
+    weight_column: str | None = _column("edges", "its weight")
+    time_column: str | None = _column("edges", "its time, as a number or a date")
+    id_column: str | None = _column("features and labels", "the node's id")
     feature_id_column: str | None = _column(
-        "features: which feature a row of a long table holds", needs="features"
+        "features", "which feature a row of a long table holds", needs="features"
     )
     ignore_columns: Sequence[str] = _feature_columns("to leave out")
     categorical: Sequence[str] = _feature_columns("of categories")
     text: Sequence[str] = _feature_columns("of free text")
     date: Sequence[str] = _feature_columns("of dates")
     label_column: Sequence[str] = _column(
-        "labels: the label or target, or several", nargs="+", needs="labels"
+        "labels", "the label or target, or several", nargs="+", needs="labels"
     )
     split_column: str | None = _column(
-        "labels: train, val or test (default: one named split)", needs="labels"
+        "labels", "train, val or test (default: one named split)", needs="labels"
     )
     task: str | None = _option(
         str,
@@ -106,7 +107,7 @@ class Options:
         choices=("classification", "regression", "link"),
         shared=True,
     )
-    split_by: str | None = _column("labels or features: each node's time", shared=True)
+    split_by: str | None = _column("labels or features", "each node's time", shared=True)
 
     def __post_init__(self) -> None:
         if isinstance(self.skip_rows, Mapping):
@@ -156,6 +157,13 @@ class Options:
             counts[role] = int(count)
         return counts
 
+    def column_names(self, role: str) -> list[str]:
+        """Those that the options give or suggest for the table of `role`."""
+        given = [getattr(self, name) for name in COLUMNS if role in tables_of(name)]
+        for kind in (self.source_type, self.target_type) if role == "edges" else ():
+            given += [kind, f"{kind}_id"] if kind else []
+        return [n for v in given for n in (v if isinstance(v, list) else [v]) if n is not None]
+
     def record(self) -> dict[str, Any]:
         """The options that were given, as JSON values and without the files."""
         values = {spec: getattr(self, spec.name) for spec in fields(self) if spec.name not in FILES}
@@ -177,10 +185,15 @@ class Options:
         for spec in fields(Options):
             if (value := record.get(spec.name)) is None or spec.name in dropped:
                 continue
-            if spec.name in COLUMNS:
+            if spec.name in (*COLUMNS, "skip_rows"):
                 value = Remembered(value) if isinstance(value, str) else [*map(Remembered, value)]
             kept[spec.name] = value
         return Options(**{**kept, **given})
+
+
+def tables_of(option: str) -> list[str]:
+    """The roles of the tables in which `option` names a column."""
+    return Options.__dataclass_fields__[option].metadata["tables"]
 
 
 def _text(value: Any) -> str:

@@ -15,7 +15,7 @@ import numpy as np
 from torch import Tensor
 
 from pyg_sage_ext.io.atomic import replacing
-from pyg_sage_ext.io.database import brief, database, literal
+from pyg_sage_ext.io.database import brief, database, identifier, literal
 from pyg_sage_ext.io.formats import ending
 from pyg_sage_ext.io.table import LINE_BREAKS
 
@@ -25,6 +25,8 @@ Rows = Tensor | Iterable[Any]  # A matrix with a row for each node, whole or in 
 
 _VALUES_AT_ONCE = 1 << 19
 _FORMULA = re.compile(r"\s*[-=+@]|[\t\r]")
+# What a reader may take for a comment, or for the end of a cell or a row, whatever our delimiter.
+_SPECIAL = re.compile(f'^[#%]|[",;\t{LINE_BREAKS}]')
 _NUMBER = re.compile(r"-\d+(\.\d+)?")
 
 
@@ -167,20 +169,18 @@ def _write_table(path: Destination, names: list[str], runs: Iterable[Columns]) -
 
 
 def _write_text(file: IO[bytes], delimiter: str, names: list[str], runs: Iterable[Columns]) -> None:
-    file.write(f"{delimiter.join(_cells(_texts(names), delimiter))}\n".encode())
+    file.write(f"{delimiter.join(_cells(_texts(names)))}\n".encode())
     for columns in runs:
-        rows = zip(*(_cells(column, delimiter) for column in columns), strict=True)
+        rows = zip(*map(_cells, columns), strict=True)
         file.write("".join(f"{delimiter.join(row)}\n" for row in rows).encode())
 
 
-def _cells(column: np.ndarray, delimiter: str) -> list[str]:
+def _cells(column: np.ndarray) -> list[str]:
     if column.dtype != object:
         return np.where(np.isnan(column), "", column.astype(str)).tolist()
     # A spreadsheet takes a cell that starts with an apostrophe for text.
     cells = (f"'{c}" if _FORMULA.match(c) and not _NUMBER.fullmatch(c) else c for c in column)
-    # The csv module leaves bare a leading # and, before Python 3.13, a carriage return.
-    special = re.compile(rf'^[#%]|["{delimiter}{LINE_BREAKS}]').search
-    return [_quoted(cell) if special(cell) else cell for cell in cells]
+    return [_quoted(cell) if _SPECIAL.search(cell) else cell for cell in cells]
 
 
 def _write_parquet(file: IO[bytes], names: list[str], runs: Iterable[Columns]) -> None:
@@ -194,7 +194,7 @@ def _write_parquet(file: IO[bytes], names: list[str], runs: Iterable[Columns]) -
                     f"nullif(c{place}::VARCHAR, '')" if column.dtype == object else f"c{place}"
                     for place, column in enumerate(columns)
                 )
-                named = f"(SELECT {cells} FROM {run}) AS run({', '.join(map(_quoted, names))})"
+                named = f"(SELECT {cells} FROM {run}) AS run({', '.join(map(identifier, names))})"
                 parts.append(literal(db.new_file()))
                 db.rows(f"COPY (FROM {named}) TO {parts[-1]} (FORMAT parquet)")
                 db.connection.unregister(run)

@@ -1,133 +1,199 @@
 """Delimited text into a table of all its rows.
 
-DuckDB's sniffer chooses the delimiter and nothing else. Left to itself it also skips the rows
-above a longer one, cuts ``C#`` at the ``#`` and joins the rows between two apostrophes.
+A clean file goes to DuckDB as it is and is parsed in parallel, and a row's number follows from its
+place in the table. A file with blank lines or comments among its rows, aligned columns or uneven
+rows goes through a tidied copy instead, on one thread, which keeps the true row numbers.
 """
 
-import gzip
+import csv
 import itertools
 import re
-import zlib
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
+from pyg_sage_ext.io import guess
 from pyg_sage_ext.io.database import Database, brief, literal
-from pyg_sage_ext.io.table import SPREADSHEET_ERROR, Table, trimmed
+from pyg_sage_ext.io.options import Options
+from pyg_sage_ext.io.paths import not_text, opened, plain_name
+from pyg_sage_ext.io.table import Table, trimmed
 
 _CHUNK = 1 << 22
-_SAMPLE_LINES = 200
-_DIALECT = """header = false, quote = '"', escape = '"', comment = ''"""
 _END = "\x02"
-_NO_DELIMITER = "\x03"
+_BOM = "\ufeff"
 
 
-@contextmanager
-def opened(path: Path, mode: str) -> Iterator[IO[Any]]:
-    """A file as bytes ("rb") or as UTF-8 text ("rt"), unpacked if its name ends in .gz."""
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    try:
-        with opener(path, mode, encoding="utf-8-sig" if mode == "rt" else None) as file:
-            yield file
-    except UnicodeDecodeError as error:
-        raise _not_text(path) from error
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise ValueError(f"{path} is cut short, or is not a gzip file: {error}.") from error
+@dataclass
+class _Text:
+    """A file, and what its first lines show."""
+
+    path: Path
+    name: Path  # For DuckDB.
+    skip: int
+    comment: re.Pattern[str]
+    delimiter: str
+    top: list[str]  # The skipped, blank and comment lines above the first row.
+    rows: list[str]  # The first lines that are none of those.
 
 
-def read_text(db: Database, path: Path, *, ids: bool = False) -> Table:
-    """Every row of `path` that is neither blank nor a comment, a header included.
-
-    A list of `ids` is never split at spaces, and at other marks only if it is named as a table.
-    """
-    tabular = not ids or bool({".csv", ".tsv"} & set(Path(path.name.lower()).suffixes))
-    copy = db.new_file()
-    comments: list[tuple[int, str]] = []
-    with opened(path, "rt") as file, open(copy, "w", encoding="utf-8", newline="") as out:
-        chunks = _chunks(file, path)
-        head = next(chunks, "")
-        comment = _comment_pattern(head)
-        lines = [line for line in comment.sub(_blank, head).split("\n") if line.strip()]
-        if not lines:
-            raise ValueError(f"{path} has no rows.")
-        sample = lines[:_SAMPLE_LINES]
-        delimiter = _delimiter(db, sample, spaces=not ids) if tabular else _NO_DELIMITER
-        row = 0
-        for chunk in itertools.chain([head], chunks):
-            comments += _comments(comment, chunk, row)
-            row += chunk.count("\n")
-            out.write(_tidy(comment.sub(_blank, chunk) if comments else chunk, delimiter))
-        # Where short rows are allowed, DuckDB drops all that follows an unclosed quote.
-        out.write(f"{_END}\n")
-
-    width = 2 + max(
-        line.count(delimiter) for line in _tidy("\n".join(sample), delimiter).split("\n")
-    )
-    table = Table(db, str(path), db.new_name(), ["VARCHAR"] * width, None, delimiter, comments)
-    _load(table, copy)
-    copy.unlink()
+def read_text(db: Database, path: Path, role: str, options: Options) -> Table:
+    """Every row of `path` that is not skipped, blank or a comment, a header included."""
+    name = plain_name(db, path)
+    asked = options.skipped()
+    skip = asked.get(role, asked.get("", 0))
+    text = _begin(db, path, name, role, skip)
+    # One number serves all tables and is remembered for later ones, which may have no title.
+    spared = role not in asked and skip and _starts_with_header(text, role, options)
+    if spared:
+        text = _begin(db, path, name, role, 0)
+    if not text.rows:
+        raise ValueError(f"{path} has no rows{' below those of `skip_rows`' if skip else ''}.")
+    table = _load_clean(db, text) or _load_untidy(db, text)
+    name.unlink()
+    table.skipped = text.top[: text.skip]
+    if spared:
+        table.note("skipped no rows, since it starts with its header")
+    cells = ", ".join(f"c{column}" for column in table.columns)
+    table.drop(f"CASE WHEN c0 = '' THEN concat({cells}) = '' ELSE c0 = {literal(_END)} END")
     return table
 
 
-def _load(table: Table, copy: Path) -> None:
-    """A cell is NULL only where its row had ended."""
-    types = ", ".join(f"c{column}: 'VARCHAR'" for column in table.columns)
-    cells = [f"c{column}" for column in table.columns]
-    select = ", ".join(f"{trimmed(cell)} AS {cell}" for cell in cells)
+def _begin(db: Database, path: Path, name: Path, role: str, skip: int) -> _Text:
+    with opened(path, "rt", through=name) as file:
+        lines = [line.rstrip("\n") for line in itertools.islice(file, skip)]
+        lines += next(_chunks(file, path), "").split("\n")[:-1]
+    comment = guess.comment_pattern(lines[skip:])
+    filled = (
+        place
+        for place in range(skip, len(lines))
+        if lines[place].strip() and not _is_comment(lines[place], comment)
+    )
+    places = list(itertools.islice(filled, guess.SAMPLE_LINES))
+    rows = [lines[place] for place in places]
+    # A list of ids is never split at spaces, and at other marks only if it is named as a table.
+    tabular = role != "ids" or {".csv", ".tsv"} & set(Path(path.name.lower()).suffixes)
+    delimiter = guess.delimiter(db, rows, role != "ids") if rows and tabular else guess.NO_DELIMITER
+    return _Text(path, name, skip, comment, delimiter, lines[: places[0]] if rows else lines, rows)
+
+
+def _starts_with_header(text: _Text, role: str, options: Options) -> bool:
+    """Whether the lines to skip are the table's own header and first rows."""
+    rows = [split(line, text.delimiter) for line in (*text.top[: text.skip], *text.rows[:1])]
+    if len(set(map(len, rows))) != 1:
+        return False
+    first, last = (guess.header_score(cells, role, options) for cells in (rows[0], rows[-1]))
+    return first > 0 and not last
+
+
+def split(line: str, delimiter: str) -> list[str]:
+    """The cells of one line."""
     try:
-        table.db.rows(
-            f"CREATE TABLE {table.relation} AS SELECT row_number() OVER () AS n, {select} "
-            f"FROM read_csv({literal(copy)}, {_DIALECT}, delim = {literal(table.delimiter)}, "
-            f"auto_detect = false, columns = {{{types}}}, null_padding = true, "
-            "nullstr = chr(1), parallel = false, hive_partitioning = false)"
-        )
-    except table.db.Error as error:
+        return next(csv.reader([_tidy(line, delimiter)], delimiter=delimiter), [])
+    except csv.Error:  # A cell is longer than the csv module allows.
+        return line.split(delimiter)
+
+
+def _load_clean(db: Database, text: _Text) -> Table | None:
+    if '"' in "".join(text.top) or not _is_clean(text):  # DuckDB skips rows, and not lines.
+        return None
+    width = len(split(text.rows[0], text.delimiter))
+    with suppress(db.InvalidInput):  # The tidied copy gets over the fault, or names its row.
+        table = _load(db, text, text.name, width, len(text.top), f"skip = {len(text.top)}")
+        table.comments = _comments(text.top[text.skip :], text.comment, text.skip)
+        return table
+    return None
+
+
+def _is_clean(text: _Text) -> bool:
+    """Whether nothing below the top would be read otherwise, or counted otherwise, by DuckDB.
+    DuckDB itself refuses uneven rows, mixed line ends, open quotes and other encodings."""
+    signs = ["\0", _BOM, "\n\n", "\r\r", "\n\r", "\r#", "\r%"]
+    signs += ["\t", "  ", "\n ", "\r ", " \n", " \r"] if text.delimiter == " " else []
+    with open(text.name, "rb") as file:
+        file.seek(3 if file.read(3) == _BOM.encode() else 0)
+        if any(b"\r" in file.readline().removesuffix(b"\r\n") for _ in text.top):
+            return False
+        while chunk := file.read(_CHUNK) + file.readline():
+            chunk = b"\n" + (chunk if file.peek(1) else chunk.rstrip(b"\r\n"))
+            # Looking for one byte is far faster, and mostly settles it.
+            if any(
+                s[-1:] in chunk and s[:1] in chunk and s in chunk for s in map(str.encode, signs)
+            ):
+                return False
+            marked = b"#" in chunk or b"%" in chunk
+            if marked and text.comment.search(chunk.decode(errors="replace").replace("\r", "\n")):
+                return False
+    return True
+
+
+def _load_untidy(db: Database, text: _Text) -> Table:
+    copy, row = db.new_file(), text.skip
+    comments: list[tuple[int, str]] = []
+    with (
+        opened(text.path, "rt", through=text.name) as file,
+        open(copy, "w", encoding="utf-8", newline="") as out,
+    ):
+        for _ in range(text.skip):
+            file.readline()
+        for chunk in _chunks(file, text.path):
+            if "#" in chunk or "%" in chunk:
+                lines = chunk.split("\n")
+                for number, line in _comments(lines, text.comment, row):
+                    comments.append((number, line))
+                    lines[number - row - 1] = ""
+                chunk = "\n".join(lines)
+            row += chunk.count("\n")
+            out.write(_tidy(chunk, text.delimiter))
+        # Where short rows are allowed, DuckDB drops all that follows an unclosed quote.
+        out.write(f"{_END}\n")
+
+    width = 2 + max(_tidy(line, text.delimiter).count(text.delimiter) for line in text.rows)
+    try:
+        table = _load(db, text, copy, width, text.skip, "null_padding = true, parallel = false")
+    except db.InvalidInput as error:
+        cause = re.sub(r"(?<=on Line: )\d+", lambda n: str(int(n[0]) + text.skip), brief(error))
         advice = 'Every row needs the same cells, and a quote inside quotes is doubled ("").'
-        raise ValueError(f"Cannot read {table.origin}: {brief(error)} {advice}") from error
+        raise ValueError(f"Cannot read {text.path}: {cause} {advice}") from error
+    copy.unlink()
     if not table.count(f"c0 = {literal(_END)}"):
-        raise table.error(table.count() + 1, "a quote opens here and is never closed.")
-    blank = f"CASE WHEN c0 = '' THEN concat({', '.join(cells)}) = '' END"
-    table.rows(f"DELETE FROM {table.relation} WHERE c0 = {literal(_END)} OR {blank}")
+        raise table.error(text.skip + table.count() + 1, "a quote opens here and is never closed.")
+    table.comments = comments
+    return table
+
+
+def _load(db: Database, text: _Text, file: Path, width: int, above: int, settings: str) -> Table:
+    """A cell is NULL only where its row had ended. `above` rows precede the first that is read."""
+    name, cells = db.new_name(), [f"c{column}" for column in range(width)]
+    types = ", ".join(f"{cell}: 'VARCHAR'" for cell in cells)
+    db.rows(
+        f"CREATE TABLE {name} AS SELECT {', '.join(f'{trimmed(c)} AS {c}' for c in cells)} "
+        f"FROM read_csv({literal(file)}, {guess.DIALECT}, delim = {literal(text.delimiter)}, "
+        f"auto_detect = false, columns = {{{types}}}, nullstr = chr(1), "
+        f"hive_partitioning = false, {settings})"
+    )
+    relation = f"(SELECT rowid + {above + 1} AS n, * FROM {name})"
+    return Table(db, str(text.path), relation, ["VARCHAR"] * width, None, text.delimiter)
 
 
 def _chunks(file: IO[str], path: Path) -> Iterator[str]:
     """Runs of whole lines."""
     while chunk := file.read(_CHUNK) + file.readline():
         if "\0" in chunk:
-            raise _not_text(path)
-        chunk = chunk.replace("\ufeff", "")  # Joining files leaves their byte-order marks inside.
+            raise not_text(path)
+        chunk = chunk.replace(_BOM, "")  # Joining files leaves their byte-order marks inside.
         yield chunk if chunk.endswith("\n") else chunk + "\n"
 
 
-def _not_text(path: Path) -> ValueError:
-    return ValueError(
-        f"{path} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet: CSV UTF-8), or, if it is "
-        "Parquet, gzip or a NumPy array, end its name in .parquet, .gz or .npy."
-    )
-
-
-def _comment_pattern(head: str) -> re.Pattern[str]:
-    """``#tag`` may be an id, so a comment needs a space after its mark, unless ids are numbers."""
-    lines = head.split("\n", _SAMPLE_LINES)[:-1]
-    starts = [line.lstrip(' \t"')[:1] for line in lines]
-    others = [start for start in starts if start not in "#%"]
-    numbered = sum(start.isdigit() for start in others) >= max(len(others) - 1, 1)
-    numbered = numbered and not all(start in "#%" for start in starts[len(starts) // 2 :])
-    rest = ".*" if numbered else "(?: .*)?"
-    return re.compile(rf"^ *(?!{SPREADSHEET_ERROR})[#%]+{rest}$", re.MULTILINE)
-
-
-def _blank(comment: re.Match[str]) -> str:
+def _is_comment(line: str, pattern: re.Pattern[str]) -> bool:
     # With an odd number of quotes, the line may be the end of a cell of several lines.
-    return comment[0] if comment[0].count('"') % 2 else ""
+    return bool(pattern.match(line)) and line.count('"') % 2 == 0
 
 
-def _comments(pattern: re.Pattern[str], chunk: str, row: int) -> Iterable[tuple[int, str]]:
-    if "#" not in chunk and "%" not in chunk:
-        return []
-    matches = enumerate(map(pattern.match, chunk.split("\n")), row + 1)
-    return [(number, match[0].strip()) for number, match in matches if match and not _blank(match)]
+def _comments(lines: list[str], pattern: re.Pattern[str], above: int) -> list[tuple[int, str]]:
+    numbered = enumerate(lines, above + 1)
+    return [(row, line.strip()) for row, line in numbered if _is_comment(line, pattern)]
 
 
 def _tidy(chunk: str, delimiter: str) -> str:
@@ -136,44 +202,3 @@ def _tidy(chunk: str, delimiter: str) -> str:
         chunk = re.sub(r"^ | $", "", chunk, flags=re.MULTILINE)
     # DuckDB does not count empty lines, and messages need the true row numbers.
     return re.sub(r"\n(?=\n)", "\n ", f"\n{chunk}")[1:]
-
-
-def _delimiter(db: Database, lines: list[str], spaces: bool) -> str:
-    if stated := re.fullmatch(r'"?sep=([,;|\t])"?', lines[0]):
-        return stated[1]
-    # What is inside quotes says nothing about the delimiter.
-    masked = re.sub(r'(?<![^\s,;|])("[^"]*")+', "x", "\n".join(lines))
-    lines = masked.replace('"', "x").split("\n")
-    later = lines[len(lines) // 2 :]
-    words = {len(line.split()) for line in lines}
-    spaced = spaces and len(words) == 1 and words != {1}
-    # Cells such as "Lee, Ann" or gi|12|ref split evenly too, but tabs are seldom inside cells.
-    if all(re.search(r"(^|[^,;|\t])\t", line) for line in (lines if spaced else later)):
-        return "\t"
-    if all(map(_decimal_commas, later)):
-        lines, later = ([line.replace(",", "") for line in part] for part in (lines, later))
-    # All rows agree in a clean file, the later ones below a title, and none in a ragged file.
-    for part in (lines,) if spaced else (lines, later, later[:1], later[-1:]):
-        delimiter = _sniff(db, part)
-        if delimiter and 2 * sum(delimiter in line for line in later) >= len(later):
-            return delimiter
-    return " " if spaces else _NO_DELIMITER
-
-
-def _sniff(db: Database, lines: list[str]) -> str | None:
-    """A delimiter that splits all of `lines` alike."""
-    sample = db.new_file()
-    sample.write_text("\n".join(lines) + "\n", encoding="utf-8")
-    try:
-        [(delimiter, width)] = db.rows(
-            f"SELECT Delimiter, len(Columns) FROM sniff_csv({literal(sample)}, {_DIALECT}, "
-            "skip = 0, all_varchar = true)"
-        )
-    except db.Error:  # None does.
-        return None
-    return delimiter if width > 1 else None
-
-
-def _decimal_commas(line: str) -> bool:
-    """Whether `line` is like ``a;1,5;2,5``, which splits as evenly at its commas."""
-    return bool(re.match(r"[^,]*;|\d+ +\d+ ", line)) and not re.search(r",(?!\d)", line)

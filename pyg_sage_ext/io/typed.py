@@ -100,7 +100,7 @@ def _node_reader(db: Database, options: Options) -> NodeReader:
 
 
 def _edges(db: Database, options: Options, sources: NodeReader | None) -> _Edges:
-    table = load_table(db, options.edges, "edges")
+    table = load_table(db, options.edges, "edges", options)
     find_headers({"edges": table}, options, sources.listed if sources else None)
     options = applicable(options, {"edges": table})
     types = str(options.source_type), str(options.target_type)

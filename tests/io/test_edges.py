@@ -1,6 +1,7 @@
+import numpy as np
 import pytest
 
-from tests.io.files import TRIANGLE, cases, edges_of, read, weights_of
+from tests.io.files import TRIANGLE, cases, edges_of, labels_of, read, saved, weights_of
 
 
 def test_edges_are_undirected_unless_asked():
@@ -104,3 +105,89 @@ def test_an_edge_has_the_earliest_of_its_times(text):
 def test_a_cell_that_is_no_time_is_refused(first, second):
     with pytest.raises(ValueError, match=r"column 't'.* 2024-01-31"):
         read(f"source,target,t\na,b,{first}\nb,c,{second}\n", time_column="t")
+
+
+@cases(
+    {
+        "seconds": "1 2 1289241912\n1 3 1289241999\n",
+        "dates": "1,2,20240131\n1,3,20231201\n",
+        "years": "1,2,1999\n1,3,2017\n",
+        "seconds from the start": "".join(f"0 {i} {i * i}\n" for i in range(30)),
+    }
+)
+def test_unnamed_weights_that_may_be_times_are_pointed_out(text):
+    read(text, warns="may be times.*`time_column`.*`weighted=False`")
+    assert read(text, weighted=True).edge_weight is not None
+    assert read(text, time_column=3).edge_weight is None
+
+
+NUMBERED = "\n1,2\n2,1\n1,1\n3,2\n"
+
+
+@pytest.mark.parametrize("names", ["userId,movieId", "student,course", "DRUG_ID,GENE_ID"])
+def test_ends_named_for_two_things_whose_ids_overlap_are_pointed_out(names):
+    read(names + NUMBERED, warns="different things, but have 2 ids in common.*`source_type`")
+    read(names + "\n1,7\n2,7\n")
+    read(names + NUMBERED, source_type="thing", target_type="thing")
+
+
+@pytest.mark.parametrize(
+    "names", ["txId1,txId2", "user_id,friend_id", "payer,payee", "citing,cited", "i,j", "src,dst"]
+)
+def test_ends_named_for_their_part_in_an_edge_are_not(names):
+    assert read(names + NUMBERED).num_nodes == 3
+
+
+@cases(
+    {
+        "names": "txn,payer,payee\nt1,a,b\nt2,b,c\nt3,a,c\n",
+        "numbers": "txn,payer,payee,sum\n1,1,2,0.5\n2,2,1,7\n3,1,2,1\n",
+        "two kinds": "order,buyer,item\no1,a,x\no2,b,y\no3,a,y\n",
+    }
+)
+@pytest.mark.filterwarnings("ignore:.*named for different things")
+def test_a_first_column_that_never_repeats_is_pointed_out(text):
+    read(text, warns="never repeats.*`source_column`")
+    assert read(text, source_column=2, target_column=3).num_nodes <= 4
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ":START_ID,since:int,:END_ID",
+        "who:START_ID(Person),:TYPE,whom:END_ID(Person)",
+        "head,relation,tail",
+        "from_id,year,to_id",
+    ],
+)
+def test_named_ends_need_not_come_first(names):
+    data = read(f"{names}\na,2001,b\nb,2002,c\n", directed=True)
+    assert edges_of(data) == [("a", "b"), ("b", "c")]
+
+
+def test_neo4j_names_the_id_the_label_and_the_weight():
+    edges, nodes = ":END_ID,:START_ID,weight:float\nb,a,2\n", "age:int,pid:ID(P),:LABEL\n3,a,x\n"
+    data = read(edges, labels=nodes, directed=True)
+    assert (weights_of(data), labels_of(data)) == ({("a", "b"): 2}, {"a": "x"})
+
+
+@pytest.mark.parametrize("form", ["%.18e", "%e", "%.1f", "%f"])
+def test_ids_that_were_saved_as_floats_are_whole_numbers(form):
+    np.savetxt(edges := saved("e.txt", ""), [[0, 1], [1, 101]], form)
+    np.savetxt(labels := saved("y.txt", ""), [[101, 2], [0, 10]], form)
+    data = read(edges, labels=labels, features="id,f\n0,1\n1,2\n101,3\n", directed=True)
+    assert edges_of(data) == [("0", "1"), ("1", "101")]
+    assert labels_of(data) == {"101": "2", "0": "10"}
+
+
+def test_ids_that_only_look_like_floats_stay_as_typed():
+    assert read("source,target\n1,2.0\n2,1.0\n").node_ids == ["1", "2"]
+    data = read("source,target\n1.0,1.10\n2.0,1.0\n", labels="id,y\n2.0,x\n")
+    assert (data.node_ids, labels_of(data)) == (["1.0", "1.10", "2.0"], {"2.0": "x"})
+    with pytest.raises(ValueError, match="rounded number"):
+        read("source,target\n1.234568e+08,1\n")
+
+
+@pytest.mark.parametrize("twin", ["Ann\u00a0Lee", "Ann  Lee", "Ann Lee\u200b", "Ann\u2009Lee"])
+def test_ids_that_differ_in_invisible_marks_are_pointed_out(twin):
+    read(f"source,target\nAnn Lee,b\n{twin},b\n", warns="are two nodes")

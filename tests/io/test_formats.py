@@ -1,5 +1,6 @@
 """Parquet, arrays and data frames, and what a file's name may be."""
 
+import gzip
 import inspect
 import os
 import signal
@@ -195,3 +196,120 @@ def test_a_missing_file_and_an_object_that_is_no_table_are_named():
     for edges in ([("a", "b")], None):
         with pytest.raises(TypeError, match="`edges` must be a path, a data frame or an array"):
             read_graph(edges)
+
+
+def test_a_named_pandas_index_in_parquet_holds_the_ids(pd):
+    pytest.importorskip("pyarrow")
+    columns = {"rank": [2, 1, 3], "score": [0.5, 1.5, 2.5]}
+    for index in (
+        pd.RangeIndex(1, 4, name="id"),
+        pd.RangeIndex(3, 0, -1, name="user"),
+        pd.Index([3, 1, 2], name="user"),
+    ):
+        pd.DataFrame(columns, index=index).to_parquet("f.parquet")
+        data = read("1,2\n2,3\n", features=Path("f.parquet"))
+        assert features_of(data)[str(index[0])] == [2, 0.5]
+    pd.DataFrame({"s": ["a"], "t": ["b"]}).rename_axis("row").to_parquet("e.parquet")
+    assert read(Path("e.parquet")).node_ids == ["a", "b"]
+
+
+def test_parquet_ids_stored_as_bytes_are_text_or_else_hexadecimal():
+    edges = parquet("e.parquet", "SELECT encode('Zoë') AS source, encode(' b') AS target")
+    labels = parquet("l.parquet", "SELECT encode('Zoë') AS id, [encode('é')] AS y")
+    assert labels_of(read(edges, labels=labels)) == {"Zoë": {"é"}}
+    hashes = parquet("h.parquet", r"SELECT '\xff\x00'::BLOB AS u, '\xfe'::BLOB AS v")
+    assert read(hashes).node_ids == ["fe", "ff00"]
+
+
+def test_a_folder_of_parquet_parts_is_one_table():
+    saved("labels/_SUCCESS", "")
+    for part, rows in (("train", "('a', 'x'), ('b', 'y')"), ("test", "('c', 'x')")):
+        saved(f"labels/split={part}/.part-0.crc", "1")
+        parquet(f"labels/split={part}/part-0.snappy.parquet", f"FROM (VALUES {rows}) t(id, y)")
+    data = read(labels=Path("labels"))
+    assert labels_of(data) == {"a": "x", "b": "y", "c": "x"}
+    assert data.train_mask.tolist() == [True, True, False]
+    saved("labels/more.csv", "id,y\n")
+    with pytest.raises(ValueError, match="labels is a folder"):
+        read(labels=Path("labels"))
+
+
+@pytest.mark.parametrize("name", ["e.parquet.gz", "e.parquet.gzip", "packed.parquet.gz"])
+def test_parquet_may_be_compressed_inside_or_outside(name):
+    content = parquet("e.parquet", "SELECT 'a' AS source, 'b' AS target").read_bytes()
+    content = gzip.compress(content) if name.startswith("packed") else content
+    assert read(saved(name, content)).node_ids == ["a", "b"]
+
+
+@pytest.mark.parametrize("kind", [int, float, str])
+def test_a_masked_entry_is_missing(kind):
+    labels = np.ma.array(np.array([4, 9, 5]).astype(kind), mask=[0, 1, 0])
+    assert labels_of(read("0,1\n1,2\n", labels=labels)) == {"0": "4", "2": "5"}
+    assert read("0,1\n1,2\n", labels=labels, task="regression").y[1].isnan()
+    with pytest.raises(ValueError, match=r"row 2.*needs an id"):
+        read(np.ma.stack([labels, labels]))
+    with pytest.raises(ValueError, match=r"\[0, 0\] is masked"):
+        read("0,1\n", features=np.ma.masked_equal(np.eye(2), 1))
+
+
+def test_categorical_ids_lose_their_spaces_as_others_do(pd):
+    edges = pd.DataFrame({"s": [" a", "a"], "t": ["b", "c\t"]}, dtype="category")
+    assert read(edges).node_ids == ["a", "b", "c"]
+
+
+def test_a_matrix_stored_by_columns_is_put_in_rows_once():
+    x = np.asfortranarray(np.arange(6, dtype=np.float32).reshape(3, 2))
+    np.save("x.npy", x)
+    for features, expected in ((Path("x.npy"), x), (x, x), (x[::-1], x[::-1])):
+        found = read("0,1\n", features=features).x
+        assert found.is_contiguous() and found.tolist() == expected.tolist()
+
+
+MARKET = "%%MatrixMarket matrix coordinate {}\n% a comment\n{}\n"
+
+
+def test_matrix_market_holds_edges_or_features_with_ids_from_zero():
+    edges = saved("e.mtx", MARKET.format("pattern symmetric", "3 3 2\n2 1\n3 2"))
+    features = saved("x.mtx", MARKET.format("real general", "3 2 2\n1 2 0.5\n3 1 4"))
+    data = read(edges, features=features)
+    assert data.edge_index.tolist() == [[0, 1, 1, 2], [1, 0, 2, 1]] and data.edge_weight is None
+    assert features_of(data) == {"0": [0, 0.5], "1": [0, 0], "2": [4, 0]}
+    packed = saved("w.mtx.gz", gzip.compress(features.read_bytes()))
+    data = read(packed, directed=True, warns="not square")
+    assert weights_of(data) == {("0", "1"): 0.5, ("2", "0"): 4}
+    with pytest.raises(ValueError, match=r"e\.mtx is not a whole Matrix Market"):
+        read(saved("e.mtx", edges.read_text()[:-4]))
+
+
+@pytest.mark.parametrize(
+    "name, content, named",
+    [
+        ("g.mat", b"MATLAB 5.0 MAT-file\0", "MATLAB"),
+        ("g.dat", b"PK\x03\x04\0", "archive"),
+        ("g.net", '*Vertices 2\n1 "a"\n2 "b"\n*Edges\n1 2\n', "Pajek"),
+        ("g.dot", "digraph g {\na -> b\n}\n", "DOT"),
+        ("g.xml", '<?xml version="1.0"?>\n<graphml/>\n', "XML"),
+        ("g.col", "c a graph\np edge 2 1\ne 1 2\n", "DIMACS"),
+        ("g.json", '{"nodes": [], "links": []}', "JSON"),
+        ("g.txt", "0 1 2 3\n1 2\n2 3 0\n3\n", "adjacency list"),
+        ("g.adjlist", "#made\n# \na b c\nb c\nc\n", "adjacency list"),
+        ("g.txt", "0: 1 2\n1: 2\n2: 0 1 3\n", "adjacency list"),
+    ],
+)
+def test_another_format_is_named_as_one_that_is_not_read(name, content, named):
+    with pytest.raises(ValueError, match=f"{named}.* a format that is not read"):
+        read(saved(name, content))
+
+
+def test_the_ranks_of_one_machine_share_its_threads_and_memory(monkeypatch):
+    def settings():
+        with database() as db:
+            return db.rows("SELECT current_setting('threads'), current_setting('memory_limit')")[0]
+
+    def in_bytes(text):
+        return float(text.split()[0]) * 1024 ** " KMGT".index(text.split()[1][0])
+
+    threads, memory = settings()
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert settings()[0] == max(threads // 2, 1)
+    assert in_bytes(settings()[1]) == pytest.approx(in_bytes(memory) / 2, rel=0.1)

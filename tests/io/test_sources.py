@@ -27,11 +27,11 @@ FILES = {
 }
 
 
-def graphsage(**changes):
+def graphsage(link_ends=None, **changes):
     for part, content in (FILES | changes).items():
         Path(f"g-{part}.json").write_text(json.dumps(content))
     np.save("g-feats.npy", np.array([[1.0], [2.0], [3.0]]))
-    return read_graphsage("g")
+    return read_graphsage("g", link_ends)
 
 
 def test_the_generated_graph_repeats_and_leaves_the_random_state_alone():
@@ -79,6 +79,22 @@ def test_the_papers_format_joins_by_id_and_leaves_absent_nodes_unlabelled():
 def test_bad_files_of_the_papers_format_are_refused_with_their_cause(changes, message):
     with pytest.raises(ValueError, match=message):
         graphsage(**changes)
+
+
+def test_links_that_may_hold_positions_or_ids_are_read_as_the_flag_says():
+    nodes, pairs = [{"id": node} for node in (2, 0, 1)], [(2, 0), (0, 1)]
+    links = [{"source": source, "target": target} for source, target in pairs]
+    graph = {"directed": True, "nodes": nodes, "links": links}
+    files = {"G": graph, "id_map": {"0": 0, "1": 1, "2": 2}, "class_map": {"0": 1}}
+    by_id, by_position = [("0", "1"), ("2", "0")], [("1", "2"), ("2", "0")]
+    with pytest.warns(UserWarning, match="--link-ends positions or --link-ends ids"):
+        assert edges_of(graphsage(**files)) == by_position
+    assert edges_of(graphsage("positions", **files)) == by_position
+    assert edges_of(graphsage("ids", **files)) == by_id
+    graph["edges"] = graph.pop("links")
+    assert edges_of(graphsage(**files)) == by_id
+    named = FILES["G"] | {"links": [{"source": "a", "target": "b"}]}
+    assert edges_of(graphsage(G=named)) == [("a", "b"), ("b", "a")]
 
 
 def test_a_damaged_matrix_of_the_papers_format_is_named():

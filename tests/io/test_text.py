@@ -1,11 +1,22 @@
 """Text tables as people save them give the clean file's result, or a message with the cause."""
 
 import gzip
+import os
 
 import numpy as np
 import pytest
 
-from tests.io.files import TRIANGLE, TRIANGLE_EDGES, cases, edges_of, features_of, read, saved
+from pyg_sage_ext.io import text as reader
+from tests.io.files import (
+    TRIANGLE,
+    TRIANGLE_EDGES,
+    cases,
+    edges_of,
+    features_of,
+    labels_of,
+    read,
+    saved,
+)
 
 
 @cases(
@@ -151,7 +162,7 @@ def test_a_first_edge_between_nodes_that_no_table_repeats_is_not_dropped():
         "stray word": ("1,2\n2,3\n3,NA\n", "all ids but 1 are numbers. Is 'NA' a node"),
         "other case": (TRIANGLE + "A,b\n", "'A' and 'a' are two nodes"),
         "edge ids or nodes": ("id,who,whom\n1,a,b\n2,b,c\n", "took column 'id' for the edges' own"),
-        "edges in columns": ("0,1,2,3\n1,2,3,0\n", "left out the columns '3', '4'"),
+        "edges in columns": ("0,0,2,3\n0,2,3,0\n", "left out the columns '3', '4'"),
         "other number form": ("1,2\n2,1.0\n", "'1' and '1.0' are two nodes"),
     }
 )
@@ -223,3 +234,89 @@ def test_a_mark_that_may_separate_thousands_needs_the_decimal_option(cell, point
 def test_two_decimal_marks_in_one_file_are_refused():
     with pytest.raises(ValueError, match=r"'1.5' \(row 2\).*'2,5' \(row 3\)"):
         read(features="id;p\na;1.5\nb;2,5\nc;3\n")
+
+
+@cases(
+    {
+        "plain": TRIANGLE,
+        "Windows": "\ufeff" + TRIANGLE.replace("\n", "\r\n") + "\r\n",
+        "comments on top": "\n# Friends\n\n% May\na\tb\nb\tc\nc\ta",
+        "spaces": TRIANGLE.replace(",", " "),
+        "marks in cells": 'source,target,note\na,b,"5%, #1"\nb,c,"x\ny"\nc,a,z\n',
+    }
+)
+def test_a_clean_file_is_read_where_it_lies(text, monkeypatch):
+    monkeypatch.setattr(reader, "_load_untidy", None)
+    if os.name == "posix":  # Windows may refuse a link, and then gets a copy.
+        monkeypatch.setattr("shutil.copyfileobj", None)
+    assert set(edges_of(read(text, directed=True))) == TRIANGLE_EDGES
+
+
+@pytest.mark.parametrize("top", ["", "\n# one\n\n", '# "two"\n', "Title\n"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("middle", ["", "\n", "# a,b\n"])
+def test_a_row_has_its_true_number_on_either_path(top, end, middle):
+    text = f"{top}source,target\na,b\n{middle}b,c\nc,\n"
+    with pytest.raises(ValueError, match=f"row {text.count(chr(10))}: column 'target' holds noth"):
+        read(text.replace("\n", end))
+
+
+def test_rows_keep_their_numbers_when_parsed_in_parallel():
+    rows = "source,target,note\n" + f"a,b,{'x' * 100}\n" * 400_000
+    with pytest.raises(ValueError, match="row 400002: column 'target' holds nothing"):
+        read(rows + "c,,\n" + rows)
+
+
+@cases(
+    {
+        "counts": "3,3\n2024,5\na,b\nb,c\nc,a\n",
+        "nodes in the title": "a,c\nb,a\n" + TRIANGLE,
+        "open quote": 'Our 5" list; from|to\n"May\n' + TRIANGLE,
+        "blank line": "c b\n\n" + TRIANGLE,
+    }
+)
+def test_skip_rows_skips_titles_that_no_rule_sees_through(text):
+    data = read(text, skip_rows=2, directed=True)
+    assert set(edges_of(data)) == TRIANGLE_EDGES
+    assert "skipped 2 title rows" in data.summary["notes"][0]
+    with pytest.raises(ValueError, match=f"row {text.count(chr(10)) + 1}: it has 1 cell"):
+        read(text + "a\n", skip_rows=2)
+
+
+def test_skip_rows_takes_no_data_from_another_table_silently():
+    edges, rows = "1,2\n3,4\n" + TRIANGLE, "a,x\nb,y\nc,x\n"
+    assert len(labels_of(read(edges, labels="id,team\n" + rows, skip_rows=2))) == 3
+    read(edges, labels=rows, skip_rows=2, warns="labels.csv: skipped 'a,x', 'b,y', which may be")
+    for skip in ({"edges": 2}, "edges=2", [2, "labels=0"]):
+        assert len(labels_of(read(edges, labels=rows, skip_rows=skip))) == 3
+    with pytest.raises(ValueError, match="`skip_rows` is '-1'"):
+        read(skip_rows=-1)
+
+
+@cases(
+    {
+        "no headers": ("1,2,3\n4,5,6\n7,8,9\n", "x\ny\nx\n"),
+        "headers": ("p,q,r\n1,2,3\n4,5,6\n7,8,9\n", "team\nx\ny\nx\n"),
+        "comments": ("# OGB\n1 2 3\n4 5 6\n7 8 9\n", "# teams\nx\ny\nx\n"),
+    }
+)
+def test_row_ids_make_row_i_node_i(text, expected):
+    data = read("0,1\n1,2\n", features=text, labels=expected, row_ids=True)
+    assert features_of(data) == {"0": [1, 2, 3], "1": [4, 5, 6], "2": [7, 8, 9]}
+    assert labels_of(data) == {"0": "x", "1": "y", "2": "x"}
+
+
+@pytest.mark.parametrize("text, nodes", [("5\n\n7\n", "02"), ('""\n5\n7\n', "12")])
+def test_an_empty_row_shifts_no_row_id(text, nodes):
+    data = read("0,1\n1,2\n", labels=text, row_ids=True, warns="1 row without data")
+    assert labels_of(data) == dict(zip(nodes, "57", strict=True))
+    with pytest.raises(ValueError, match=r"one column.*`row_ids`"):
+        read("0,1\n1,2\n", labels=text)
+
+
+@pytest.mark.parametrize("cell", ["1_2", "1_000.5"])
+def test_an_underscore_is_not_dropped_from_a_number(cell):
+    with pytest.raises(ValueError, match=f"row 2: .*'{cell}'"):
+        read(f"source,target,weight\na,b,{cell}\n")
+    with pytest.raises(ValueError, match=cell):
+        read(features=f"id,p\na,1\nb,{cell}\nc,3\n")
