@@ -87,7 +87,6 @@ def database(*sources: Any) -> Iterator[Database]:
             _share_among_ranks(connection)
             connection.execute("SET enable_external_access = false")
             connection.execute("SET enable_progress_bar = false")
-            connection.execute("SET TimeZone = 'UTC'")
             try:
                 yield Database(duckdb, connection, folder, inputs)
             except duckdb.OutOfMemoryException as error:

@@ -151,10 +151,10 @@ def _number_rows(head: Head) -> None:
     if table.delimiter is not None and table.names is None:  # The first rows may be empty.
         above = [row for row, _ in table.comments if row < start]
         start = max([len(table.skipped), *above]) + 1
-    table.row_ids = len(table.types)
-    table.relation = f"(SELECT *, n - {start} AS c{table.row_ids} FROM {table.relation})"
-    table.types.append("BIGINT")
-    [(count, last)] = table.rows(f"SELECT count(*), max(c{table.row_ids}) FROM {table.relation}")
+    table.row_ids, number = len(table.types), f"(n - {start})::VARCHAR"
+    table.relation = f"(SELECT *, {number} AS c{table.row_ids} FROM {table.relation})"
+    table.types.append("VARCHAR")
+    [(count, last)] = table.rows(f"SELECT count(*), max(n) - {start} FROM {table.relation}")
     if last >= count:
         table.doubt(
             f"took {counted(last + 1 - count, 'row')} without data for nodes of which nothing is "

@@ -19,6 +19,7 @@ def read_times(table: Table, column: int, decimal: str | None, *, gaps: bool = F
     if cell.isdecimal() or not is_date(cell):
         advice = "A time is a number, or a date such as 2024-01-31 or 2024-01-31 09:30."
         return read_numbers(table, [column], decimal, advice, dtype=np.float64, gaps=gaps)[:, 0]
+    table.rows("SET TimeZone = 'UTC'")
     # DuckDB reads the standard form far faster, but would take 01/02/03 for the year 1.
     standard = rf"regexp_extract({text}, '^\d{{4}}-\d\d-\d\d.*')"
     seconds = table.cells(f"coalesce(epoch(TRY_CAST({standard} AS TIMESTAMPTZ)), 'nan')")

@@ -147,8 +147,8 @@ def test_ends_named_for_their_part_in_an_edge_are_not(names):
 )
 @pytest.mark.filterwarnings("ignore:.*named for different things")
 def test_a_first_column_that_never_repeats_is_pointed_out(text):
-    read(text, warns="never repeats.*`source_column`")
-    assert read(text, source_column=2, target_column=3).num_nodes <= 4
+    read(text, header=True, warns="never repeats.*`source_column`")
+    assert read(text, header=True, source_column=2, target_column=3).num_nodes <= 4
 
 
 @pytest.mark.parametrize(

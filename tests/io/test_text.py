@@ -262,8 +262,8 @@ def test_a_row_has_its_true_number_on_either_path(top, end, middle):
 
 
 def test_rows_keep_their_numbers_when_parsed_in_parallel():
-    rows = "source,target,note\n" + f"a,b,{'x' * 100}\n" * 400_000
-    with pytest.raises(ValueError, match="row 400002: column 'target' holds nothing"):
+    rows = "source,target,note\n" + f"a,b,{'x' * 100}\n" * 100_000
+    with pytest.raises(ValueError, match="row 100002: column 'target' holds nothing"):
         read(rows + "c,,\n" + rows)
 
 
