@@ -1,7 +1,6 @@
 """The graph that the flags name: the user's files, a data set, or the paper's file format."""
 
 import shlex
-import warnings
 from argparse import ArgumentParser, Namespace
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +14,6 @@ from pyg_sage_ext.io.options import COLUMNS, FILES, NEEDS, SHARED, Options
 
 if TYPE_CHECKING:
     from torch_geometric.data import Data
-
-    from pyg_sage_ext.data.schema import Schema
 
 
 def add_graph_flags(command: ArgumentParser, *, labels: bool) -> None:
@@ -87,26 +84,6 @@ class Source:
             return graphsage_files(prefix)
         files = [Path(self.options[name]).expanduser() for name in FILES if name in self.options]
         return files + (graph_files(self.options["graph"]) if "graph" in self.options else [])
-
-    def edge_columns(self) -> dict[str, str]:
-        names = ("source_column", "target_column", "weight_column")
-        return {name: self.options[name] for name in names if name in self.options}
-
-    def doubt_edge_columns(self, in_training: dict[str, str]) -> None:
-        """Other columns give other edges, or reversed ones, and nothing else would show it."""
-        dropped = [f"{flag(k)} {v}" for k, v in in_training.items() if k not in self.options]
-        if self.options and dropped:
-            warnings.warn(
-                f"the model was trained with {' '.join(dropped)}. Give that again if "
-                f"{self.options['edges']} has the same columns.",
-                stacklevel=1,
-            )
-
-    def read(self, schema: "Schema | None" = None) -> "Data":
-        if schema is None:
-            return self.load()
-        remembered = {"directed": bool(schema.directed), "weighted": schema.weighted}
-        return self.load(remembered, schema.feature_names)
 
     def load(self, remembered: dict[str, Any] | None = None, vocabulary: Any = None) -> "Data":
         """Files are read with the options that a model has `remembered`, unless a flag says

@@ -103,7 +103,7 @@ def _cut(head: Head, place: int, is_header: bool) -> None:
             "cells of every row by commas, semicolons, tabs or spaces."
             + ("" if head.role == "edges" else " If row i is node i, give `row_ids`.")
         )
-    _check_width(head, width, named=names is not None)
+    _check_width(head, width, named=head.score(names or ()) > 0)
     table.names, table.columns = names, list(range(width))
     for column in [c for c in table.columns if c not in head.ids and not "".join(cells[c : c + 1])]:
         if not table.first(f"{table.text(column)} <> ''"):

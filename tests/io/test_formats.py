@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from pyg_sage_ext import read_graph
+from pyg_sage_ext.cli.main import main
 from pyg_sage_ext.io.database import database
 from pyg_sage_ext.io.options import Options
 from tests.io.files import (
@@ -170,6 +171,19 @@ def test_ctrl_c_during_a_query_is_a_keyboard_interrupt():
         signal.signal(signal.SIGINT, handler)
 
 
+def test_sigterm_leaves_no_copy_of_the_data(monkeypatch, tmp_path):
+    def terminate(*_):
+        assert [path.read_text() for path in tmp_path.glob("temporary/pyg-sage-*/*")] == [TRIANGLE]
+        signal.raise_signal(signal.SIGTERM)
+
+    (tmp_path / "temporary").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "temporary"))
+    monkeypatch.setattr("pyg_sage_ext.io.text._load", terminate)
+    saved("e.csv.gz", gzip.compress(TRIANGLE.encode()))
+    assert main(["train", "--edges", "e.csv.gz", "--unsupervised"]) == 130
+    assert list(tmp_path.glob("temporary/pyg-sage-*")) == []
+
+
 def test_a_url_is_refused():
     with pytest.raises(ValueError, match="only local files"):
         read_graph(f"file://{saved('edges.csv', TRIANGLE).resolve()}")
@@ -293,7 +307,7 @@ def test_matrix_market_holds_edges_or_features_with_ids_from_zero():
         ("g.json", '{"nodes": [], "links": []}', "JSON"),
         ("g.txt", "0 1 2 3\n1 2\n2 3 0\n3\n", "adjacency list"),
         ("g.adjlist", "#made\n# \na b c\nb c\nc\n", "adjacency list"),
-        ("g.txt", "0: 1 2\n1: 2\n2: 0 1 3\n", "adjacency list"),
+        ("g.txt", "0: 1 2\n1: 2\n2: 0 1 3\n3: 1\n", "adjacency list"),
     ],
 )
 def test_another_format_is_named_as_one_that_is_not_read(name, content, named):
