@@ -11,6 +11,7 @@ NAMES = (
     "sparse",
     "inference",
     "memory",
+    "reading",
     "startup",
     "growth",
     "threads",
