@@ -4,8 +4,6 @@ So a resumed run needs no generator state, and all ranks agree without talking.
 """
 
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -48,17 +46,3 @@ class Initialising(TorchFunctionMode):
         if getattr(func, "__name__", "") in ("uniform_", "kaiming_uniform_", "normal_", "randn"):
             kwargs = kwargs | {"generator": self.generator}
         return func(*args, **kwargs)
-
-
-@contextmanager
-def seeded(key: int, device: torch.device | str = "cpu") -> Iterator[None]:
-    """Seeds torch's global generators for the CPU and `device`, then puts them back as found."""
-    device = torch.device(device)
-    others = [] if device.type == "cpu" else [device]
-    with torch.random.fork_rng(others, device_type=device.type):
-        # torch.manual_seed would reseed every other device too.
-        torch.default_generator.manual_seed(key)
-        for other in others:
-            state = torch.Generator(other).manual_seed(key).get_state()
-            torch.get_device_module(other).set_rng_state(state, other)
-        yield

@@ -14,6 +14,7 @@ from pyg_sage_ext.kernels.scatter import activate
 from pyg_sage_ext.ops.backend import backend_name, kernels
 from pyg_sage_ext.ops.features import as_adjacency, is_sparse
 from pyg_sage_ext.ops.fused_dense import fused_dense
+from pyg_sage_ext.ops.generators import generator_for
 from pyg_sage_ext.ops.reduce import reduce_rows
 
 # Below this many outputs, on the CPU, a Python backward costs more than fusing saves.
@@ -35,7 +36,7 @@ NO_TAIL = Tail()
 
 def draw_key() -> int:
     """The key of a dropout mask. The CPU's generator is read without waiting for any device."""
-    return int(torch.randint(2**63 - 1, (), device="cpu"))
+    return int(torch.randint(2**63 - 1, (), device="cpu", generator=generator_for("cpu")))
 
 
 class _Keys(threading.local):

@@ -16,6 +16,7 @@ from pyg_sage_ext.ops.backend import (
     needs_plain_torch,
     use_backend,
 )
+from pyg_sage_ext.ops.generators import generator_for
 from pyg_sage_ext.ops.reduce import reduce_rows
 
 
@@ -64,7 +65,7 @@ def schedule(adjacency: Adjacency, shuffle: bool) -> Schedule:
 def _shuffled_places(adjacency: Adjacency) -> Tensor:
     """All edges in a random order, then sorted stably by target."""
     col, count = adjacency.col, adjacency.num_edges
-    places = torch.randperm(count, device=col.device)
+    places = torch.randperm(count, device=col.device, generator=generator_for(col.device.type))
     owners = scatter.owners(adjacency.rowptr, count).index_select(0, places)
     launchers = scatter if needs_plain_torch(col) else kernels(backend_name(col.device))
     return launchers.compress(places, owners, adjacency.num_targets, col.dtype, False, False)[1]

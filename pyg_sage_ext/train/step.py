@@ -8,7 +8,8 @@ from contextlib import closing
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.data.randomness import seeded, subkey
+from pyg_sage_ext.data.randomness import subkey
+from pyg_sage_ext.ops.generators import seeded
 from pyg_sage_ext.train.batches import Batch
 from pyg_sage_ext.train.prefetch import prefetch
 from pyg_sage_ext.train.run import Run

@@ -1,0 +1,77 @@
+"""A run beside other things: callbacks, threads, limits, and data in other units or layouts."""
+
+import resource
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+from benchmarks.scale import private_memory
+from pyg_sage_ext import TrainedModel
+from tests.train.helpers import changed, quick_fit, same_weights, small_graph, weights
+
+
+def test_on_epoch_gets_each_record_and_only_true_stops():
+    records = []
+    whole = quick_fit(small_graph(), on_epoch=lambda record: records.append(record) or 17)
+    assert records == whole.report["history"] and len(records) == 3
+    stopped = quick_fit(small_graph(), epochs=9, on_epoch=lambda record: record["epoch"] == 3)
+    assert same_weights(stopped, whole) and not stopped.report["interrupted"]
+
+
+@pytest.mark.parametrize("variant", ["mean", "gcn", "maxpool"])
+def test_the_unit_of_edge_weights_does_not_matter(variant):
+    data = small_graph()
+    data.edge_weight = torch.rand(data.num_edges)
+    other = changed(data, edge_weight=data.edge_weight * 2.0**30)
+    first, second = (quick_fit(graph, variant=variant) for graph in (data, other))
+    assert same_weights(first, second)
+    assert torch.equal(first.predict(data).probabilities, second.predict(other).probabilities)
+    out = second.model(other.x, other.edge_index, other.edge_weight)
+    torch.testing.assert_close(out.softmax(1), second.predict(other).probabilities)
+
+
+def test_features_stored_by_column_train_alike_and_are_never_copied_whole():
+    data = small_graph()
+    by_column = data.x.T.contiguous().T
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            copies = func.__name__ in ("contiguous", "index_select", "clone")
+            assert not (copies and args[0].stride() == by_column.stride())
+            return func(*args, **kwargs or {})
+
+    other = changed(data, x=by_column)
+    with Watch():
+        trained = quick_fit(other, standardize=False)
+        trained.predict(other)
+    torch.testing.assert_close(weights(trained), weights(quick_fit(data, standardize=False)))
+
+
+@pytest.mark.parametrize("options", [{}, {"variant": "lstm"}, {"layer_norm": True}], ids=str)
+def test_fits_and_loads_in_threads_are_as_alone_and_leave_the_generator(options, tmp_path):
+    pytest.importorskip("safetensors")
+    data, options = small_graph(), options | {"batch_size": 24, "num_neighbors": [3, 3]}
+    alone = quick_fit(data, **options)
+    alone.save(tmp_path / "model.sage")
+    torch.manual_seed(1)
+    drawn = []
+    with ThreadPoolExecutor(3, initializer=torch.set_num_threads, initargs=[1]) as pool:
+        jobs = [pool.submit(quick_fit, data, **options) for _ in range(2)]
+        jobs += [pool.submit(TrainedModel.load, tmp_path / "model.sage") for _ in range(4)]
+        while len(drawn) < 2000 and not all(job.done() for job in jobs):
+            drawn.append(torch.rand(1))
+    assert all(same_weights(job.result(), alone) for job in jobs)
+    drawn.append(torch.rand(1))
+    torch.manual_seed(1)
+    assert drawn == [torch.rand(1) for _ in drawn]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's account of memory")
+def test_a_model_too_large_for_the_processs_limit_is_refused_at_once(monkeypatch):
+    limits = {resource.RLIMIT_DATA: (private_memory() + 2**30,) * 2}
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: limits.get(kind, (-1, -1)))
+    with pytest.raises(MemoryError, match=r"needs 2\.5 GiB .* can have 1\.0. Lower `hidden"):
+        quick_fit(small_graph(), hidden_channels=8192, num_layers=3)
