@@ -61,9 +61,11 @@ class Architecture:
         self, schema: Schema, head: Head, options: dict[str, Any]
     ) -> TypedGraphSAGE:
         if self.recipe != "pyg":
+            raise ValueError(f"The recipe {self.recipe!r} is for one node type. Drop `recipe`.")
+        if self.variant == "gcn":
             raise ValueError(
-                f"The recipe {self.recipe!r} is for one node type. Drop `recipe`, or give a "
-                "homogeneous graph."
+                "The variant 'gcn' averages a node with its neighbours, so it is for one node "
+                "type. Choose another `variant`, such as mean."
             )
         return TypedGraphSAGE(
             {kind: node.num_features for kind, node in schema.nodes.items()},

@@ -78,6 +78,16 @@ def test_the_file_is_safetensors_with_a_json_header_that_lists_no_names(path):
     assert TrainedModel.load(path).predict(data, ids[7:8]).classes == data.class_names
 
 
+@pytest.mark.slow
+def test_ids_beyond_the_size_limit_of_a_header_are_saved_and_loaded(path):
+    ids = [f"{node:0500}" for node in range(210_000)]  # 105 MB
+    y = torch.where(torch.arange(len(ids)) < 20, torch.arange(len(ids)) % 2, -1)
+    data = Data(edge_index=torch.tensor([[0], [1]]), y=y, node_ids=ids)
+    trained = quick_fit(data, node_table=1, epochs=1)
+    trained.save(path)
+    assert torch.equal(TrainedModel.load(path).embed(data, ids[-1:]), trained.embed(data, ids[-1:]))
+
+
 def test_no_path_of_the_training_machine_is_saved(path, tmp_path):
     quick_fit(small_graph(), checkpoint=tmp_path / "run", scratch=tmp_path).save(path)
     assert tmp_path.name.encode() not in path.read_bytes()

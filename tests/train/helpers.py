@@ -4,6 +4,7 @@ import multiprocessing
 from contextlib import contextmanager
 
 import torch
+from torch_geometric.data import HeteroData
 
 from pyg_sage_ext import fit
 from pyg_sage_ext.io.generated import generated_graph
@@ -22,6 +23,20 @@ def small_graph(num_nodes=240, seed=0, **changes):
     data.train_mask, data.val_mask, data.test_mask = part < 3, part == 3, part == 4
     data.num_nodes = num_nodes
     return changed(data, **changes)
+
+
+def typed_graph():
+    """Papers whose own features say nothing of their class, but whose authors' and topics do."""
+    draws, data = torch.Generator().manual_seed(0), HeteroData()
+    papers, part = torch.arange(240), torch.arange(240) // 48
+    data["paper"].x, data["paper"].y = torch.randn(240, 4, generator=draws), papers % 3
+    data["paper"].update({"train_mask": part < 3, "val_mask": part == 3, "test_mask": part == 4})
+    data["author"].x = torch.eye(3).repeat(30, 1) + torch.randn(90, 3, generator=draws) / 2
+    data["topic.v2"].node_ids = [f"topic {topic}" for topic in range(6)]
+    authors = papers.repeat(2) % 3 + 3 * torch.randint(30, (480,), generator=draws)
+    data["author", "wrote", "paper"].edge_index = torch.stack([authors, papers.repeat(2)])
+    data["paper", "about", "topic.v2"].edge_index = torch.stack([papers, papers % 6])
+    return data
 
 
 def changed(data, **changes):

@@ -14,6 +14,7 @@ from tests.train.helpers import (
     running,
     same_weights,
     small_graph,
+    typed_graph,
 )
 
 pytest.importorskip("safetensors")
@@ -40,6 +41,8 @@ def _signal_at(step, number):
         ({}, {}),
         ({}, {"recipe": "authors", "variant": "lstm", "num_neighbors": [3, 3]}),
         ({}, {"unsupervised": True, "steps_per_epoch": 2}),
+        ({}, {"task": "regression", "metric": "mae"}),
+        ({}, {"class_weight": "balanced"}),
         ({"x": None}, {"node_table": 4, "precision": "bf16"}),
     ],
     ids=str,
@@ -50,6 +53,12 @@ def test_a_run_in_two_parts_equals_the_run_in_one(tmp_path, change, options):
     resumed = quick_fit(data, checkpoint=tmp_path, resume=True, **options)
     whole = quick_fit(data, **options)
     assert same_weights(resumed, whole) and _scores(resumed) == _scores(whole)
+
+
+def test_a_run_on_several_node_types_resumes(tmp_path):
+    quick_fit(typed_graph(), checkpoint=tmp_path, epochs=1)
+    resumed = quick_fit(typed_graph(), checkpoint=tmp_path, resume=True)
+    assert same_weights(resumed, quick_fit(typed_graph()))
 
 
 def _killed(folder, moment):

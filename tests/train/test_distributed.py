@@ -21,6 +21,7 @@ from tests.train.helpers import (
     same_weights,
     small_graph,
     task_of,
+    typed_graph,
     weights,
 )
 
@@ -63,6 +64,9 @@ def _cases():
     yield small_graph(y=None), {"unsupervised": True, "steps_per_epoch": 3}
     one_edge = torch.tensor([[1], [0]])  # So one rank's batch has none.
     yield small_graph(edge_index=one_edge), {"variant": "lstm"}
+    yield small_graph(), {"task": "regression"}
+    yield small_graph(y=(torch.arange(240) % 7 == 0).long()), {"class_weight": "balanced"}
+    yield typed_graph(), {}
 
 
 def _save_gradients(folder, rank):
@@ -75,7 +79,7 @@ def test_gradients_equal_one_process_on_the_joined_batch(tmp_path):
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     alone = [_gradients(data, batch_size=48, **options) for data, options in _cases()]
-    assert [len(steps) for steps in alone] == [3, 3, 1, 3, 3, 3]
+    assert [len(steps) for steps in alone] == [3, 3, 1, 3, 3, 3, 3, 3, 3]
     torch.testing.assert_close(first, alone)
 
 
@@ -138,6 +142,7 @@ def _stop_together(folder, rank):
     with _signal_rank_1(rank, 4, signal.SIGINT):
         report = quick_fit(small_graph(), checkpoint=folder, **RUN).report
     assert report["interrupted"] and report["epochs"] == 2
+    assert quick_fit(small_graph(), on_epoch=lambda _: rank == 1, **RUN).report["epochs"] == 1
     with pytest.raises(FileExistsError):
         quick_fit(small_graph(), checkpoint=folder, **RUN)
     data = small_graph(edge_index=torch.tensor([[0], [1]]))
