@@ -1,0 +1,94 @@
+"""What a subclass may name and override, and what `forward_batch` says when it loses something."""
+
+import warnings
+
+import pytest
+import torch
+import torch_geometric.nn as pyg
+from torch_geometric.data import Data
+
+import pyg_sage_ext as ext
+from pyg_sage_ext.nn.recipes import VARIANTS
+
+from .deferred.common import SEEDS, batch_of, graph
+from .deferred.common import WIDTH as W
+
+
+def test_our_classes_take_no_name_but_documented_and_prefixed_ones():
+    documented = {"forward_batch", "variant", "recipe", "classifier", "lin", "lstm"}
+    pairs = [(kind(4, 4, act="relu"), pyg.SAGEConv(4, 4)) for kind in VARIANTS.values()]
+    for ours, theirs in [*pairs, (ext.GraphSAGE(4, 4, 2), pyg.GraphSAGE(4, 4, 2))]:
+        added = set(dir(ours)) - set(dir(theirs)) - documented
+        assert not {name for name in added if not name.startswith(("_sage_", "__"))}
+
+
+@pytest.mark.parametrize("name", ["_embedding", "_head", "_act", "_weight", "classifier", "recipe"])
+def test_subclasses_own_modules_are_run(name):
+    def with_own(base, *arguments):
+        class Own(base):
+            def __init__(self):
+                super().__init__(*arguments)
+                setattr(self, name, torch.nn.Linear(W, W))
+
+            def forward(self, x, edge_index):
+                return super().forward(getattr(self, name)(x), edge_index)
+
+        torch.manual_seed(0)
+        return Own().double()
+
+    data = graph()
+    for kind, arguments in ("GraphSAGE", (W, W, 2)), ("SAGEConv", (W, W)):
+        ours, theirs = (with_own(getattr(library, kind), *arguments) for library in (ext, pyg))
+        ours.load_state_dict(theirs.state_dict())
+        torch.testing.assert_close(ours(data.x, data.edge_index), theirs(data.x, data.edge_index))
+
+
+def said_in_two_steps(model, batch):
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            model.double().forward_batch(batch)
+    return [(str(each.message), each.filename) for each in said]
+
+
+def test_forward_batch_says_once_that_it_skips_a_subclasses_forward():
+    class Classifier(ext.GraphSAGE):
+        def forward(self, x, edge_index):
+            return super().forward(x, edge_index).log_softmax(-1)
+
+    batch, model = batch_of(graph()), Classifier(W, 8, 2)
+    ((message, filename),) = said_in_two_steps(model, batch)
+    assert "Classifier.forward" in message and "to_minibatch" in message and filename == __file__
+    expected = model(batch.x, batch.edge_index)[:SEEDS]
+    torch.testing.assert_close(ext.to_minibatch(model)(batch), expected)
+
+
+@pytest.mark.filterwarnings("error")
+def test_forward_that_calls_forward_batch_is_not_warned():
+    class Sampled(ext.GraphSAGE):
+        def forward(self, batch):
+            return self.forward_batch(batch).log_softmax(-1)
+
+    assert len(Sampled(W, 8, 2).double()(batch_of(graph()))) == SEEDS
+
+
+@pytest.mark.parametrize("norm", ["batch_norm", "layer_norm"])
+def test_forward_batch_says_once_that_a_norm_needs_all_rows(norm):
+    ((message, filename),) = said_in_two_steps(ext.GraphSAGE(W, 8, 2, norm=norm), batch_of(graph()))
+    assert "every row" in message and "'mode': 'node'" in message and filename == __file__
+
+
+@pytest.mark.parametrize("options", [{}, {"resample": True}])
+def test_sampling_weights_need_not_scale_the_messages(options):
+    data, model = graph(), ext.GraphSAGE(W, 8, 2).double()
+    data.edge_weight = torch.rand(data.num_edges)
+    batch = batch_of(data, weight_attr="edge_weight", **options)
+    weighted, plain = model.forward_batch(batch), model.forward_batch(batch, use_edge_weight=False)
+    del batch.edge_weight
+    assert torch.equal(plain, model.forward_batch(batch)) and not torch.equal(plain, weighted)
+
+
+def test_inference_names_missing_features():
+    loader = ext.NeighborLoader(Data(edge_index=graph().edge_index, num_nodes=300), [-1])
+    with pytest.raises(ValueError, match=r"has no features \(x\)"):
+        ext.GraphSAGE(W, 8, 2).eval().inference(loader)
