@@ -62,6 +62,14 @@ def own_weight(module: Any) -> Any:
     return module._parameters.get("weight")
 
 
+def parameters_of(module: Module) -> list[Any]:
+    """As ``module.parameters()`` with repeats, and several times as quick."""
+    found = [each for each in module._parameters.values() if each is not None]
+    for child in module._modules.values():
+        found += () if child is None else parameters_of(child)
+    return found
+
+
 def has_bias(linear: Any) -> bool:
     return linear._parameters.get("bias") is not None
 

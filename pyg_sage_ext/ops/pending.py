@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from pyg_sage_ext.ops.backend import needs_plain_torch
-from pyg_sage_ext.ops.dense import NO_TAIL, Tail, apply_tail, compute_dtype, dense
+from pyg_sage_ext.ops.dense import NO_TAIL, Tail, apply_tail, compute_dtype, dense, fused_tail
+from pyg_sage_ext.ops.features import is_sparse
 
 
 class Pending:
@@ -37,20 +38,21 @@ class Pending:
         return (*x.shape[:-1], weight.size(0))
 
     def value(self) -> Tensor:
-        addend, tail = self.addend, self.tail
-        if self.is_shared:
-            assert addend is not None
-            pays = tail.dropout > 0 and addend.is_floating_point()  # the copy costs a pass
-            if not pays or needs_plain_torch(addend):
-                return apply_tail(addend, tail)
-            addend = addend.clone()
-        return dense(self.terms, self.bias, addend, tail)
+        if not self.is_shared:
+            return dense(self.terms, self.bias, self.addend, self.tail)
+        assert self.addend is not None
+        finish = apply_tail if needs_plain_torch(self.addend) else fused_tail
+        return finish(self.addend, self.tail)
 
     def then(self, tail: Tail) -> "Pending":
         """This result, followed by `tail`."""
         mine, new = _steps(self.tail), _steps(tail)
         if not new:
             return self
+        residual = self.tail.residual
+        if residual is not None and len(mine) == 1 and self._can_start_from(residual):
+            addend = residual.clone() if self.addend is None else self.addend + residual
+            return Pending(self.terms, self.bias, addend, tail)  # as in norm(conv(x) + x)
         if mine and new[0] <= mine[-1]:
             return Pending.of(self.value()).then(tail)
         joined = Tail(*(tail[step] if step in new else self.tail[step] for step in _STEPS))
@@ -65,11 +67,10 @@ class Pending:
             return Pending(_merged(self.terms + other.terms), bias, addend)
         if self.is_shared and not _steps(self.tail):
             self, other = other, self
-        done = other.value()
-        if self._is_open() and done.dtype == self._dtype():  # a norm or an activation may follow
-            addend = done.clone() if self.addend is None else self.addend + done
-            return Pending(self.terms, self.bias, addend)
-        return self.then(Tail(residual=done))
+        return self.then(Tail(residual=other.value()))
+
+    def _can_start_from(self, tensor: Tensor) -> bool:
+        return not self.is_shared and tensor.dtype == self._dtype() and not is_sparse(tensor)
 
     def _is_open(self) -> bool:
         return not self.is_shared and not _steps(self.tail)

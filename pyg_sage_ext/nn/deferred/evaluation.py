@@ -47,7 +47,7 @@ def evaluate(waiting: list[Node], wanted: dict[Node, int]) -> dict[Node, int]:
         with node.mode.restored():  # type: ignore[union-attr]
             result = node.compute(count, inputs)
             reader = readers[node][0] if unread[node] == 1 else None
-            if reader is not None and reader.joins and reader.mode == node.mode:
+            if reader is not None and reader.joins(reader in kept) and reader.mode == node.mode:
                 open_[node] = result
             else:
                 node.rows = Rows(result.value())

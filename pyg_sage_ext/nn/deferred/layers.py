@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -24,6 +25,7 @@ from pyg_sage_ext.nn.internals import (
     is_lazy,
     is_plain,
     is_unhooked,
+    parameters_of,
 )
 from pyg_sage_ext.ops.blocks import Block
 from pyg_sage_ext.ops.edges import holds_vectors, is_matrix
@@ -99,17 +101,13 @@ class Conv(Node):
 
     def is_unchanged(self) -> bool:
         now = _state(self.conv)
-        is_same = len(now) == len(self.state) and all(map(_is_same, now, self.state))
+        is_same = len(now) == len(self.state) and all(map(operator.is_, now, self.state))
         return is_same and super().is_unchanged()
-
-
-def _is_same(a: Any, b: Any) -> bool:
-    return a is b
 
 
 def _state(conv: Any) -> list[Any]:
     """What the layer's result depends on, and a model could swap between two of its calls."""
-    return [conv.training, conv.normalize, conv.root_weight, *conv.parameters()]
+    return [conv.training, conv.normalize, conv.root_weight, *parameters_of(conv)]
 
 
 def _is_cuttable(conv: Any) -> bool:
@@ -162,9 +160,10 @@ def _deferred_conv(
     inputs = [source, target] if target is not None and reads_targets else [source]
     node = Conv(conv, inputs, trace.edges[key], edge_weight, not trace.is_typed)
     out = trace.defer(node, [edge_index, edge_weight])
-    if any(isinstance(each, UninitializedParameter) for each in conv.parameters()):
-        node.sample()  # now, so that lazy weights are drawn in the order of the plain call
     node.state = _state(conv)
+    if any(type(each) is UninitializedParameter for each in node.state):
+        node.sample()  # now, so that lazy weights are drawn in the order of the plain call
+        node.state = _state(conv)
     node.read += [(each, version(each)) for each in node.state if type(each) is torch.nn.Parameter]
     return out
 

@@ -48,8 +48,6 @@ def version(tensor: Any) -> int:
 class Node:
     """A tensor of `count` rows and `ndim` axes. Its first rows need only `inputs`' first."""
 
-    joins = False  # whether `compute` can extend an input's `Pending`
-
     def __init__(self, inputs: Sequence["Node"], count: int, ndim: int) -> None:
         self.inputs, self.count, self.ndim = list(inputs), count, ndim
         self.mode: Mode | None = None
@@ -67,6 +65,10 @@ class Node:
     def compute(self, count: int, inputs: list[Any]) -> Pending:
         """The first `count` rows, from each input's `Rows` or, if it `joins`, its `Pending`."""
         raise NotImplementedError
+
+    def joins(self, is_kept: bool) -> bool:
+        """Whether `compute` can extend an input's `Pending`, for a result that the user may see."""
+        return False
 
     def is_unchanged(self) -> bool:
         return all(version(tensor) == seen for tensor, seen in self.read)
@@ -186,11 +188,13 @@ class Linear(Node):
 class Tailed(Node):
     """A norm, an activation or a dropout that the kernels can do as they finish a result."""
 
-    joins = True
-
     def __init__(self, x: Node, tail: Tail) -> None:
         super().__init__([x], x.count, x.ndim)
         self.tail = tail
+
+    def joins(self, is_kept: bool) -> bool:
+        # A dropout's result may be changed in place, but a ReLU in its pass needs it for backward.
+        return not (is_kept and self.tail.dropout)
 
     def compute(self, count: int, inputs: list[Any]) -> Pending:
         return _pending(inputs[0], count).then(self.tail)
@@ -200,10 +204,11 @@ class Tailed(Node):
 
 
 class Sum(Node):
-    joins = True
-
     def __init__(self, inputs: Sequence[Node]) -> None:
         super().__init__(inputs, inputs[0].count, inputs[0].ndim)
+
+    def joins(self, is_kept: bool) -> bool:
+        return True
 
     def compute(self, count: int, inputs: list[Any]) -> Pending:
         return total([_pending(each, count) for each in inputs])

@@ -127,8 +127,9 @@ class Trace:
             isinstance(each, Deferred) for each in changed
         ):
             nodes.update(self.waiting)  # any of them may read or view that memory
+        real = {id(node.tensor) for node in nodes if isinstance(node, Known)}
         for node in self.waiting:
-            if not nodes.isdisjoint(node.inputs):
+            if not nodes.isdisjoint(node.inputs) or any(id(each) in real for each, _ in node.read):
                 nodes.add(node)
         readers = [node for node in self.waiting if node in nodes and node.is_held()]
         self._compute_all(readers, reason)

@@ -169,6 +169,17 @@ def test_a_dropout_that_is_read_twice_has_one_mask():
     assert ext.to_minibatch(one_layer(body))(batch_of(graph())).abs().max() < 1e-12
 
 
+def test_a_dropouts_result_may_be_changed_in_place():
+    def body(net, x, edges):
+        h = F.dropout(net.conv(x, edges).relu(), 0.5)
+        h[0] = 1
+        return F.dropout(net.conv(h, edges).relu(), 0.5)
+
+    net = one_layer(body)
+    ext.to_minibatch(net)(batch_of(graph())).mul_(2).sum().backward()
+    assert net.conv.lin_l.weight.grad.any()
+
+
 def test_results_that_the_model_or_a_hook_keeps_are_whole_and_real():
     def body(net, x, edges):
         net.hidden = net.act(net.conv(x, edges))

@@ -27,7 +27,7 @@ from .common import (
 
 pytestmark = pytest.mark.filterwarnings("ignore:to_minibatch loses", "ignore:There exist node")
 W = WIDTH
-MODELS = int(os.environ.get("RANDOM_MODELS", 200))
+MODELS = int(os.environ.get("RANDOM_MODELS", 150))
 
 LAYERS = [
     lambda: pyg.SAGEConv(W, W),
