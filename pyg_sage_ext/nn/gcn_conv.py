@@ -49,9 +49,30 @@ def _check_targets(source: Tensor, target: Optional[Tensor]) -> None:
 
 
 class GCNSAGEConv(Layer):
-    """``out[t] = lin_l((x[t] + sum(x[s] for each edge s -> t)) / (edges + 1))``
+    """The paper's convolutional aggregator, which averages each node with its neighbours.
 
-    A self-loop counts as one more edge. The arguments are as in `SAGEConv`.
+    ``out[t] = lin_l((x[t] + sum(x[s] for each edge s -> t)) / (edges + 1))``
+
+    A self-loop counts as one more edge. Sources and targets must have the same width.
+
+    Args:
+        in_channels: The input width, a pair for sources and targets, or -1 to take it from the
+            first input.
+        out_channels: The output width.
+        normalize: Scale each output row to length 1, after `act`.
+        bias: Give ``lin_l`` a bias.
+        act: An activation for the output, or its name.
+
+    Shapes:
+        `x` is ``[nodes, in_channels]``, or a pair of sources and targets, and `edge_index` is
+        ``[2, edges]``. The output is ``[targets, out_channels]``.
+
+    Example:
+        >>> import torch
+        >>> from pyg_sage_ext import GCNSAGEConv
+        >>> x, edge_index = torch.randn(100, 16), torch.randint(100, (2, 500))
+        >>> GCNSAGEConv(16, 32)(x, edge_index).shape
+        torch.Size([100, 32])
     """
 
     _sage_fused = _FusedGCN

@@ -21,6 +21,13 @@ def unsupervised_loss(z: Tensor, z_positive: Tensor, z_negative: Tensor) -> Tens
 
     Returns:
         A scalar.
+
+    Example:
+        >>> import torch
+        >>> from pyg_sage_ext import unsupervised_loss
+        >>> z, negative = torch.tensor([1.0, 0.0]), torch.tensor([0.0, 1.0])
+        >>> round(float(unsupervised_loss(z, z, negative)), 4)
+        1.0064
     """
     if z.dim() not in (1, 2) or z.shape != z_positive.shape:
         raise ValueError(

@@ -64,11 +64,34 @@ class _FusedLSTM(Fused):
 
 
 class LSTMSAGEConv(Layer):
-    """``out[t] = lin_l(last state of lstm(x[s] for each edge s -> t)) + lin_r(x[t])``
+    """The paper's LSTM aggregator.
+
+    ``out[t] = lin_l(last state of lstm(x[s] for each edge s -> t)) + lin_r(x[t])``
 
     A target reads its own edges and no padding: in a random order while training, and in the order
-    of `edge_index` in evaluation. `lstm_channels` is the width of the state; by default that of
-    the sources. The other arguments are as in `SAGEConv`.
+    of `edge_index` in evaluation.
+
+    Args:
+        in_channels: The input width, a pair for sources and targets, or -1 to take it from the
+            first input.
+        out_channels: The output width.
+        lstm_channels: The width of the state; by default that of the sources. Training holds
+            about six times that many numbers per edge.
+        normalize: Scale each output row to length 1, after `act`.
+        root_weight: Add the target's own features, through ``lin_r``.
+        bias: Give ``lin_l`` a bias.
+        act: An activation for the output, or its name.
+
+    Shapes:
+        `x` is ``[nodes, in_channels]``, or a pair of sources and targets, and `edge_index` is
+        ``[2, edges]``. The output is ``[targets, out_channels]``.
+
+    Example:
+        >>> import torch
+        >>> from pyg_sage_ext import LSTMSAGEConv
+        >>> x, edge_index = torch.randn(100, 16), torch.randint(100, (2, 500))
+        >>> LSTMSAGEConv(16, 32, lstm_channels=8)(x, edge_index).shape
+        torch.Size([100, 32])
     """
 
     _sage_fused = _FusedLSTM

@@ -27,14 +27,37 @@ from pyg_sage_ext.ops.rows import Rows
 class GraphSAGE(torch_geometric.nn.GraphSAGE):
     """PyG's ``GraphSAGE`` on fused layers, with a fast path for sampled batches.
 
-    It takes PyG's arguments, whose further keywords go to each layer, and two of its own.
+    It takes PyG's arguments and state dicts, and two arguments of its own.
 
     Args:
+        in_channels: The input width, or -1 to take it from the first input.
+        hidden_channels: The width between the layers.
+        num_layers: The number of layers.
+        out_channels: The output width; by default `hidden_channels`.
+        dropout: The probability of dropping an element between the layers.
+        act: The activation between the layers, or its name.
+        act_first: Apply the activation before the norm.
+        act_kwargs: Arguments of the activation.
+        norm: The norm between the layers, or its name.
+        norm_kwargs: Arguments of the norm.
+        jk: Jumping knowledge: ``"last"``, ``"cat"``, ``"max"`` or ``"lstm"``.
         variant: ``"mean"`` (``SAGEConv``, which takes `aggr`), ``"gcn"``, ``"meanpool"``,
             ``"maxpool"`` or ``"lstm"``.
         recipe: ``"pyg"``; ``"paper"``, where every layer ends in the activation and an L2 norm;
             or ``"authors"``, the model behind the paper's Table 1, whose layers are all
             `hidden_channels` wide and are followed by one L2 norm and a linear ``classifier``.
+        **kwargs: Arguments of each layer.
+
+    Example:
+        >>> import torch
+        >>> from torch_geometric.data import Data
+        >>> from pyg_sage_ext import GraphSAGE, NeighborLoader
+        >>> data = Data(torch.randn(100, 16), torch.randint(100, (2, 500)))
+        >>> model = GraphSAGE(16, 32, num_layers=2, out_channels=4, variant="maxpool")
+        >>> model(data.x, data.edge_index).shape
+        torch.Size([100, 4])
+        >>> model.forward_batch(next(iter(NeighborLoader(data, [5, 5], batch_size=8)))).shape
+        torch.Size([8, 4])
     """
 
     supports_edge_weight: Final[bool] = True  # type: ignore[misc]

@@ -33,20 +33,60 @@ class _PoolSAGEConv(Layer):
 
 
 class MeanPoolSAGEConv(_PoolSAGEConv):
-    """``out[t] = lin_l(mean(relu(lin(x[s])) for each edge s -> t)) + lin_r(x[t])``
+    """The paper's mean pooling aggregator.
 
-    `pool_channels` is the output width of ``lin``; by default that of the sources. The other
-    arguments are as in `SAGEConv`.
+    ``out[t] = lin_l(mean(relu(lin(x[s])) for each edge s -> t)) + lin_r(x[t])``
+
+    Args:
+        in_channels: The input width, a pair for sources and targets, or -1 to take it from the
+            first input.
+        out_channels: The output width.
+        pool_channels: The output width of ``lin``; by default that of the sources.
+        normalize: Scale each output row to length 1, after `act`.
+        root_weight: Add the target's own features, through ``lin_r``.
+        bias: Give ``lin_l`` a bias.
+        act: An activation for the output, or its name.
+
+    Shapes:
+        `x` is ``[nodes, in_channels]``, or a pair of sources and targets, and `edge_index` is
+        ``[2, edges]``. The output is ``[targets, out_channels]``.
+
+    Example:
+        >>> import torch
+        >>> from pyg_sage_ext import MeanPoolSAGEConv
+        >>> x, edge_index = torch.randn(100, 16), torch.randint(100, (2, 500))
+        >>> MeanPoolSAGEConv(16, 32, pool_channels=64)(x, edge_index).shape
+        torch.Size([100, 32])
     """
 
     _sage_aggr = "mean"
 
 
 class MaxPoolSAGEConv(_PoolSAGEConv):
-    """``out[t] = lin_l(max(relu(lin(x[s])) for each edge s -> t)) + lin_r(x[t])``
+    """The paper's max pooling aggregator.
 
-    `pool_channels` is the output width of ``lin``; by default that of the sources. The other
-    arguments are as in `SAGEConv`.
+    ``out[t] = lin_l(max(relu(lin(x[s])) for each edge s -> t)) + lin_r(x[t])``
+
+    Args:
+        in_channels: The input width, a pair for sources and targets, or -1 to take it from the
+            first input.
+        out_channels: The output width.
+        pool_channels: The output width of ``lin``; by default that of the sources.
+        normalize: Scale each output row to length 1, after `act`.
+        root_weight: Add the target's own features, through ``lin_r``.
+        bias: Give ``lin_l`` a bias.
+        act: An activation for the output, or its name.
+
+    Shapes:
+        `x` is ``[nodes, in_channels]``, or a pair of sources and targets, and `edge_index` is
+        ``[2, edges]``. The output is ``[targets, out_channels]``.
+
+    Example:
+        >>> import torch
+        >>> from pyg_sage_ext import MaxPoolSAGEConv
+        >>> x, edge_index = torch.randn(100, 16), torch.randint(100, (2, 500))
+        >>> MaxPoolSAGEConv(16, 32, pool_channels=64)(x, edge_index).shape
+        torch.Size([100, 32])
     """
 
     _sage_aggr = "max"

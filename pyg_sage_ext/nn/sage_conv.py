@@ -24,6 +24,17 @@ class SAGEConv(Layer, torch_geometric.nn.SAGEConv):
         bias: Give ``lin_l`` a bias.
         act: An activation, or its name. PyG's layer has no such argument.
         **kwargs: Arguments of ``MessagePassing``.
+
+    Shapes:
+        `x` is ``[nodes, in_channels]``, or a pair of sources and targets, and `edge_index` is
+        ``[2, edges]``. The output is ``[targets, out_channels]``.
+
+    Example:
+        >>> import torch
+        >>> from pyg_sage_ext import SAGEConv
+        >>> x, edge_index = torch.randn(100, 16), torch.randint(100, (2, 500))
+        >>> SAGEConv(16, 32)(x, edge_index).shape
+        torch.Size([100, 32])
     """
 
     def __init__(
