@@ -32,3 +32,14 @@ def test_heterogeneous_model_ranks_held_out_links_first(run):
 def test_explanation_ranks_the_deciding_edge_first(run):
     first, *others = run("explain.py")
     assert "flagged" in first and len(others) == 4 and not any("flagged" in line for line in others)
+
+
+def test_tuning_ends_with_a_good_model(run):
+    pytest.importorskip("optuna")
+    assert float(run("tune.py")[-1].removeprefix("test accuracy: ")) > 0.85
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_model_of_a_table_gives_predicts_probabilities_in_onnx(run):
+    pytest.importorskip("onnxruntime")
+    assert float(run("export_onnx.py")[-1].removeprefix("largest difference from predict: ")) < 1e-5
