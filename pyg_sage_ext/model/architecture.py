@@ -27,6 +27,7 @@ class Architecture:
     num_layers: int
     layer_norm: bool
     dropout: float
+    linear_head: bool
 
     def least_weights(self, schema: Schema, head: Head) -> int:
         """A lower bound on the network's weights, known before any is made."""
@@ -48,6 +49,8 @@ class Architecture:
     def _for_one_type(self, schema: Schema, head: Head, options: dict[str, Any]) -> GraphSAGE:
         if self.layer_norm:
             options |= {"norm": "layer_norm", "norm_kwargs": {"mode": "node"}}
+        if self.linear_head:
+            options["jk"] = "last"  # PyG's name for it
         sizes = (schema.nodes[None].num_features, self.hidden_channels, self.num_layers)
         outputs = None if self.recipe == "paper" else head.out_channels
         model = GraphSAGE(*sizes, outputs, recipe=self.recipe, **options)
@@ -62,6 +65,8 @@ class Architecture:
     ) -> TypedGraphSAGE:
         if self.recipe != "pyg":
             raise ValueError(f"The recipe {self.recipe!r} is for one node type. Drop `recipe`.")
+        if self.linear_head:
+            raise ValueError("`linear_head` is for one node type. Drop it.")
         if self.variant == "gcn":
             raise ValueError(
                 "The variant 'gcn' averages a node with its neighbours, so it is for one node "

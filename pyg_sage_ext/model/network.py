@@ -70,8 +70,9 @@ class Network(torch.nn.Module):
     @property
     def embedding_depth(self) -> int:
         """How many layers give the embedding. In PyG's model the last layer is the classifier."""
-        classifies = self.architecture.recipe == "pyg" and self.head.out_channels is not None
-        return max(self.architecture.num_layers - classifies, 1)
+        architecture = self.architecture
+        plain = architecture.recipe == "pyg" and not architecture.linear_head
+        return max(architecture.num_layers - (plain and self.head.out_channels is not None), 1)
 
     def tensor(self, name: str, node_type: NodeType) -> Any:
         """A node type's "mean", "scale" or "table"."""

@@ -23,7 +23,8 @@ def header(settings: dict[str, Any], schema: dict[str, Any], report: dict[str, A
         "directed": schema["directed"],
         "read_options": report.get("edge_columns", {}),
     }
-    return {"architecture": settings, "schema": state, "head": head, "report": report}
+    architecture = settings | {"linear_head": False}
+    return {"architecture": architecture, "schema": state, "head": head, "report": report}
 
 
 def renamed(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -16,26 +16,34 @@ from pyg_sage_ext.train.state import State
 class Checkpoint:
     """The checkpoint of one run. Only rank 0 touches the folder, so hosts need not share it."""
 
-    def __init__(self, folder: str, name: str, settings: Settings, ranks: Ranks) -> None:
-        self.path, self.ranks = Path(folder, f"{name}.safetensors"), ranks
-        self.resume = settings.resume
-        # No step depends on how many epochs are to come, so a finished run can be extended.
-        run = settings.of_model() | {"epochs": None, "processes": ranks.size}
-        self.header: dict[str, Any] = {"run": run, "begun_in": VERSION}
+    def __init__(self, folder: str, name: str, resume: bool, ranks: Ranks) -> None:
+        self.path, self.resume = Path(folder, f"{name}.safetensors"), resume
+        self.ranks = ranks
         self._saved = ranks.from_first(self._read)
-        if self._saved:
-            self.header["begun_in"] = self._saved[0].get("begun_in", 1)
+        self.begun_in = self._saved[0].get("begun_in", 1) if self._saved else VERSION
 
     def start(self, state: State, digest: str) -> None:
         """Brings `state` up to the saved epoch, if there is one. `digest` is the data's."""
-        self.header["data"], saved, self._saved = digest, self._saved, None
-        if saved:
-            if self.ranks.any(saved[0]["data"] != digest):
+        # No step depends on how many epochs are to come, so a finished run can be extended.
+        run = state.settings.of_model() | {"epochs": None, "processes": self.ranks.size}
+        self.header = {"run": run, "data": digest, "begun_in": self.begun_in}
+        if self._saved is None:
+            return
+        (header, tensors), self._saved = self._saved, None
+        # A setting that is newer than the file had its default there.
+        saved = Settings().resolved().of_model() | header["run"]
+        for name, value in run.items():
+            if saved[name] != value:
                 raise ValueError(
-                    f"{self.path} was made on other data. Resume on the same graph, labels and "
-                    "split, or choose another folder."
+                    f"{self.path} was made with {name} {saved[name]}, not {value}. Resume with the "
+                    "same settings, or choose another folder."
                 )
-            state.restore(saved[0]["history"], saved[1])
+        if self.ranks.any(header["data"] != digest):
+            raise ValueError(
+                f"{self.path} was made on other data. Resume on the same graph, labels and split, "
+                "or choose another folder."
+            )
+        state.restore(header["history"], tensors)
 
     def save(self, state: State) -> None:
         header = self.header | {"history": state.history}
@@ -58,11 +66,4 @@ class Checkpoint:
                 "another folder."
             )
         version, header, tensors = read_archive(self.path, "checkpoint")
-        for name, value in self.header["run"].items():
-            # A setting that is newer than the file had its default there.
-            if (saved := header["run"].get(name, getattr(Settings, name, None))) != value:
-                raise ValueError(
-                    f"{self.path} was made with {name} {saved}, not {value}. Resume with the same "
-                    "settings, or choose another folder."
-                )
         return header, version1.renamed(tensors) if version == 1 else tensors

@@ -77,13 +77,13 @@ fit.__signature__ = inspect.signature(
 
 def fit_task(
     data: AnyData,
-    settings: Settings,
+    given: Settings,
     on_epoch: OnEpoch | None = None,
     keep: Callable[[TrainedModel], None] = lambda trained: None,
 ) -> tuple[TrainedModel, Task]:
     """`keep` gets the model as soon as it is scored, and again once the baselines are in its
     report. So a command can save it before anything else has the chance to fail or hang."""
-    started, settings = time.perf_counter(), settings.resolved()
+    started, settings = time.perf_counter(), given.resolved()
     task = make_task(settings.task, data, settings.part(TaskSettings))
     with joined(settings.device or str(task.graph.device)) as ranks, torch.enable_grad():
         report = {
@@ -94,9 +94,10 @@ def fit_task(
             "device": str(ranks.device),
             "processes": ranks.size,
             "history_metric": task.metric.name,
-            "settings": settings.of_model(),
         }
-        run, checkpoint = _prepared(task, settings, ranks, "checkpoint")
+        run, checkpoint = _prepared(task, given, ranks, "checkpoint")
+        settings = run.settings
+        report["settings"] = settings.of_model()
         wants_untrained = settings.unsupervised and settings.baselines
         untrained = run.outputs(copy.deepcopy(run.network).eval()) if wants_untrained else None
 
@@ -124,11 +125,11 @@ def fit_task(
 
 
 def _prepared(
-    task: Task, settings: Settings, ranks: Ranks, name: str
+    task: Task, given: Settings, ranks: Ranks, name: str
 ) -> tuple[Run, Checkpoint | None]:
-    folder = settings.checkpoint
-    checkpoint = None if folder is None else Checkpoint(folder, name, settings, ranks)
-    network = new_network(task, settings, checkpoint.header["begun_in"] if checkpoint else VERSION)
+    folder = given.checkpoint
+    checkpoint = None if folder is None else Checkpoint(folder, name, given.resume, ranks)
+    network, settings = new_network(task, given, checkpoint.begun_in if checkpoint else VERSION)
     return Run(task, network.to(ranks.device), settings, ranks), checkpoint
 
 

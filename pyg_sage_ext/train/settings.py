@@ -76,7 +76,12 @@ class Settings:
         limits=(-1, math.inf),
     )
     layer_norm: bool = _setting(False, bool, "normalise each node's row between layers")
-    dropout: float = _setting(None, float, "dropout probability (default: 0.5)", limits=(0, 1))
+    linear_head: bool = _setting(
+        None, bool, "end in a linear layer after the graph layers (default: for a long table)"
+    )
+    dropout: float = _setting(
+        None, float, "dropout probability (default: 0.5; for a long table 0.2)", limits=(0, 1)
+    )
     epochs: int = _setting(None, int, "most epochs to run (default: 100)", limits=(1, math.inf))
     patience: int = _setting(
         None,
@@ -93,7 +98,7 @@ class Settings:
     )
     lr: float = _setting(None, float, "Adam's learning rate (default: 0.01)", limits=(0, math.inf))
     weight_decay: float = _setting(
-        None, float, "L2 penalty (default: 0.0005)", limits=(0, math.inf)
+        None, float, "L2 penalty (default: 0.0005; for a long table 0)", limits=(0, math.inf)
     )
     clip: float = _setting(
         None, float, "bound on each gradient element (default: 0, none)", limits=(0, math.inf)
@@ -168,6 +173,8 @@ class Settings:
             )
         if self.class_weight and self.task != "classification":
             raise ValueError(f"class_weight needs classes, which a {self.task} has not. Drop it.")
+        if self.linear_head and (self.recipe != "pyg" or self.unsupervised or self.task == "link"):
+            raise ValueError("linear_head is for node labels under the default recipe. Drop it.")
         if self.resume and self.checkpoint is None:
             raise ValueError("resume needs `checkpoint`, the folder to go on from.")
         for name in ("unsupervised", "inductive", "split_by"):
@@ -187,11 +194,14 @@ class Settings:
                     f"{name} has no effect on supervised training. Add `unsupervised`."
                 )
 
-    def resolved(self) -> "Settings":
-        """These settings, with the recipe's value for each one that was not given."""
+    def resolved(self, long_table: bool = False) -> "Settings":
+        """These settings, with the recipe's value for each one that was not given. A `long_table`
+        has many labelled rows for its few columns."""
         supervised, unsupervised = _RECIPES[self.recipe]
         own = _WALKS | unsupervised if self.unsupervised else _TASKS[self.task]
         values = _COMMON | supervised | own
+        if long_table and self.recipe == "pyg":
+            values |= _LONG_TABLE
         if self.node_table:
             values |= {"inductive": False, "standardize": False}
         if self.inductive and not self.unsupervised:
@@ -216,6 +226,7 @@ class Settings:
 _COMMON: dict[str, Any] = {
     "hidden_channels": 128,
     "num_neighbors": [10, 25],
+    "linear_head": False,
     "dropout": 0.5,
     "epochs": 100,
     "patience": 10,
@@ -242,6 +253,9 @@ _TASKS: dict[str, dict[str, Any]] = {
         "inductive": False,
     },
 }
+# The common values keep a model from memorising a few labels by thousands of words. With many
+# labels and few columns they underfit, since the work lies in how the columns interact.
+_LONG_TABLE: dict[str, Any] = {"linear_head": True, "dropout": 0.2, "weight_decay": 0.0}
 _WALKS: dict[str, Any] = {"walk_length": 5, "walks_per_node": 1, "negatives": 1}
 _PAPER: dict[str, Any] = {
     "hidden_channels": 256,

@@ -14,15 +14,18 @@ from pyg_sage_ext.model.architecture import Architecture
 from pyg_sage_ext.model.archive import VERSION
 from pyg_sage_ext.model.network import Network
 from pyg_sage_ext.ops.blocks import NodeType
+from pyg_sage_ext.tasks.nodes import NodeTask
 from pyg_sage_ext.tasks.task import Task
 from pyg_sage_ext.train.settings import Settings
 
 _BYTES_PER_WEIGHT = 20  # itself, its gradient, Adam's two moments and the best epoch's copy
+_LONG_ROWS, _ROWS_PER_INPUT = 1000, 20  # what a long table has at least, of training nodes
 
 
-def new_network(task: Task, settings: Settings, version: int = VERSION) -> Network:
-    """A run that was begun in `version` 1 goes on as it was: with no encoders, and raw weights."""
-    data = task.data
+def new_network(task: Task, given: Settings, version: int = VERSION) -> tuple[Network, Settings]:
+    """Also returns the `given` settings resolved, since some defaults depend on the inputs. A run
+    that was begun in `version` 1 goes on as it was: with no encoders, and raw edge weights."""
+    data, settings = task.data, given.resolved()
     if settings.node_table and all(has_features(store_of(data, k)) for k in task.graph.num_nodes):
         raise ValueError("`node_table` is for graphs without features. Drop it, or drop them.")
     nodes, moments = {}, {}
@@ -37,6 +40,7 @@ def new_network(task: Task, settings: Settings, version: int = VERSION) -> Netwo
         bool(data.directed) if hasattr(data, "directed") else None,
         dict(getattr(data, "read_options", {})),
     )
+    settings = given.resolved(_is_long_table(task, schema))
     architecture = settings.part(Architecture)
     least = architecture.least_weights(schema, task.head)
     check_fits(
@@ -48,7 +52,14 @@ def new_network(task: Task, settings: Settings, version: int = VERSION) -> Netwo
     for kind, (mean, scale) in moments.items():
         network.tensor("mean", kind).copy_(mean)
         network.tensor("scale", kind).copy_(scale)
-    return network
+    return network, settings
+
+
+def _is_long_table(task: Task, schema: Schema) -> bool:
+    node = schema.nodes.get(None)
+    if node is None or node.inputs != "columns" or not isinstance(task, NodeTask):
+        return False
+    return len(task.split.train) >= max(_LONG_ROWS, _ROWS_PER_INPUT * node.num_features)
 
 
 def _inputs(task: Task, kind: NodeType, settings: Settings, encodes: bool) -> NodeSchema:

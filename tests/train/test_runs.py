@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
+from torch_geometric.nn import GraphSAGE
 
 from benchmarks.scale import private_memory
-from pyg_sage_ext import TrainedModel
+from pyg_sage_ext import TrainedModel, read_graph
 from tests.train.helpers import changed, quick_fit, same_weights, small_graph, weights
 
 
@@ -75,3 +76,29 @@ def test_a_model_too_large_for_the_processs_limit_is_refused_at_once(monkeypatch
     monkeypatch.setattr(resource, "getrlimit", lambda kind: limits.get(kind, (-1, -1)))
     with pytest.raises(MemoryError, match=r"needs 2\.5 GiB .* can have 1\.0. Lower `hidden"):
         quick_fit(small_graph(), hidden_channels=8192, num_layers=3)
+
+
+def test_only_a_long_table_gets_the_defaults_that_fit_more_closely():
+    pytest.importorskip("duckdb")
+    pandas = pytest.importorskip("pandas")
+    plain = small_graph(1700)
+    nodes = pandas.DataFrame({"id": range(1700), "size": plain.x[:, 0], "kind": plain.y})
+    edges = pandas.DataFrame(plain.edge_index.T.numpy(), columns=["source", "target"])
+    data = read_graph(edges, features=nodes, labels=nodes, label_column="kind")
+
+    def settings(graph, **options):
+        found = quick_fit(graph, epochs=1, **options).report["settings"]
+        return [found[name] for name in ("linear_head", "dropout", "weight_decay")]
+
+    assert settings(data) == [True, 0.2, 0]
+    assert settings(data, linear_head=False, dropout=0.1) == [False, 0.1, 0]
+    short = changed(data, train_mask=torch.arange(1700) < 900)
+    assert settings(plain) == settings(short) == [False, 0.5, 5e-4]
+
+
+def test_a_linear_head_reads_the_embedding_and_loads_into_pygs_model():
+    data = small_graph()
+    trained, stock = quick_fit(data, linear_head=True), GraphSAGE(8, 16, 2, 3, jk="last")
+    stock.load_state_dict(trained.model.state_dict())
+    for out in (stock(trained.features(data), data.edge_index), stock.lin(trained.embed(data))):
+        torch.testing.assert_close(out.softmax(1), trained.predict(data).probabilities)
