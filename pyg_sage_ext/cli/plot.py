@@ -118,7 +118,7 @@ def _draw_estimates(axes: Any, trained: TrainedModel, task: Regression) -> None:
 def _draw_precision(axes: Any, trained: TrainedModel, task: Classification) -> None:
     nodes, head = task.split.test, task.head
     scores = trained.predict(task.data, nodes).probabilities[:, head.positive]
-    truth = task.labels.y[nodes] == head.positive
+    truth = task.labels.y[nodes] == (head.positive or 0)
     values, hits, false = ranked(scores, truth)
     recall, precision = (hits / hits[-1]).numpy(), (hits / (hits + false)).numpy()
     label = f"average precision {number(trained.report['scores']['test']['ap'])}"

@@ -5,7 +5,7 @@ Everything is keyed by node type or edge type. A homogeneous graph has the one k
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from pyg_sage_ext.ops.checks import check_edge_index, check_edge_weight, check_e
 from pyg_sage_ext.sampling.limits import check_num_nodes
 from pyg_sage_ext.sampling.topology import Topology
 
-AnyData = Data | HeteroData
+AnyData: TypeAlias = Data | HeteroData
 Store = Any  # What holds one type's attributes: a Data, or one storage of a HeteroData.
 
 _TABLE_BYTES = 64  # for each entry of a neighbour table, while it is being made
@@ -40,7 +40,7 @@ def of_type(kind: NodeType | EdgeType) -> str:
 class Edges(NamedTuple):
     """One relation's edges [2, E], and the weights [E] of their messages."""
 
-    index: Tensor
+    index: Tensor  # type: ignore[assignment]
     weight: Tensor | None = None
 
     def take(self, which: Tensor) -> "Edges":
@@ -87,7 +87,7 @@ class Graph:
     def topology(self, units: Mapping[EdgeType, float | None]) -> Topology:
         """The edges compressed, with each relation's weights divided by its unit."""
         weights = {
-            name: edges.weight if units[name] == 1 else edges.weight / units[name]
+            name: edges.weight if units[name] == 1 else edges.weight / (units[name] or 1)
             for name, edges in self.edges.items()
             if edges.weight is not None
         }
@@ -182,9 +182,10 @@ def _count_nodes(data: AnyData, kind: NodeType, edges: dict[EdgeType, Edges]) ->
 
 
 def _check_ends(index: Tensor, name: EdgeType, num_nodes: dict[NodeType, int]) -> None:
-    sizes = [num_nodes[kind] for kind in ends(name)]
+    source, target = index.contiguous()
+    sources, targets = (num_nodes[kind] for kind in ends(name))
     try:
-        check_ends(*index.contiguous(), *sizes, False, index_backend(index.device))
+        check_ends(source, target, sources, targets, False, index_backend(index.device))
     except IndexError as error:
         if name is None:
             raise

@@ -39,7 +39,7 @@ class NodeSchema:
             return Features(torch.ones(num_nodes, self.num_features, device=graph.device))
         if self.encoder is not None:
             return Features.of(self.encoder.encode(store), num_nodes)
-        features = Features.of(getattr(store, "x", None), num_nodes)
+        features = Features.of(_matrix(store), num_nodes)
         names = names_of(store, "feature_names", features.width)
         if names is not None and self.feature_names is not None:
             return features.aligned(names, self.feature_names)
@@ -150,6 +150,15 @@ def positions_of(wanted: Sequence[str], ids: Sequence[str], complaint: str) -> T
         others = f" (like {len(missing) - 1} more)" if len(missing) > 1 else ""
         raise ValueError(f"Node {missing[0]!r}{others} {complaint}")
     return torch.tensor([found[name] for name in wanted], dtype=torch.int64)
+
+
+def _matrix(store: Store) -> Tensor:
+    if getattr(store, "x", None) is None:
+        raise ValueError(
+            "The model was trained on a complete matrix of numbers, but these features have empty "
+            "cells or other kinds of column. Fill in or leave out those, or train on this table."
+        )
+    return store.x
 
 
 def _check_types(noun: str, wanted: Iterable[Any], given: Iterable[Any]) -> None:

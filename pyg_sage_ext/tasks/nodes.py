@@ -90,7 +90,7 @@ class NodeTask(Task):
         (self.node_type,) = types
         store = store_of(data, self.node_type)
         self.labels = self.read_labels(store, graph.num_nodes[self.node_type])
-        self.split = split_of(store, self.labels.known(), settings)
+        self.split = split_of(data, self.node_type, self.labels.known(), settings)
         if len(self.split.train) == 0:
             raise ValueError(
                 f"The training set is empty: none of the {int(self.labels.known().sum()):,} "
@@ -223,13 +223,11 @@ class NodeTask(Task):
         return {"metric": self.metric.name, **chosen, "scores": scores}, choices
 
 
-def split_of(store: Store, labelled: Tensor, settings: TaskSettings) -> Split:
-    if settings.split_by is not None:
-        return split_in_order(_order(store, settings.split_by), labelled, settings.split_by)
-    validates = settings.patience > 0 and not settings.unsupervised
-    return make_split(store, labelled, settings.seed_of_split, validates)
-
-
-def _order(store: Store, name: str) -> Tensor:
-    """`read_graph(split_by=...)` leaves that column in `node_time`."""
-    return store.node_time if "node_time" in store else order_column(store, name)
+def split_of(data: AnyData, node_type: NodeType, labelled: Tensor, settings: TaskSettings) -> Split:
+    store, column = store_of(data, node_type), settings.split_by
+    if column is None:
+        validates = settings.patience > 0 and not settings.unsupervised
+        return make_split(store, labelled, settings.seed_of_split, validates)
+    was_read = getattr(data, "read_options", {}).get("split_by") == column and "node_time" in store
+    order = store.node_time if was_read else order_column(store, column)
+    return split_in_order(order, labelled, column)

@@ -75,7 +75,7 @@ class Walks(Task):
             )
         self.probed, self.head = probed, probed.head if probed else Head()
         nobody = torch.zeros(graph.num_nodes[None], dtype=torch.bool)
-        self.split = probed.split if probed else split_of(data, nobody, settings)
+        self.split = probed.split if probed else split_of(data, None, nobody, settings)
         if probed:
             self.seen = probed.seen
         else:
@@ -128,7 +128,8 @@ class Walks(Task):
             self._mrr(self._embeddings(outputs, pairs), pairs)
             for pairs in (self.val_pairs, self.test_pairs)
         )
-        report = {"metric": "mrr", "val": val, "test": test, "mrr": test, "mrr_baselines": {}}
+        report: Report = {"metric": "mrr", "val": val, "test": test, "mrr": test}
+        report["mrr_baselines"] = {}
         return report | (self.probed.scores(outputs) if self.probed else {})
 
     def baselines(self, outputs: Outputs, untrained: Outputs | None) -> Report:

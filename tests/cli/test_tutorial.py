@@ -1,21 +1,28 @@
 import re
 from pathlib import Path
 
+import pytest
+
 from tests.cli.helpers import read_rows
 
 TUTORIAL = Path(__file__).parents[2] / "docs" / "tutorial.md"
 
 
-def test_the_tutorial_runs_from_top_to_bottom(run):
+def _follow(text, run):
+    """Runs a page's Python and commands in order. Returns the variables and what was printed."""
     names, printed = {}, ""
-    text = TUTORIAL.read_text(encoding="utf-8")
     for language, code in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
         if language == "python":
             exec(code, names)
         for line in code.replace("\\\n", " ").splitlines() if language == "sh" else ():
             result = run(line.removeprefix("pyg-sage "))
             printed += result.err + result.out
+    return names, printed
 
+
+def test_the_tutorial_runs_from_top_to_bottom(run):
+    text = TUTORIAL.read_text(encoding="utf-8")
+    names, printed = _follow(text, run)
     # What the page shows of the summary, which no rounding can change.
     for line in re.search(r"```text\n(Read .*?)```", text, re.DOTALL)[1].splitlines():
         assert line in printed
@@ -23,3 +30,11 @@ def test_the_tutorial_runs_from_top_to_bottom(run):
     assert [row["id"] for row in rows] == Path("new.txt").read_text().split()
     assert sum(row["label"] == names["topic"][row["id"]] for row in rows) >= 0.9 * len(rows)
     assert Path("run.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_tutorial_on_node_types_runs_from_top_to_bottom(run):
+    pytest.importorskip("yaml")
+    _follow(TUTORIAL.with_name("tutorial-node-types.md").read_text(encoding="utf-8"), run)
+    (row,) = read_rows("new.csv")
+    assert (row["id"], row["label"]) == ("new", "databases")
+    assert len(Path("authors.ids.txt").read_text().split()) == 90
