@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from pyg_sage_ext.data.graph import AnyData
     from pyg_sage_ext.model.trained import TrainedModel
 
+_EDGE_COLUMNS = ("source_column", "target_column", "weight_column")
 _NOT_SAVED = "The model is not saved; --out FILE saves it."
 
 
@@ -43,8 +44,7 @@ def train(arguments: Namespace) -> int:
     trained, task = fit_task(data, Settings(**settings), keep=saver.save)
     report = trained.report
     if not rank():
-        summary = {"graph": data.summary} if hasattr(data, "summary") else {}
-        show(json.dumps(report | summary) if arguments.json else "\n".join(score_lines(report)))
+        show(json.dumps(report | _read(data)) if arguments.json else "\n".join(score_lines(report)))
         if saver.error:  # Only now, since a full disk need not lose the scores too.
             raise saver.error
         say(f"Saved the model to {saver.path}." if out else _NOT_SAVED)
@@ -53,6 +53,14 @@ def train(arguments: Namespace) -> int:
             write_plot(plot, trained, task)
             say(f"Drew {plot}.")
     return INTERRUPTED if report["interrupted"] else 0
+
+
+def _read(data: "AnyData") -> dict[str, Any]:
+    """What was read from a user's files, and the flags that named edge columns."""
+    found = {"graph": data.summary} if hasattr(data, "summary") else {}
+    options = getattr(data, "read_options", {})
+    named = {name: options[name] for name in _EDGE_COLUMNS if name in options}
+    return found | ({"edge_columns": named} if named else {})
 
 
 @dataclass

@@ -12,7 +12,7 @@ _MAX_ROWS = 20_000
 _MAX_VALUES = 1 << 26  # of the rows
 _MAX_OUTPUTS = 1 << 25
 _MAX_PRODUCTS = 1 << 36  # over all iterations
-_LOSS_PRODUCTS = 64  # about what the loss costs for each output
+_LOSS_PRODUCTS = 128  # about what the loss costs for each output
 _PENALTY = 1.0
 _ITERATIONS = 100
 

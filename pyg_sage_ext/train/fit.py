@@ -65,14 +65,9 @@ def fit(data: AnyData, *, on_epoch: OnEpoch | None = None, **options: Any) -> Tr
 
 
 # So that help() and editors show the keywords with their defaults.
-fit.__signature__ = inspect.signature(
-    fit
-).replace(  # type: ignore[attr-defined]
-    parameters=[
-        *list(inspect.signature(fit).parameters.values())[:-1],
-        *inspect.signature(Settings).parameters.values(),
-    ]
-)
+_own = inspect.signature(fit)
+_keywords = [*list(_own.parameters.values())[:-1], *inspect.signature(Settings).parameters.values()]
+fit.__signature__ = _own.replace(parameters=_keywords)  # type: ignore[attr-defined]
 
 
 def fit_task(

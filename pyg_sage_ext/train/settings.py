@@ -80,14 +80,14 @@ class Settings:
         None, bool, "end in a linear layer after the graph layers (default: for a long table)"
     )
     dropout: float = _setting(
-        None, float, "dropout probability (default: 0.5; for a long table 0.2)", limits=(0, 1)
+        None, float, "dropout probability (default: 0.5; for a long table 0.3)", limits=(0, 1)
     )
     epochs: int = _setting(None, int, "most epochs to run (default: 100)", limits=(1, math.inf))
     patience: int = _setting(
         None,
         int,
         "stop after this many epochs without a gain on validation, and keep the best epoch; "
-        "0 runs every epoch and keeps the last (default: 10)",
+        "0 runs every epoch and keeps the last (default: 10; for a long table 20)",
         limits=(0, math.inf),
     )
     steps_per_epoch: int | None = _setting(
@@ -96,7 +96,12 @@ class Settings:
     batch_size: int = _setting(
         512, int, "seeds, links or walk pairs per step and process", limits=(1, math.inf)
     )
-    lr: float = _setting(None, float, "Adam's learning rate (default: 0.01)", limits=(0, math.inf))
+    lr: float = _setting(
+        None,
+        float,
+        "Adam's learning rate (default: 0.01; for a long table 0.005)",
+        limits=(0, math.inf),
+    )
     weight_decay: float = _setting(
         None, float, "L2 penalty (default: 0.0005; for a long table 0)", limits=(0, math.inf)
     )
@@ -255,7 +260,13 @@ _TASKS: dict[str, dict[str, Any]] = {
 }
 # The common values keep a model from memorising a few labels by thousands of words. With many
 # labels and few columns they underfit, since the work lies in how the columns interact.
-_LONG_TABLE: dict[str, Any] = {"linear_head": True, "dropout": 0.2, "weight_decay": 0.0}
+_LONG_TABLE: dict[str, Any] = {
+    "linear_head": True,
+    "dropout": 0.3,
+    "weight_decay": 0.0,
+    "lr": 0.005,
+    "patience": 20,
+}
 _WALKS: dict[str, Any] = {"walk_length": 5, "walks_per_node": 1, "negatives": 1}
 _PAPER: dict[str, Any] = {
     "hidden_channels": 256,
