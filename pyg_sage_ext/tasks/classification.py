@@ -176,6 +176,11 @@ class Classification(NodeTask):
         decided = metrics.of_classes((guesses > threshold).long(), truth)
         return decided | metrics.of_ranks(guesses[:, None], truth[:, None])
 
+    def score(self, guesses: Tensor, nodes: Tensor) -> float | None:
+        if self.head.multilabel and self.metric.name.endswith("_f1"):  # Spares a sort per label.
+            return metrics.of_labels(guesses > 0.5, self.truth[nodes])[self.metric.name]
+        return super().score(guesses, nodes)
+
     def scores(self, outputs: Outputs) -> Report:
         report, head = super().scores(outputs), self.head
         if head.positive is not None:

@@ -123,6 +123,10 @@ class NodeTask(Task):
         """Attributes of the head that are chosen on the validation nodes, such as a threshold."""
         return {}
 
+    def score(self, guesses: Tensor, nodes: Tensor) -> float | None:
+        """The run's own metric on the validation nodes, which each epoch needs."""
+        return self.measure(guesses, nodes, **self.choose(guesses))[self.metric.name]
+
     def seen_nodes(self, node_type: NodeType) -> Tensor:
         if self.settings.inductive and node_type == self.node_type:
             return (~self.split.held_out).nonzero().view(-1)
@@ -151,7 +155,7 @@ class NodeTask(Task):
         if len(nodes) == 0:
             return None
         guesses, loss = self._guess(partial(self._outputs, outputs, self.graph), nodes)
-        return self.measure(guesses, nodes, **self.choose(guesses))[self.metric.name] or 0.0, loss
+        return self.score(guesses, nodes) or 0.0, loss
 
     def scores(self, outputs: Outputs) -> Report:
         probe = self._probe(outputs)

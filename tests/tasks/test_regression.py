@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -43,6 +44,15 @@ def test_results_are_in_the_targets_units_and_beat_the_baselines(tmp_path):
     out = trained.model(trained.features(data), data.edge_index).detach().double()[:, 0]
     by_hand = out * report["target_scale"][0] + report["target_mean"][0]
     torch.testing.assert_close(by_hand, trained.predict(data).values, rtol=0, atol=0.05)
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_mapped_features_and_scratch_files_give_what_memory_gives(tmp_path):
+    data = amounts(240)
+    np.save(tmp_path / "x.npy", data.x.numpy())
+    mapped = changed(data, x=torch.from_numpy(np.load(tmp_path / "x.npy", mmap_mode="r")))
+    on_disk = regress(mapped, scratch=tmp_path).predict(mapped, scratch=tmp_path)
+    assert torch.equal(on_disk.values, regress(data).predict(data).values)
 
 
 def test_the_targets_unit_does_not_change_the_weights():
