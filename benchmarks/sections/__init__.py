@@ -8,6 +8,8 @@ NAMES = (
     "sampler",
     "step",
     "heap",
+    "models",
+    "models_heap",
     "sparse",
     "inference",
     "memory",
