@@ -43,3 +43,12 @@ def test_tuning_ends_with_a_good_model(run):
 def test_a_model_of_a_table_gives_predicts_probabilities_in_onnx(run):
     pytest.importorskip("onnxruntime")
     assert float(run("export_onnx.py")[-1].removeprefix("largest difference from predict: ")) < 1e-5
+
+
+def test_heterogeneous_model_classifies_papers_through_their_authors(run):
+    assert float(run("hetero_minibatch.py")[-1].removeprefix("test accuracy: ")) > 0.9
+
+
+def test_lightning_module_finds_the_communities(run):
+    pytest.importorskip("lightning")
+    assert float(run("lightning_module.py")[-1].removeprefix("test accuracy: ")) > 0.9
