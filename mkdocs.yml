@@ -20,6 +20,8 @@ nav:
   - With tables:
       - tutorial.md
       - files.md
+      - columns.md
+      - node-types.md
       - training.md
       - command.md
       - model-file.md

@@ -46,17 +46,17 @@ def assert_recorded(folder):
 @pytest.mark.parametrize("name", SIGNATURES)
 def test_a_signature_only_gains_optional_arguments(name):
     before, now = SIGNATURES[name], cases.parameters(reduce(getattr, name.split("."), ext))
-    positional = [entry for entry in before if entry[1].startswith("POSITIONAL")]
-    assert now[: len(positional)] == positional
+    positional = [entry[:2] for entry in before if entry[1].startswith("POSITIONAL")]
+    assert [entry[:2] for entry in now[: len(positional)]] == positional
     defaults = {name: default for name, _, default in now}
     for argument, kind, default in before:
         if kind.startswith("VAR"):
             assert kind in [entry[1] for entry in now]
-        else:
-            assert defaults[argument] == default, argument
-    known = [entry[0] for entry in before]
+        else:  # A required argument may become optional.
+            assert default in (None, defaults[argument]), argument
+    was_required = [argument for argument, _, default in before if default is None]
     required = [n for n, kind, default in now if default is None and not kind.startswith("VAR")]
-    assert set(required) <= set(known)
+    assert set(required) <= set(was_required)
 
 
 def test_every_flag_accepts_what_it_did():
