@@ -62,7 +62,7 @@ def own_model_steps(
         return model.sliced(data.x.index_select(0, batch.n_id), layers)
 
     model = OwnModel(workload)
-    ours = _our_step(model, lambda fast, batch: fast(batch, data.x), our_batches)
+    ours = _our_step(model, lambda fast, batch: fast(batch, _missing(batch, data.x)), our_batches)
     return {OURS: ours} | _other_steps(model, plain, expert, by_hand, our_batches, peer_batches)
 
 
@@ -107,7 +107,9 @@ def mag_steps(
         return layers[1](x, second)[seeds]
 
     model = to_hetero(TwoLayers(workload), data.metadata())
-    ours = _our_step(model, lambda fast, batch: fast(batch, features)[seeds], our_batches)
+    ours = _our_step(
+        model, lambda fast, batch: fast(batch, _missing(batch, features))[seeds], our_batches
+    )
     return {OURS: ours} | _other_steps(model, plain, expert, by_hand, our_batches, peer_batches)
 
 
@@ -146,6 +148,11 @@ def _other_steps(
 
 def _step(model: torch.nn.Module, predict: Predict, batches: Iterable[Data]) -> Step:
     return Step(model, lambda batch: predict(model, batch), batches)
+
+
+def _missing(batch: Data | HeteroData, features: Any) -> Any:
+    """`features`, unless the batch has its own, as the one on which scores are compared does."""
+    return None if "x" in batch else features
 
 
 def _count(store: Any, hops: int) -> int:
