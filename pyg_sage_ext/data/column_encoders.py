@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from pyg_sage_ext.io.cells import CATEGORY, TEXT, Column, is_gap, items_of, loose, words_of
+from pyg_sage_ext.io.cells import CATEGORY, FLAGS, TEXT, Column, is_gap, items_of, loose, words_of
 from pyg_sage_ext.io.dates import DAY, date_seconds, shown_order
 
 MOST_TOKENS = 10_000  # for each column
@@ -199,7 +199,9 @@ class Tokens:
         exact = {token: place for place, token in enumerate(self.vocabulary)}
         if self.kind == TEXT:
             return exact
-        return {loose(token): place for token, place in reversed(exact.items())} | exact
+        twins = {loose(token): place for token, place in reversed(exact.items())}
+        # A table whose few rows hold only yes and no arrives as ones and zeros.
+        return {FLAGS[token]: twins[token] for token in twins if token in FLAGS} | twins | exact
 
     def _known(self, cell: str) -> list[int]:
         places, tokens = self._places, _tokens(self.kind, cell)

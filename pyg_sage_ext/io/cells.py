@@ -20,10 +20,10 @@ NUMERIC = (NUMBER, YES_NO)
 BLANKS = ("", "nan", "na", "<na>", "nat", "null", "\\n")
 MARKS = ("n/a", "#n/a", "none", "?", "-", "\u2013", "\u2014")
 YES, NO = ("true", "yes", "t", "y"), ("false", "no", "f", "n")
+FLAGS = dict.fromkeys(YES, "1") | dict.fromkeys(NO, "0")
 UNITS = "$€£¥₹%"
 
 _GAPS = frozenset(BLANKS + MARKS)
-_FLAGS = dict.fromkeys(YES, "1") | dict.fromkeys(NO, "0")
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # In Chinese and Japanese, each character is a word.
 _MARKED = "\u0900-\u0963\u0966-\u0eff"  # South Asian vowel signs, which \w leaves out.
 _WORD = re.compile(rf"[{_UNSPACED}]|(?:[^\W_{_UNSPACED}]|[{_MARKED}])+")
@@ -110,7 +110,7 @@ def number_of(cell: str) -> float:
     if is_gap(cell):
         return math.nan
     try:
-        number = float(_FLAGS.get(cell.lower(), cell).strip(UNITS).replace("_", "?"))
+        number = float(FLAGS.get(cell.lower(), cell).strip(UNITS).replace("_", "?"))
     except ValueError:
         number = math.nan
     if not math.isfinite(number):
@@ -131,11 +131,14 @@ def items_of(cell: str) -> list[str]:
 
 def loose(cell: str) -> str:
     """A category without what saving or typing it again may change: letter case, Unicode form,
-    runs of spaces, zeros around a number, and the spelling of yes and no."""
-    cell = " ".join(unicodedata.normalize("NFKC", cell).casefold().split())
+    runs of spaces, invisible marks, and zeros around a number."""
+    if not cell.isascii():
+        cell = unicodedata.normalize("NFKC", cell)
+        cell = "".join(letter for letter in cell if unicodedata.category(letter) != "Cf")
+    cell = " ".join(cell.casefold().split())
     if number := re.fullmatch(r"0*(\d+)(?:(\.\d*[1-9])0*|\.0*)?", cell):
         return number[1] + (number[2] or "")
-    return _FLAGS.get(cell, cell)
+    return cell
 
 
 def twins(names: Iterable[str]) -> tuple[str, str] | None:

@@ -98,7 +98,8 @@ def _read_one_type(
     with reader.blaming_absent_ids():
         nodes = reader.number([(edges, column) for column in ends])
         add_edges(data, edges, ends, nodes, options)
-        if reader.x is None and (not features or data.summary["isolated_nodes"]):
+        unconfirmed = not features or options.fill_features or data.summary["isolated_nodes"]
+        if reader.x is None and unconfirmed:
             nodes.doubt_strays(features or edges)
         reader.add_to(data, vocabulary)
     data.read_options = options.record() | {"weighted": "edge_weight" in data}

@@ -153,9 +153,9 @@ def _add_type(
     store.summary = {}
     with reader.blaming_absent_ids():
         nodes = reader.number(in_edges)
-        if reader.options.features is None:
+        if reader.options.features is None or reader.options.fill_features:
             nodes.doubt_strays(in_edges[0][0])
-        else:
+        if reader.options.features is not None:
             labels = reader.labels
             with_ids = [] if labels is None or labels.is_array else [labels]
             for table, column in in_edges + [(t, id_column(t, reader.options)) for t in with_ids]:

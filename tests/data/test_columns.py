@@ -111,7 +111,7 @@ def test_only_the_given_rows_shape_the_encoder():
 
 def test_unseen_categories_and_words_add_nothing():
     encoder = fitted(graph({"c": ["x", "y"], "t": ["red sky", "blue sky"]}, text="t"))
-    assert not encoder.encode_rows([{"c": "z", "t": "green sea"}]).any()
+    assert not encoder.encode_rows([{"c": "t", "t": "green sea"}]).any()
     same = encoder.encode_rows([{"c": "x", "t": "red sky"}, {"c": "X", "t": "Red, unheard SKY!"}])
     assert same[0].equal(same[1])
 

@@ -186,6 +186,16 @@ def test_values_that_differ_in_letter_case_are_pointed_out(text):
     read(features=text, warns="'RED' and 'red'.* are two")
 
 
+def test_words_for_yes_are_no_twins():
+    assert len(read(features='{"a": ["t", "y"], "b": ["yes", "1"], "c": []}').feature_names) == 4
+
+
+@pytest.mark.parametrize("types", [{}, {"source_type": "person", "target_type": "person"}])
+def test_a_filled_node_that_has_a_twin_is_pointed_out(types):
+    edges, features = "source,target\nAnn Lee,b\nAnn\u00a0Lee,b\n", "id,p\nAnn Lee,1\nb,2\n"
+    read(edges, features=features, fill_features=True, warns="are two nodes", **types)
+
+
 def test_a_model_has_its_columns_read_as_the_kinds_that_it_knows():
     features = saved("f.csv", "id,ZIP,note,age\na,02134,x,\nb,7,1,2\nc,7,2,3\n")
     options = Options(edges=saved("e.csv", TRIANGLE), features=features)
