@@ -55,6 +55,8 @@ def name_classes(table: Table, uses: Counter[str]) -> dict[str, str]:
     for alike in spellings.values():
         if len({plain(label) for label in alike}) > 1:
             table.doubt(f"took {quoted(alike)} for one class.")
+    if dotted := sorted(name for name in classes if f"{name}." in classes):
+        table.doubt(f"took {dotted[0]!r} and {dotted[0] + '.'!r} for two classes.")
     if "-1" in classes.values() and "0" in classes.values():
         table.doubt("took -1 for a class. If it means no label, give it as `missing_label`.")
     return classes

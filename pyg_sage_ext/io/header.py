@@ -140,7 +140,7 @@ def _advice(head: Head, values: Sequence[str], width: int, named: bool) -> str:
     if head.role == "edges" and not named and len(widths) > 1:
         listed = "An adjacency list is a format that is not read: write one edge in each row."
         advice = listed if len(widths) > 2 else f"{advice} {listed}"
-    if len(values) == len(head.rows[-1][1]):
+    if 2 * sum(len(cells) == len(values) for _, cells in head.rows) >= len(head.rows):
         advice += " If the rows above are titles, give `skip_rows`."
     return advice
 

@@ -7,6 +7,9 @@ import numpy as np
 from pyg_sage_ext.io.database import Database, literal
 from pyg_sage_ext.io.table import Table
 
+_NARROW = "".join(map(chr, range(0x21, 0x7F)))
+_WIDE = "".join(map(chr, range(0xFF01, 0xFF5F)))  # The same, as East Asian keyboards type them.
+
 
 @dataclass(frozen=True)
 class Index:
@@ -104,8 +107,10 @@ class Index:
 
 def loosely(cell: str) -> str:
     """SQL for an id without its letter case, Unicode form, kind and number of spaces, invisible
-    marks, leading zeros, ".0", and the apostrophe that keeps a formula text."""
-    cell = f"ltrim(lower(nfc_normalize({cell})), chr(39))"
+    marks, leading zeros, last full stop, ".0", and the apostrophe that keeps a formula text."""
+    narrow = f"translate(nfc_normalize({cell}), {literal(_WIDE)}, {literal(_NARROW)})"
+    cell = f"lower(if(strlen({cell}) = length({cell}), {cell}, {narrow}))"  # ASCII is plain.
+    cell = f"rtrim(ltrim({cell}, chr(39)), '.')"
     cell = rf"regexp_replace(regexp_replace({cell}, '\p{{Cf}}', '', 'g'), '[\pZ\s]+', ' ', 'g')"
     return rf"regexp_replace({cell}, '^0*(\d+)(\.0*)?$', '\1')"
 

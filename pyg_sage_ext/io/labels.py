@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch_geometric.data import Data
 
+from pyg_sage_ext.io.cells import NUMBER
 from pyg_sage_ext.io.classes import (
     LIST_SEPARATOR,
     MANY_CLASSES,
@@ -23,7 +24,8 @@ from pyg_sage_ext.io.columns import LABEL, SPLIT, data_columns
 from pyg_sage_ext.io.database import literal
 from pyg_sage_ext.io.formats import is_array
 from pyg_sage_ext.io.index import Index, first_of_each
-from pyg_sage_ext.io.numbers import parse_numbers, read_numbers
+from pyg_sage_ext.io.kinds import ColumnReader
+from pyg_sage_ext.io.numbers import parse_numbers
 from pyg_sage_ext.io.options import Options
 from pyg_sage_ext.io.table import Table, counted, fold, quoted
 
@@ -50,10 +52,8 @@ class LabelReader:
         self.split = table.named(SPLIT, rest)
         if options.split_column:
             self.split = table.require(options.split_column, "split_column")
-        masks = {part: _mask_column(table, part, rest) for part in _PARTS}
-        self.masks = {part: column for part, column in masks.items() if column is not None}
         self.columns = [table.require(name, "label_column") for name in options.label_column]
-        self.masks = {part: c for part, c in self.masks.items() if c not in self.columns}
+        self.masks = mask_columns(table, [column for column in rest if column not in self.columns])
         splits = [*([] if self.split is None else [self.split]), *self.masks.values()]
         time = table.find(options.split_by) if options.split_by else None
         self.columns = self.columns or self._default([c for c in rest if c not in (*splits, time)])
@@ -177,21 +177,37 @@ class LabelReader:
         values = values[~np.isnan(values)]
         if len(self.columns) > 1:
             return bool((values != values.round()).any())
-        return _mostly_distinct(len(np.unique(values)), len(values))
+        given = table.cells(f"NOT {table.is_gap(self.columns[0])}")[self.rows]
+        return _mostly_distinct(len(np.unique(values)), int(given.sum()))
 
     def _amounts(self) -> np.ndarray:
+        """Read as a feature column of numbers is, so $1,200 and 12% are amounts too."""
         table, marker = self.table, self.options.missing_label
-        if marker is not None:
-            blanked = ", ".join(
-                f"if({table.text(c)} = {literal(marker)} OR TRY_CAST({table.text(c)} AS DOUBLE) = "
-                f"TRY_CAST({literal(marker)} AS DOUBLE), NULL, c{c}) AS c{c}"
-                for c in self.columns
-            )
-            table = replace(table, relation=f"(SELECT * REPLACE ({blanked}) FROM {table.relation})")
-        advice = "Leave it empty if it is unknown. Labels in words need `task` classification."
-        values = read_numbers(
-            table, self.columns, self.options.decimal, advice, dtype=np.float64, gaps=True
-        )[self.rows]
+
+        def blanked(column: int) -> str:
+            text, gap = table.text(column), table.is_gap(column)
+            if marker is not None:
+                same = f"TRY_CAST({text} AS DOUBLE) = TRY_CAST({literal(marker)} AS DOUBLE)"
+                gap += f" OR {text} = {literal(marker)} OR {same}"
+            return f"if({gap}, NULL, c{column}) AS c{column}"
+
+        cells = (
+            f"(SELECT * REPLACE ({', '.join(map(blanked, self.columns))}) FROM {table.relation})"
+        )
+        kinds = dict.fromkeys(self.columns, NUMBER)
+        reader = ColumnReader(replace(table, relation=cells), kinds, self.options.decimal)
+        try:
+            values = np.stack([column.values for column in reader.read().values()], 1)[self.rows]
+        except ValueError:
+            if not reader.strays:
+                raise
+            column, (index, wanted) = min(reader.strays.items())
+            row, cell = table.at(index, column)
+            raise table.error(
+                row,
+                f"{table.title(column)} holds {cell[:60]!r}, but must be {wanted}. Leave it empty "
+                "if it is unknown. Labels in words need `task` classification.",
+            ) from None
         for column, empty in zip(self.columns, np.isnan(values).all(0), strict=True):
             if empty:
                 raise ValueError(f"{table.origin}: {table.title(column)} {_NO_LABEL}")
@@ -308,8 +324,12 @@ class LabelReader:
                 data[f"{part}_mask"] = torch.from_numpy(mask.copy())
 
 
-def _mask_column(table: Table, part: str, among: list[int]) -> int | None:
-    return table.named([f"{word}mask" for word in _PARTS[part]], among)
+def mask_columns(table: Table, among: list[int]) -> dict[str, int]:
+    """The column of each part of the split that has one, such as train_mask."""
+    found = {
+        part: table.named([f"{w}mask" for w in words], among) for part, words in _PARTS.items()
+    }
+    return {part: column for part, column in found.items() if column is not None}
 
 
 def _mostly_distinct(distinct: int, count: int) -> bool:

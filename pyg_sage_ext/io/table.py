@@ -15,7 +15,7 @@ SPREADSHEET_ERROR = r"#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!)"
 MISSING = ("", "na", "n/a", "<na>", "nan", "null", "\\n", "?", "-")
 LINE_BREAKS = "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"  # Where `str.splitlines` splits.
 _EXPONENT = r"\d[.,]\d+[eE]\+\d+"  # What a spreadsheet makes of a long id.
-_WHOLE_FLOAT = r"-?(0|[1-9]\d{0,14})\.0+|-?\d\.\d{6,}[eE]\+0[0-6]|-?\d\.\d{15,}[eE]\+(0\d|1[0-4])"
+_WHOLE_FLOAT = r"-?(0|[1-9]\d*)\.0+|-?\d(\.\d+)?[eE]\+\d\d"
 _FLOATS = {"FLOAT": 2**24, "DOUBLE": 2**53}  # Whole numbers are exact below these.
 
 
@@ -180,7 +180,12 @@ class Table:
 
     def _holds_whole_floats(self, column: int) -> bool:
         text, number = self.text(column), f"TRY_CAST(c{column} AS DOUBLE)"
-        whole = f"regexp_full_match({text}, '{_WHOLE_FLOAT}') AND {number} = round({number})"
+        # With fewer digits than the number has, as in 1.45647E+17, it was rounded.
+        digits = rf"length(regexp_replace({text}, '[-.]|[eE].*', '', 'g'))"
+        whole = (
+            f"regexp_full_match({text}, '{_WHOLE_FLOAT}') AND {number} = round({number}) "
+            f"AND abs({number}) < pow(10, least({digits}, 15))"
+        )
         return self.types[column] == "VARCHAR" and not self.first(f"({whole}) IS NOT TRUE")
 
     def _refuse_bad_ids(self, column: int) -> None:

@@ -188,6 +188,9 @@ def test_ids_that_only_look_like_floats_stay_as_typed():
         read("source,target\n1.234568e+08,1\n")
 
 
-@pytest.mark.parametrize("twin", ["Ann\u00a0Lee", "Ann  Lee", "Ann Lee\u200b", "Ann\u2009Lee"])
-def test_ids_that_differ_in_invisible_marks_are_pointed_out(twin):
+@pytest.mark.parametrize(
+    "twin",
+    ["Ann\u00a0Lee", "Ann  Lee", "Ann Lee\u200b", "Ann\u2009Lee", "Ann Lee.", "\uff21nn Lee"],
+)
+def test_ids_that_differ_in_slight_marks_are_pointed_out(twin):
     read(f"source,target\nAnn Lee,b\n{twin},b\n", warns="are two nodes")

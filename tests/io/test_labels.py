@@ -82,6 +82,10 @@ def test_spellings_of_one_class_are_merged_with_a_warning(other):
     assert data.class_names == ["café"]
 
 
+def test_classes_that_differ_by_a_full_stop_are_pointed_out():
+    read(labels="id,y\na,red\nb,red.\n", warns="'red' and 'red.' for two classes")
+
+
 def test_a_label_of_an_unknown_id_is_counted_with_a_warning():
     data = read(labels="id,y\na,x\nB,y\n", warns="left out 1 row .* 'B' in row 3.*is 'b' meant")
     assert (data.summary["unknown_ids"], labels_of(data)) == (1, {"a": "x"})
@@ -125,6 +129,7 @@ def test_numbers_that_cannot_be_classes_are_amounts_and_names_are_refused():
     assert read(CHAIN, labels=prices).y[:3].tolist() == [0.5, 1.5, 2.5]
     with pytest.raises(ValueError, match=r"60 different values in 60.*`task` regression"):
         read(CHAIN, labels=prices, task="classification")
+    assert len(read(CHAIN, labels=column_of([*range(60), *["other"] * 99]), warns="other").y) == 300
     with pytest.raises(ValueError, match="60 different values in 60"):
         read(CHAIN, labels=column_of(f"name{i}" for i in range(60)))
 
@@ -150,6 +155,7 @@ def test_a_word_among_numbered_classes_is_pointed_out(word):
         "marks": ("id,y\nb,-1\nc,N/A\na,20240101.5\nc,#DIV/0!\n", {}),
         "own mark": ("id,y\nb,-1\nc,-999.0\na,20240101.5\n", {"missing_label": -999}),
         "decimal commas": ("id;y\nb;-1\nc;\na;20.240.101,5\n", {}),
+        "currency": ('id,y\nb,-$1\nc,\na,"$20,240,101.50"\n', {}),
         "JSON": ('{"b": -1, "c": null, "a": 20240101.5}', {}),
     }
 )

@@ -1,10 +1,12 @@
 """What a model remembers of its files' options, and how that applies to other files."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 from pyg_sage_ext import read_graph
+from pyg_sage_ext.cli.main import main
 from pyg_sage_ext.io.graph import read_files
 from pyg_sage_ext.io.options import Options
 from tests.io.files import TRIANGLE, features_of, read, saved
@@ -46,6 +48,29 @@ def test_a_remembered_column_that_a_file_lacks_gives_way_with_a_warning(record):
     with pytest.warns(UserWarning, match="trained with `id_column` user_id"):
         data = replayed(record, "node,p\na,1\nb,2\nc,3\n")
     assert features_of(data) == {"a": [1], "b": [2], "c": [3]}
+
+
+def test_remembered_title_rows_take_no_edge_silently():
+    record = read("1,2\n3,4\n" + TRIANGLE, skip_rows=2).read_options
+    assert replayed(record, None).summary["edges"] == 3
+    with pytest.warns(UserWarning, match="which may be data"):
+        replayed(record, None, edges=saved("bare.csv", "1,2\n2,3\n3,4\n4,5\n"))
+
+
+def test_predict_needs_only_the_paths(capsys):
+    saved("e.csv", "7,7\nwhom,who\n" + "".join(f"u{i},u{(i + 2) % 20}\n" for i in range(20)))
+    rows = "".join(f"u{19 - i},u{i},{i % 2},{'xy'[i % 2]}\n" for i in range(20))
+    saved("n.csv", "id,user_id,p,y\n" + rows)
+    paths = ["--edges", "e.csv", "--features", "n.csv"]
+    flags = "--id-column user_id --ignore-columns id --skip-rows edges=1 --source-column who"
+    flags = [*flags.split(), "--directed"]
+    labels = ["--labels", "n.csv", "--label-column", "-1"]
+    assert main(["train", *paths, *flags, *labels, "--epochs", "2", "--out", "m.sage"]) == 0
+    assert main(["predict", "m.sage", *paths, *flags, "--out", "given.csv"]) == 0
+    capsys.readouterr()
+    assert main(["predict", "m.sage", *paths, "--out", "remembered.csv"]) == 0
+    assert Path("remembered.csv").read_text() == Path("given.csv").read_text()
+    assert "Reading as in training, with --directed --skip-rows edges=1" in capsys.readouterr().err
 
 
 def test_an_unknown_keyword_is_named():

@@ -283,6 +283,11 @@ def test_skip_rows_skips_titles_that_no_rule_sees_through(text):
         read(text + "a\n", skip_rows=2)
 
 
+def test_a_refusal_below_titles_names_skip_rows():
+    with pytest.raises(ValueError, match="row 3: it has 3 cells.*`skip_rows`"):
+        read("3,3\n2024,5\na,b,1\nb,c,1\nc,a,1\n")
+
+
 def test_skip_rows_takes_no_data_from_another_table_silently():
     edges, rows = "1,2\n3,4\n" + TRIANGLE, "a,x\nb,y\nc,x\n"
     assert len(labels_of(read(edges, labels="id,team\n" + rows, skip_rows=2))) == 3
