@@ -61,6 +61,7 @@ class Epilogue(NamedTuple):
 class Offers(NamedTuple):
     """Which of the optional launchers a backend has, and what its launches cost."""
 
+    adoption: bool = False  # `adopt`
     edge_lists: bool = False  # `reduce_edges`
     winners: bool = False  # `spread_winners`
     lstm: bool = False  # `lstm_forward` and `lstm_backward`
@@ -85,7 +86,7 @@ class Backend(Protocol):
     def survey(self, source: Tensor, target: Tensor) -> Tensor:
         """int64 [5]: least and greatest source, least and greatest target, 1 if unsorted by target.
 
-        The one launcher that sees unchecked indices. There is at least one edge.
+        The indices are unchecked. There is at least one edge.
         """
 
     def compress(
@@ -171,6 +172,14 @@ class Backend(Protocol):
         """
 
     # The optional launchers. See `Offers`.
+
+    def adopt(
+        self, rowptr: Tensor, col: Tensor, num_sources: int, target: Tensor | None
+    ) -> tuple[Tensor, Tensor] | None:
+        """Copies of a user's unchecked compressed rows, or None if they are no valid adjacency.
+
+        Given each edge's `target`, they must also agree with that. `rowptr` is not empty.
+        """
 
     def piece_rows(self, h: Tensor) -> int:
         """How many rows of the product `h` a layer's backward pass should take at a time."""

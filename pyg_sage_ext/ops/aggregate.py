@@ -37,13 +37,20 @@ def aggregate(
     Args:
         x: Source features, ``[sources, width]`` or ``[..., sources, width]``.
         edge_index: ``[2, edges]`` with the sources in the first row, or a sparse matrix of
-            targets by sources.
+            targets by sources. A CSR matrix needs no sorting, nor do edges sorted by target.
         reduce: ``"sum"``, ``"mean"``, ``"max"`` or ``"min"``.
         dim_size: The number of targets. By default the adjacency's own, else that of the sources.
         edge_weight: One factor per edge. It has a gradient.
 
     Returns:
         ``[..., targets, width]``, in the dtype of `x`.
+
+    Example:
+        >>> import torch
+        >>> from pyg_sage_ext import aggregate
+        >>> x = torch.tensor([[1.0], [3.0], [8.0]])
+        >>> aggregate(x, torch.tensor([[0, 1, 2], [2, 2, 0]]), "mean").tolist()
+        [[8.0], [0.0], [2.0]]
     """
     if reduce not in REDUCTIONS:
         raise ValueError(f"Unknown reduce {reduce!r}. Choose one of: {', '.join(REDUCTIONS)}.")

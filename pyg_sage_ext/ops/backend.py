@@ -42,8 +42,11 @@ def use_backend(name: str) -> contextlib.AbstractContextManager[None]:
             compute capability 7.0, ``"auto"`` takes scatter and warns once.
 
     Example:
+        >>> import torch
+        >>> from pyg_sage_ext import aggregate, use_backend
         >>> with use_backend("scatter"):
-        ...     out = aggregate(torch.ones(3, 2), torch.tensor([[0, 1], [2, 2]]))
+        ...     aggregate(torch.ones(3, 1), torch.tensor([[0, 1], [2, 2]]), "sum").tolist()
+        [[0.0], [0.0], [2.0]]
     """
     if name not in NAMES:
         raise ValueError(f"Unknown backend {name!r}. Choose one of: {', '.join(NAMES)}.")

@@ -12,6 +12,10 @@ from pyg_sage_ext.ops.backend import is_mapped, kernels
 _FEW = 1 << 18  # elements read and written; up to here the number of calls decides the time
 
 
+def are_few(edge_index: Tensor, sizes: tuple[int, int], width: int) -> bool:
+    return (edge_index.size(1) + sum(sizes)) * (width + 8) <= _FEW
+
+
 class EdgeList(Adjacency):
     """It is checked and compressed when `rowptr` or `col` is first read."""
 
@@ -38,7 +42,7 @@ class EdgeList(Adjacency):
             (x.dtype is torch.float32 or x.dtype is torch.float64)
             and "_compressed" not in self.__dict__
             and self.sizes[1] >= 0
-            and (self.given.size(1) + sum(self.sizes)) * (x.size(1) + 8) <= _FEW
+            and are_few(self.given, self.sizes, x.size(1))
         )
 
     def reduce(self, x: Tensor, reduce: str) -> Tensor:

@@ -11,9 +11,9 @@ from torch_geometric.utils import is_sparse
 
 from pyg_sage_ext.ops.adjacency import Adjacency
 from pyg_sage_ext.ops.backend import backend_name, kernels
-from pyg_sage_ext.ops.checks import check_edge_index, check_same_device
-from pyg_sage_ext.ops.edge_list import EdgeList
-from pyg_sage_ext.ops.features import as_adjacency, from_compressed, to_csr
+from pyg_sage_ext.ops.checks import check_edge_index, check_edge_weight, check_same_device
+from pyg_sage_ext.ops.edge_list import EdgeList, are_few
+from pyg_sage_ext.ops.features import adopted, as_adjacency, from_compressed, to_csr
 
 Sizes = tuple[int | None, int | None]
 
@@ -82,8 +82,10 @@ def to_adjacency(
     if not is_matrix(edges):
         if isinstance(edges, Tensor):
             check_same_device("edge_index", edges, "x", x)
-        if edge_weight is None and not torch.compiler.is_compiling():  # noqa: SIM102
-            if kernels(backend := backend_name(x.device)).offers.edge_lists:
+        if not torch.compiler.is_compiling():
+            if (adjacency := _with_own_pointers(edges, x, sizes, edge_weight, flipped)) is not None:
+                return adjacency
+            if edge_weight is None and kernels(backend := backend_name(x.device)).offers.edge_lists:
                 return EdgeList(check_edge_index(edges), sizes, flipped, backend)
         return Adjacency.from_edge_index(edges, *sizes, edge_weight, flipped)
     refuse_second_weight(edges, edge_weight)
@@ -94,6 +96,24 @@ def to_adjacency(
         adjacency = as_adjacency(edges)
         adjacency.weight = adjacency.weight if use_values else None
     check_same_device("The adjacency", adjacency.col, "x", x)
+    return adjacency
+
+
+def _with_own_pointers(
+    edges: Any, x: Tensor, sizes: tuple[int, int], weight: Tensor | None, flipped: bool
+) -> Adjacency | None:
+    """An EdgeIndex that is sorted by target and has its pointers, if those are still true."""
+    if not isinstance(edges, EdgeIndex) or edges.sort_order != ("row" if flipped else "col"):
+        return None
+    pointers = getattr(edges, "_indptr", None)  # get_indptr would trust the indices
+    edge_index = check_edge_index(edges)
+    if pointers is None or (weight is None and are_few(edge_index, sizes, x.size(-1))):
+        return None
+    check_edge_weight(weight, edge_index)
+    source, target = edge_index.unbind()[:: -1 if flipped else 1]
+    adjacency = adopted(pointers, source, sizes[::-1], target)
+    if adjacency is not None and weight is not None:
+        adjacency.weight = weight.reshape(-1)
     return adjacency
 
 

@@ -8,8 +8,10 @@ from torch import Tensor
 from pyg_sage_ext.kernels import scatter
 from pyg_sage_ext.kernels.interface import index_dtype
 from pyg_sage_ext.ops.adjacency import Adjacency
-from pyg_sage_ext.ops.backend import empty
+from pyg_sage_ext.ops.backend import empty, index_backend, kernels, needs_plain_torch
 from pyg_sage_ext.ops.checks import out_of_range
+
+_INDICES = {torch.int32, torch.int64}
 
 
 def is_sparse(x: Tensor) -> bool:
@@ -80,10 +82,30 @@ def check_compressed(pointers: Tensor, index: Tensor, num_groups: int, size: int
         raise out_of_range("The sparse matrix's index {}", index, size, "that axis")
 
 
+def adopted(
+    pointers: Tensor, index: Tensor, shape: tuple[int, ...], target: Tensor | None = None
+) -> Adjacency | None:
+    """A user's compressed rows, checked in one pass, also against each edge's `target`.
+
+    None if they fail, or if the backend has no such pass. The caller then checks them its own way.
+    """
+    if torch.compiler.is_compiling() or needs_plain_torch(index):
+        return None
+    launchers = kernels(index_backend(index.device))
+    fits = pointers.shape == (shape[0] + 1,) and {pointers.dtype, index.dtype} <= _INDICES
+    if not (launchers.offers.adoption and fits):
+        return None
+    copies = launchers.adopt(pointers, index, shape[1], target)
+    return None if copies is None else Adjacency(*copies, shape[1])
+
+
 def from_compressed(
     pointers: Tensor, index: Tensor, shape: tuple[int, ...], weight: Tensor | None = None
 ) -> Adjacency:
     """A user's compressed rows, checked."""
+    if (adjacency := adopted(pointers, index, shape)) is not None:
+        adjacency.weight = weight
+        return adjacency
     check_compressed(pointers, index, *shape)
     col = index.to(index_dtype(*shape, len(index))).contiguous()
     return Adjacency(pointers.long().contiguous(), col, shape[1], weight)

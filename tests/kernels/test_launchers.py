@@ -160,6 +160,7 @@ def test_gelu_is_accurate_over_the_whole_line(backend, device, act, dtype, toler
 
 def test_backend_has_each_launcher_that_it_does_not_decline(backend):
     optional = {
+        "adoption": {"adopt"},
         "edge_lists": {"reduce_edges"},
         "winners": {"spread_winners"},
         "lstm": {"lstm_forward", "lstm_backward"},

@@ -54,6 +54,14 @@ def test_grouping_edges(threads, nodes, is_sorted):
     torch.testing.assert_close(same_bits(threads, lambda: run(launchers)), run(scatter))
 
 
+def test_adopting_a_users_pointers(threads):
+    source, target = with_hubs(900, 300_000)
+    target = target.sort().values
+    expected = scatter.compress(source, target, 999, torch.int32, False, True)[:2]
+    got = same_bits(threads, lambda: launchers.adopt(expected[0], source, 900, target))
+    torch.testing.assert_close(got, expected)
+
+
 def test_survey_sees_one_step_down_between_two_chunks(threads):
     threads(2)
     for place in range(2**16 - 2, 2**16 + 3):

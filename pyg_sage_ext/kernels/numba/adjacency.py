@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.kernels.interface import Transposed
+from pyg_sage_ext.kernels.interface import Transposed, index_dtype
 from pyg_sage_ext.kernels.numba.jit import inline, serial
 from pyg_sage_ext.kernels.numba.memory import array, empty, optional
 from pyg_sage_ext.kernels.numba.simd import prefetch
@@ -205,6 +205,45 @@ def compress(
     rowptr, col = empty((num_targets + 1,), torch.int64), empty((size,), dtype)
     _group_sorted(size, array(target), array(source), array(rowptr), array(col))
     return rowptr, col, torch.arange(size, dtype=dtype, device="cpu") if keep_order else None
+
+
+@threaded
+def _adopt(
+    part: int, parts: int, given: Any, num_sources: int, target: Any, copies: Any, faults: Any
+) -> None:
+    (pointers, index), (rowptr, col), is_bad = given, copies, False
+    begin, end = share(len(index), part, parts)
+    for edge in range(np.uint64(begin), np.uint64(end)):
+        is_bad |= (index[edge] < 0) | (index[edge] >= num_sources)
+        col[edge] = index[edge]
+    if target is not None:
+        keys = target[begin : end + 1]
+        for edge in range(len(keys) - 1):
+            is_bad |= keys[edge + 1] < keys[edge]
+    first, last = share(len(pointers) - 1, part, parts)
+    for row in range(first, last):
+        begin, end = pointers[row], pointers[row + 1]
+        rowptr[row + 1] = end
+        if not 0 <= begin <= end <= len(index):
+            is_bad = True
+        elif target is not None and begin < end:  # being sorted, the rest agree if these two do
+            is_bad |= (target[begin] != row) | (target[end - 1] != row)
+    if part == 0:
+        rowptr[0] = 0
+        is_bad |= (pointers[0] != 0) | (pointers[-1] != len(index))
+    if is_bad:
+        faults[0] = True
+
+
+def adopt(
+    rowptr: Tensor, col: Tensor, num_sources: int, target: Tensor | None
+) -> tuple[Tensor, Tensor] | None:
+    size, faults = col.size(0), np.zeros(1, np.bool_)
+    dtype = index_dtype(num_sources, rowptr.size(0) - 1, size)
+    copies = empty(rowptr.shape, torch.int64), empty(col.shape, dtype)
+    given, arrays = (array(rowptr), array(col)), tuple(map(array, copies))
+    _adopt(size, given, num_sources, optional(target), arrays, faults)
+    return None if faults[0] else copies
 
 
 @threaded

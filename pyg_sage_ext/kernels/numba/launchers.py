@@ -1,7 +1,7 @@
 """The Numba backend. It is not in `__init__`, so that its helpers can be imported alone."""
 
 from pyg_sage_ext.kernels.interface import Offers
-from pyg_sage_ext.kernels.numba.adjacency import compress, prepend, survey, transpose
+from pyg_sage_ext.kernels.numba.adjacency import adopt, compress, prepend, survey, transpose
 from pyg_sage_ext.kernels.numba.aggregation import (
     edge_dots,
     reduce_rows,
@@ -15,6 +15,7 @@ from pyg_sage_ext.kernels.numba.memory import empty
 from pyg_sage_ext.kernels.numba.products import matmul, piece_rows
 
 __all__ = [
+    "adopt",
     "compress",
     "edge_dots",
     "empty",
@@ -34,4 +35,6 @@ __all__ = [
     "transpose",
 ]
 
-offers = Offers(edge_lists=True, winners=True, lstm=True, pieces=True, small_epilogues=False)
+offers = Offers(
+    adoption=True, edge_lists=True, winners=True, lstm=True, pieces=True, small_epilogues=False
+)
