@@ -2,20 +2,18 @@
 
 import json
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pyg_sage_ext.cli.arguments import checked_settings
 from pyg_sage_ext.cli.console import INTERRUPTED, rank, say, show
-from pyg_sage_ext.cli.outputs import check_id_list, check_outputs, check_plot, require, sparing
+from pyg_sage_ext.cli.outputs import check_outputs, check_plot, require, sparing
 from pyg_sage_ext.cli.sources import Source
-from pyg_sage_ext.io.atomic import naming
 from pyg_sage_ext.train.settings import Settings
 
 if TYPE_CHECKING:
+    from pyg_sage_ext.cli.apply import Job
     from pyg_sage_ext.data.graph import AnyData
     from pyg_sage_ext.model.trained import TrainedModel
 
@@ -87,24 +85,33 @@ def predict(arguments: Namespace) -> int:
     if arguments.pairs and (arguments.nodes or arguments.probabilities):
         other = "--nodes" if arguments.nodes else "--probabilities"
         raise ValueError(f"--pairs cannot go with {other}. Drop one of the two.")
-    return 0 if rank() else _apply(arguments)
+    if not rank():
+        job = _job(arguments)
+        (job.score_pairs if arguments.pairs else job.predict)()
+    return 0
 
 
 def recommend(arguments: Namespace) -> int:
     if arguments.top < 1:
         raise ValueError(f"--top is {arguments.top}, but must be at least 1.")
-    return 0 if rank() else _apply(arguments)
+    if not rank():
+        _job(arguments).recommend()
+    return 0
 
 
 def embed(arguments: Namespace) -> int:
-    return 0 if rank() else _apply(arguments)
+    if not rank():
+        _job(arguments).embed()
+    return 0
 
 
 def info(arguments: Namespace) -> int:
+    require("safetensors", "A model file")
     from pyg_sage_ext.cli.description import model_lines, schema_json
     from pyg_sage_ext.cli.report import score_lines
+    from pyg_sage_ext.model.trained import TrainedModel
 
-    trained = load_model(arguments.model)
+    trained = TrainedModel.load(arguments.model)
     if arguments.json:
         about = {"format_version": trained._version, "schema": schema_json(trained)}
         text = json.dumps(trained.report | about)
@@ -115,88 +122,9 @@ def info(arguments: Namespace) -> int:
     return 0
 
 
-def _apply(arguments: Namespace) -> int:
+def _job(arguments: Namespace) -> "Job":
     settings, source = checked_settings(arguments), Source(arguments)
-    out = None if arguments.out == "-" else arguments.out
-    embeddings, listed = arguments.command == "embed", getattr(arguments, "pairs", None)
-
-    from pyg_sage_ext.cli.links import write_best, write_pairs
-    from pyg_sage_ext.data.graph import store_of
-    from pyg_sage_ext.data.nodes import ids_at, positions
-    from pyg_sage_ext.io.ids import read_nodes, read_pairs
-    from pyg_sage_ext.io.results import result_files, write_embeddings
-    from pyg_sage_ext.io.table import counted
-    from pyg_sage_ext.model.inference import Scorer
-    from pyg_sage_ext.model.recommend import linker_of
-    from pyg_sage_ext.train.ranks import checked_device
-
-    outputs = [] if out is None else result_files(out, embeddings=embeddings)
-    inputs = [
-        Path(path).expanduser() for path in (arguments.model, arguments.nodes, listed) if path
-    ]
-    check_outputs(outputs, [*inputs, *source.files()], settings)
-    check_id_list(outputs)
-    trained = load_model(arguments.model)
-    trained._network.to(checked_device(settings.get("device", "cpu")))
-    node_type = trained._node_type(arguments.node_type if embeddings else None)
-    linker = linker_of(trained._network) if listed or arguments.command == "recommend" else None
-    data = read_for(trained, source)
-    store = store_of(data, node_type)
-    with applying(arguments.model, source):
-        graph = trained._graph(data)
-    nodes = None if arguments.nodes is None else read_nodes(arguments.nodes, store)
-    ids = ids_at(store, graph.num_nodes[node_type], nodes)
-    written = counted(len(ids), "node")
-    if linker and listed:
-        pairs = read_pairs(listed, store, store_of(data, linker.target_type))
-        written = counted(pairs.size(1), "pair")
-
-    # Embeddings that are bound for a file need never be in memory.
-    beside = outputs[0].resolve().parent if embeddings and outputs and outputs[0].suffix else None
-    scratch = settings.get("scratch", beside)
-    with naming(scratch), applying(arguments.model, source):
-        scorer, view = Scorer(trained._network, scratch), trained._network.view(data, graph)
-        wanted = positions(nodes, store, graph.num_nodes[node_type])
-        if embeddings:
-            found = view.finite(scorer(view, {node_type: wanted}, embed=True))
-            write_embeddings(out, ids, found[node_type])
-        elif listed:
-            write_pairs(out, scorer, view, data, pairs)
-        elif linker:
-            write_best(out, scorer, view, data, graph, wanted, arguments.top)
-        else:
-            results = trained._results(scorer, view, wanted)
-            trained._node_head().write(out, ids, results, arguments.probabilities)
-    if outputs:
-        say(f"Wrote {written} to {' and '.join(map(str, outputs))}.")
-    return 0
-
-
-def read_for(trained: "TrainedModel", source: Source) -> "AnyData":
-    """The graph of `source`, read as the model's training files were."""
-    schema = trained._network.schema
-    remembered: dict[str, Any] = {"directed": bool(schema.directed)}
-    if None in schema.relations:
-        remembered["weighted"] = schema.relations[None] is not None
-    vocabularies = {
-        kind: node.encoder.kinds if node.encoder else node.feature_names
-        for kind, node in schema.nodes.items()
-    }
-    return source.load(remembered | schema.read_options, vocabularies.get(None, vocabularies))
-
-
-@contextmanager
-def applying(model: str, source: Source) -> Iterator[None]:
-    """Names the files in a mismatch, since a model sees only a graph."""
-    try:
-        yield
-    except ValueError as error:
-        graph = " and ".join(map(str, source.files())) or source.arguments.dataset
-        raise ValueError(f"Cannot use {model} on {graph}. {error}") from error
-
-
-def load_model(path: str) -> "TrainedModel":
     require("safetensors", "A model file")
-    from pyg_sage_ext.model.trained import TrainedModel
+    from pyg_sage_ext.cli.apply import Job
 
-    return TrainedModel.load(path)
+    return Job(arguments, settings, source)

@@ -1,0 +1,124 @@
+"""A saved model applied to a graph. Results are written a run of nodes at a time."""
+
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyg_sage_ext.cli.console import say
+from pyg_sage_ext.cli.outputs import check_id_list, check_outputs
+from pyg_sage_ext.cli.sources import Source
+from pyg_sage_ext.data.graph import AnyData, store_of
+from pyg_sage_ext.data.nodes import ids_at
+from pyg_sage_ext.data.schema import Schema
+from pyg_sage_ext.io import results
+from pyg_sage_ext.io.atomic import naming
+from pyg_sage_ext.io.ids import read_nodes, read_pairs
+from pyg_sage_ext.io.table import counted
+from pyg_sage_ext.model.inference import Scorer
+from pyg_sage_ext.model.network import View
+from pyg_sage_ext.model.recommend import linker_of, pair_scores, recommended
+from pyg_sage_ext.model.trained import TrainedModel
+from pyg_sage_ext.ops.blocks import NodeType, ends
+from pyg_sage_ext.train.ranks import checked_device
+
+
+class Job:
+    """Making one checks the outputs and loads the model. Each public method is a command."""
+
+    def __init__(self, arguments: Namespace, settings: dict[str, Any], source: Source) -> None:
+        self.arguments, self.source, self.scratch = arguments, source, settings.get("scratch")
+        self.out = out = None if arguments.out == "-" else arguments.out
+        embeds = arguments.command == "embed"
+        self.files = [] if out is None else results.result_files(out, embeddings=embeds)
+        given = (arguments.model, arguments.nodes, getattr(arguments, "pairs", None))
+        inputs = [Path(path).expanduser() for path in given if path]
+        check_outputs(self.files, [*inputs, *source.files()], settings)
+        check_id_list(self.files)
+        self.trained = TrainedModel.load(arguments.model)
+        self.network = self.trained._network.to(checked_device(settings.get("device", "cpu")))
+
+    def predict(self) -> None:
+        head = self.trained._node_head()
+        self._read()
+        nodes, ids = self._asked(head.node_type)
+        with self._working(counted(len(ids), "node")) as (scorer, view):
+            found = self.trained._results(scorer, view, nodes)
+            head.write(self.out, ids, found, self.arguments.probabilities)
+
+    def embed(self) -> None:
+        kind = self.trained._node_type(self.arguments.node_type)
+        self._read()
+        nodes, ids = self._asked(kind)
+        if self.scratch is None and self.files and self.files[0].suffix:
+            # Embeddings that are bound for a file need never be in memory.
+            self.scratch = self.files[0].resolve().parent
+        with self._working(counted(len(ids), "node")) as (scorer, view):
+            found = view.finite(scorer(view, {kind: nodes}, embed=True))
+            results.write_embeddings(self.out, ids, found[kind])
+
+    def recommend(self) -> None:
+        source, target = ends(linker_of(self.network).relation)
+        self._read()
+        nodes, _ = self._asked(source)
+        with self._working(counted(len(nodes), "node")) as (scorer, view):
+            runs = recommended(scorer, view, self.graph, nodes, self.arguments.top)
+            chunks = ((self._ids(source, run.sources), run.targets, run.scores) for run in runs)
+            results.write_recommendations(self.out, chunks, self._ids(target))
+
+    def score_pairs(self) -> None:
+        source, target = ends(linker_of(self.network).relation)
+        self._read()
+        stores = store_of(self.data, source), store_of(self.data, target)
+        pairs = read_pairs(self.arguments.pairs, *stores)
+        with self._working(counted(pairs.size(1), "pair")) as (scorer, view):
+            runs = pair_scores(scorer, view, pairs)
+            chunks = ((self._ids(source, a), self._ids(target, b), out) for (a, b), out in runs)
+            results.write_scores(self.out, chunks)
+
+    def _read(self) -> None:
+        self.data = _as_in_training(self.source, self.network.schema)
+        with self._naming_files():
+            self.graph = self.trained._graph(self.data)
+
+    def _ids(self, kind: NodeType, nodes: Tensor | None = None) -> Sequence[Any]:
+        return ids_at(store_of(self.data, kind), self.graph.num_nodes[kind], nodes)
+
+    def _asked(self, kind: NodeType) -> tuple[Tensor, Sequence[Any]]:
+        """The positions and the ids of the nodes that --nodes lists, or of all."""
+        if self.arguments.nodes is None:
+            return torch.arange(self.graph.num_nodes[kind]), self._ids(kind)
+        nodes = read_nodes(self.arguments.nodes, store_of(self.data, kind))
+        return nodes, self._ids(kind, nodes)
+
+    @contextmanager
+    def _working(self, what: str) -> Iterator[tuple[Scorer, View]]:
+        with naming(self.scratch), self._naming_files():
+            yield Scorer(self.network, self.scratch), self.network.view(self.data, self.graph)
+        if self.files:
+            say(f"Wrote {what} to {' and '.join(map(str, self.files))}.")
+
+    @contextmanager
+    def _naming_files(self) -> Iterator[None]:
+        """Names the files in a mismatch, since a model sees only a graph."""
+        try:
+            yield
+        except ValueError as error:
+            graph = " and ".join(map(str, self.source.files())) or self.arguments.dataset
+            raise ValueError(f"Cannot use {self.arguments.model} on {graph}. {error}") from error
+
+
+def _as_in_training(source: Source, schema: Schema) -> AnyData:
+    """The graph of `source`, read as the model's training files were."""
+    remembered: dict[str, Any] = {"directed": bool(schema.directed)}
+    if None in schema.relations:
+        remembered["weighted"] = schema.relations[None] is not None
+    vocabularies = {
+        kind: node.encoder.kinds if node.encoder else node.feature_names
+        for kind, node in schema.nodes.items()
+    }
+    return source.load(remembered | schema.read_options, vocabularies.get(None, vocabularies))
