@@ -127,7 +127,7 @@ def setup_list(rows: list[Row]) -> str:
 
 def _is_peer(row: Row) -> bool:
     return row.column not in (FLOOR, PRODUCTS_ALONE, "layer swapped") and not (
-        row.contender.startswith(OURS) or row.section in ("growth", "threads", "serial")
+        row.contender.startswith(OURS) or row.section in ("growth", "threads", "serial", "standing")
     )
 
 

@@ -12,6 +12,7 @@ NAMES = (
     "models_heap",
     "sparse",
     "inference",
+    "standing",
     "memory",
     "reading",
     "startup",

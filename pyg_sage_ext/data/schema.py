@@ -36,7 +36,7 @@ class NodeSchema:
         if self.inputs == "degree":
             return degree_features(graph, node_type)
         if self.inputs == "constant":
-            return Features(torch.ones(num_nodes, self.num_features, device=graph.device))
+            return Features(torch.zeros(num_nodes, self.num_features, device=graph.device))
         if self.encoder is not None:
             return Features.of(self.encoder.encode(store), num_nodes)
         features = Features.of(_matrix(store), num_nodes)

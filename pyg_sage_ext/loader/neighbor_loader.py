@@ -9,7 +9,6 @@ import torch
 import torch_geometric.loader as pyg
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
-from torch_geometric.sampler import NodeSamplerInput
 from torch_geometric.sampler.base import SubgraphType
 
 from pyg_sage_ext.loader.base import Loader, sampler_for
@@ -17,7 +16,6 @@ from pyg_sage_ext.loader.join import store_of
 from pyg_sage_ext.loader.neighbor_sampler import NeighborSampler
 from pyg_sage_ext.loader.outputs import Output, by_type
 from pyg_sage_ext.ops.transfer import host_by_default
-from pyg_sage_ext.sampling.keys import keyed
 
 
 class NeighborLoader(Loader, pyg.NeighborLoader):
@@ -121,12 +119,6 @@ class NeighborLoader(Loader, pyg.NeighborLoader):
         seeds = store_of(batch, self.input_data.input_type if isinstance(out.node, dict) else None)
         seeds["input_id"], seeds["seed_time"] = out.metadata[:2]
         seeds["batch_size"] = len(out.metadata[0])
-
-    def _batch(self, seeds: Tensor, key: int) -> Data:
-        """The batch around any `seeds` of a homogeneous graph: a function of them and `key`."""
-        with keyed(key):
-            inputs = NodeSamplerInput(torch.arange(len(seeds)), seeds)
-            return self.filter_fn(self.node_sampler.sample_from_nodes(inputs))
 
 
 def _checked_inputs(nodes: Any, data: Any) -> Any:

@@ -13,6 +13,8 @@ from pyg_sage_ext.model.growing_edges import GrowingEdges
 from pyg_sage_ext.model.growing_nodes import GrowingNodes, Name
 from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
 
+_LARGEST = float(np.finfo(np.float32).max)
+
 
 class Additions(NamedTuple):
     nodes: list[tuple[NodeType, Name, Tensor]]  # each with its row, in the order of their places
@@ -47,11 +49,12 @@ def checked_additions(
         for node, place in new.items():
             added.nodes.append((kind, node, nodes[kind].encoded(node, place, values[kind][node])))
 
+    def place_of(kind: NodeType, node: Name) -> int:
+        known = nodes[kind].place(node)
+        return places[kind][node] if known is None else known
+
     for name, *pair, weight in given:
-        source, target = (
-            places[kind].get(node, nodes[kind].place(node))
-            for kind, node in zip(ends(name), pair, strict=True)
-        )
+        source, target = map(place_of, ends(name), pair)
         for edge in (name, source, target), *((m, target, source) for m in rules.mirrors[name]):
             unit = rules.units[edge[0]]
             scaled = 1.0 if unit is None else weight / unit
@@ -74,23 +77,24 @@ def _edges(edges: Any, rules: Rules, nodes: dict[NodeType, GrowingNodes]) -> Ite
                 f"edges must be a list of (source, target) pairs, not a {type(listed).__name__}. "
                 "For an edge_index, give edge_index.t().tolist()."
             )
+        if not (listed := list(listed)):
+            continue
+        name = _relation(key, rules)
+        weighted, (source, target) = rules.units[name] is not None, ends(name)
         for edge in listed:
-            name = _relation(key, rules)
-            weighted = rules.units[name] is not None
             if not isinstance(edge, tuple | list) or len(edge) != 2 + weighted:
                 form = "(source, target, weight)" if weighted else "(source, target)"
                 raise ValueError(f"An edge{of_type(name)} must be {form}, not {edge!r}.")
             weight = edge[2] if weighted else 1.0
-            if not isinstance(weight, numbers.Real) or not abs(weight) <= np.finfo("f").max:
+            if not isinstance(weight, numbers.Real) or not abs(float(weight)) <= _LARGEST:
                 raise ValueError(f"The weight of the edge {edge!r} must be a finite number.")
-            source, target = ends(name)
             yield name, nodes[source].name(edge[0]), nodes[target].name(edge[1]), float(weight)
 
 
 def _relation(key: Any, rules: Rules) -> EdgeType:
     """The relation with that edge type or that name."""
-    found = [name for name in rules.units if name and key in (name, name[1])]
-    if len(found := rules.default if key is None else found) == 1:
+    named = [name for name in rules.units if name and key in (name, name[1])]
+    if len(found := rules.default if key is None else named) == 1:
         return found[0]
     if None in rules.units:
         raise ValueError(f"The graph has one unnamed relation, not {key!r}. Give a list of edges.")

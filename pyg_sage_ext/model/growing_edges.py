@@ -41,8 +41,10 @@ class GrowingEdges:
         """That of the edge between the two, which is 1 without weights. None if there is none."""
         if other in self._later.get(node, ()):
             return self._later[node][other]
-        start, stop = self._pointers.take([node, node + 1], mode="clip")
-        for place in np.flatnonzero(self._others[start:stop] == other):
+        if node + 1 >= len(self._pointers):
+            return None
+        start, stop = self._pointers[node : node + 2].tolist()
+        for place in (self._others[start:stop] == other).nonzero()[0]:
             return 1.0 if self._weights is None else float(self._weights[start + place])
         return None
 
@@ -100,9 +102,11 @@ def neighbourhood(
         source, target = ends(name)
         rowptr = np.zeros(len(nodes[target]) + 1, np.int64)
         rowptr[np.searchsorted(nodes[target], inner[target]) + 1] = counts
-        parts = map(torch.from_numpy, (rowptr.cumsum(), np.searchsorted(nodes[source], others)))
+        col = torch.from_numpy(np.searchsorted(nodes[source], others))
         weight = None if weights is None else torch.from_numpy(weights)
-        relations[name] = Relation(source, target, *parts, None, None, None, weight)
+        relations[name] = Relation(
+            source, target, torch.from_numpy(rowptr.cumsum()), col, None, None, None, weight
+        )
     sizes = {kind: len(some) for kind, some in nodes.items()}
     return nodes, Topology(sizes, relations, {}, torch.device("cpu"), torch.int64)
 
@@ -110,4 +114,6 @@ def neighbourhood(
 def _distinct(nodes: NDArray) -> NDArray:
     """`np.unique`, which from NumPy 2.3 on builds a hash table and takes several times as long."""
     nodes = np.sort(nodes)
-    return nodes[np.diff(nodes, prepend=-1) != 0]
+    is_first = np.ones(len(nodes), np.bool_)
+    is_first[1:] = nodes[1:] != nodes[:-1]
+    return nodes[is_first]

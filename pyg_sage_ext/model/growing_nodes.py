@@ -99,7 +99,7 @@ class GrowingNodes:
                 raise ValueError(f"The model was trained without features{of_type(self._kind)}.")
             if schema.inputs == "table":
                 return self._table_row(name, place)
-            return torch.ones(1, schema.num_features)  # Degrees are looked up in `rows`.
+            return torch.zeros(1, schema.num_features)  # Degrees are looked up in `rows`.
         if values is None:
             raise ValueError(f"{self._called(name)} is new, so it needs an entry in `features`.")
         try:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
@@ -81,6 +82,7 @@ class Link(Task):
     negatives. The step's links are taken out of the graph that its neighbours are drawn from."""
 
     head: Linker
+    updates_rows = True
 
     def __init__(self, data: AnyData, graph: Graph, settings: TaskSettings) -> None:
         super().__init__(data, graph, settings)
@@ -93,6 +95,7 @@ class Link(Task):
                 f"No edge leads into the type {self.head.node_type!r}, so the model could not see "
                 "a source's links. Read the graph without `directed`."
             )
+        self._columns = np.full(self.sizes[1], -1, np.int32)  # of a step's candidates, or -1
         self.key = subkey(settings.seed_of_split, "held-out links")
         rest, val, test = hold_out(data, graph, relation, self.key)
         self._train_on(rest)
@@ -151,22 +154,30 @@ class Link(Task):
     def _candidates(self, links: Tensor, draws: torch.Generator) -> tuple[Tensor, Tensor]:
         """The targets that `links` choose among, their own first, and what to add to each logit.
 
-        Popular targets are candidates more often. Taking off the logarithm of how often makes the
-        softmax an estimate of that over all targets. A source's other links are no negatives.
+        Popular targets are candidates more often. Taking off the logarithm of that chance makes
+        the softmax an estimate of the one over all targets. No negative counts twice, and none is
+        a source's own link.
         """
-        sources, size = links[0], self.sizes[1]
+        count, size = links.size(1), self.sizes[1]
         candidates = torch.cat([links[1], torch.randint(size, (_DRAWN,), generator=draws)])
-        expected = self.popularity[candidates] * (len(sources) / self.links.size(1)) + _DRAWN / size
-        distinct, column = candidates.unique(return_inverse=True)
-        known = self.known.take(sources)
-        place = torch.searchsorted(distinct, known.nodes).clamp_(max=len(distinct) - 1)
-        found = distinct[place] == known.nodes
-        linked = torch.zeros(len(sources), len(distinct), dtype=torch.bool)
-        linked[known.owners()[found], place[found]] = True
+        expected = self.popularity[candidates] * (count / self.links.size(1)) + _DRAWN / size
+        own = -np.log(-np.expm1(-expected.numpy()))
+        distinct, first = np.unique(candidates.numpy(), return_index=True)
+        once = np.full(len(own), -np.inf, np.float32)
+        once[first] = own[first]
+        offsets = np.tile(once, (count, 1))
+
+        known = self.known.take(links[0])
+        rows, nodes = known.owners().numpy(), known.nodes.numpy()
         if self.head.one_type:
-            linked |= sources[:, None] == distinct
-        linked = linked.index_select(1, column).fill_diagonal_(False)
-        return candidates, torch.where(linked, -math.inf, -expected.float().log())
+            rows, nodes = np.append(rows, np.arange(count)), np.append(nodes, links[0].numpy())
+        self._columns[distinct] = first
+        columns = self._columns[nodes]
+        self._columns[distinct] = -1
+        found = np.flatnonzero(columns >= 0)
+        offsets[rows[found], columns[found]] = -np.inf
+        offsets[np.arange(count), np.arange(count)] = own[:count]
+        return candidates, torch.from_numpy(offsets)
 
     def loss(self, out: ByType, truth: Tensor | None) -> Tensor:
         assert truth is not None

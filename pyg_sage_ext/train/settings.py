@@ -71,7 +71,7 @@ class Settings:
     num_neighbors: Sequence[int] = _setting(
         None,
         int,
-        "fan-out of each hop from the seeds outwards, -1 for all (default: 10 25; for links 50)",
+        "fan-out of each hop from the seeds outwards, -1 for all (default: 10 25; for links 15)",
         nargs="+",
         limits=(-1, math.inf),
     )
@@ -249,7 +249,7 @@ _TASKS: dict[str, dict[str, Any]] = {
     "regression": {},
     # A source is one layer over its targets. Weight decay would erase the rows of rare targets.
     "link": {
-        "num_neighbors": [50],
+        "num_neighbors": [15],
         "dropout": 0.0,
         "weight_decay": 0.0,
         "lr": 0.003,

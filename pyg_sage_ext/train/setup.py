@@ -79,7 +79,8 @@ def _inputs(task: Task, kind: NodeType, settings: Settings, encodes: bool) -> No
             table_ids=names_of(store, "node_ids", size),
             takes_new_nodes=kind is not None or inputs == "table",
         )
-    return NodeSchema(inputs, DEGREE_FEATURES if inputs == "degree" else 1)
+    # A constant is as wide: a layer with one input starts with biases that drown other relations.
+    return NodeSchema(inputs, DEGREE_FEATURES)
 
 
 def _moments(

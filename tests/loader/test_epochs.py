@@ -8,6 +8,7 @@ import torch
 import torch_geometric.loader as pyg
 
 from pyg_sage_ext import LinkNeighborLoader, NeighborLoader, NeighborSampler
+from pyg_sage_ext.loader.epochs import Ticket
 from tests.loader.graphs import WRITES, plain, random_graph, typed_graph
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -92,10 +93,10 @@ def test_a_generator_of_its_own_leaves_torchs_untouched():
 
 
 def test_threads_that_share_a_loader_do_not_disturb_each_other():
-    loader, seeds = NeighborLoader(random_graph(5000, 100_000), [10, 10]), torch.arange(256)
+    loader = NeighborLoader(random_graph(5000, 100_000), [10, 10])
 
     def draw(key):
-        return loader._batch(seeds, key).edge_index
+        return loader(Ticket(range(256), key)).edge_index
 
     with ThreadPoolExecutor(4) as pool:
         assert all(map(torch.equal, list(pool.map(draw, range(40))), map(draw, range(40))))

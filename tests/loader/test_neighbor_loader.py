@@ -14,6 +14,7 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.sampler import NodeSamplerInput, NumNeighbors
 
 from pyg_sage_ext import LinkNeighborLoader, NeighborLoader, NeighborSampler
+from pyg_sage_ext.loader.epochs import Ticket
 from tests.loader.graphs import (
     CITES,
     WRITES,
@@ -314,12 +315,12 @@ def test_the_bare_sampler_follows_torchs_seed():
 
 
 def test_a_keyed_batch_depends_on_its_seeds_and_key_alone():
-    loader, seeds = NeighborLoader(random_graph(), [2, 2]), torch.tensor([5, 5, 9])
+    loader, seeds = NeighborLoader(random_graph(), [2, 2]), [5, 5, 9]
     state = torch.get_rng_state()
-    one, same, other = (plain(loader._batch(seeds, key)) for key in (1, 1, 2))
+    one, same, other = (plain(loader(Ticket(seeds, key))) for key in (1, 1, 2))
     assert one == same != other
     assert torch.equal(state, torch.get_rng_state())
-    assert loader._batch(seeds[:0], 1).num_nodes == 0
+    assert loader(Ticket([], 1)).num_nodes == 0
 
 
 @pytest.mark.parametrize("options", [{}, {"replace": True}, {"disjoint": True}], ids=str)

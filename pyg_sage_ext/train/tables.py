@@ -1,0 +1,64 @@
+"""Steps on a large node table that read and write only their own rows of it."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+
+from pyg_sage_ext.ops.blocks import MiniBatch
+from pyg_sage_ext.tasks.task import ByType
+from pyg_sage_ext.train.run import Run
+
+_LARGE = 1 << 15  # rows; a step touches so much of a smaller table that Adam on all is as fast
+
+
+class RowUpdates:
+    """Adam for the rows that a step has read. The others, and their moments, stay as they are.
+
+    The table itself gets no gradient, so `optimizer` passes over it. But it keeps the moments, and
+    so a checkpoint does.
+    """
+
+    def __init__(self, run: Run, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizer, self._clip = optimizer, run.settings.clip
+        # Ranks read different rows, and DistributedDataParallel averages only whole gradients.
+        wanted = run.task.updates_rows and run.ranks.size == 1
+        self._tables = {
+            kind: run.network.tensor("table", kind)
+            for kind, node in run.network.schema.nodes.items()
+            if wanted and node.table_rows > _LARGE
+        }
+        self._read: list[tuple[Tensor, Tensor, Tensor]] = []  # a table, some nodes, and their rows
+
+    def narrowed(self, minibatch: MiniBatch, x: ByType) -> tuple[MiniBatch, ByType]:
+        """The same batch, reading a copy of its own rows in place of each large table."""
+        self._read = []
+        for kind, table in self._tables.items():
+            if kind in minibatch.rows:
+                nodes, places = minibatch.rows[kind].unique(return_inverse=True)
+                rows = table.detach().index_select(0, nodes).requires_grad_()
+                self._read.append((table, nodes, rows))
+                minibatch = replace(minibatch, rows=minibatch.rows | {kind: places})
+                x = x | {kind: rows}
+        return minibatch, x
+
+    @torch.no_grad()
+    def step(self) -> None:
+        group = self._optimizer.param_groups[0]
+        options = {
+            name: group[name] for name in ("lr", "weight_decay", "eps", "maximize", "amsgrad")
+        }
+        options |= {"beta1": group["betas"][0], "beta2": group["betas"][1], "fused": True}
+        for table, nodes, rows in self._read:
+            if rows.grad is None:
+                continue
+            if not (state := self._optimizer.state[table]):
+                state["step"] = table.new_zeros(())
+                state["exp_avg"], state["exp_avg_sq"] = (torch.zeros_like(table) for _ in range(2))
+            moments = state["exp_avg"], state["exp_avg_sq"]
+            first, second = (each.index_select(0, nodes) for each in moments)
+            grad = rows.grad.clamp(-self._clip, self._clip) if self._clip else rows.grad
+            adam([rows], [grad.contiguous()], [first], [second], [], [state["step"]], **options)
+            for whole, part in zip((table, *moments), (rows, first, second), strict=True):
+                whole.index_copy_(0, nodes, part)
