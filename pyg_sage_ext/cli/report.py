@@ -99,6 +99,19 @@ def _details(store: Store) -> list[str]:
     return lines
 
 
+def _gpu_lines(report: dict[str, Any]) -> list[str]:
+    def place(where: str | dict[str, str]) -> str:
+        if isinstance(where, str):
+            return where
+        return ", ".join(f"{each} for {kind}" for kind, each in where.items())
+
+    steps = "Each step was one replay of a CUDA graph."
+    if report["steps"] == "eager":
+        steps = f"The steps ran without a CUDA graph, because {report['eager_because']}."
+    places = "; ".join(f"{part}: {place(where)}" for part, where in report["placement"].items())
+    return [steps, f"Placement of {places}."]
+
+
 def score_lines(report: dict[str, Any]) -> list[str]:
     settings, nodes = report["settings"], report["nodes"]
     ending = "Ran all"
@@ -109,6 +122,8 @@ def score_lines(report: dict[str, Any]) -> list[str]:
         f"{ending} {counted(report['epochs'], 'epoch')} in {report['seconds']:.1f} s "
         f"({report['backend']} on {report['device']}{ranks}); kept epoch {report['best_epoch']}."
     ]
+    if "placement" in report:
+        lines += _gpu_lines(report)
     if nodes["train"]:
         lines.append(
             f"Labelled nodes: {nodes['train']:,} training, {nodes['val']:,} validation, "

@@ -18,6 +18,7 @@ DEGREE_FEATURES = 32
 _SCALING_ROWS = 100_000
 _CHUNK_VALUES = 1 << 21
 _UNIT_SIZE = (0.01, 3.0)
+_READ_IN_PLACE = (torch.float32, torch.float16, torch.bfloat16)
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Features:
     columns: Tensor | None = None
     mean: Tensor | None = None
     scale: Tensor | None = None
+    origin: Tensor | None = None  # the user's matrix, if `x` was worked out from it
 
     @staticmethod
     def of(x: Tensor, num_nodes: int) -> "Features":
@@ -61,13 +63,23 @@ class Features:
         """The matrix itself, if a model on `device` can read it as it is."""
         plain = self.columns is None and self.scale is None and self.x.device == device
         plain = plain and (self.sparse or self.x.is_contiguous())
-        return self.x if plain and self.x.dtype in (torch.float32, torch.float16) else None
+        return self.x if plain and self.x.dtype in _READ_IN_PLACE else None
 
-    def rows(self, nodes: Tensor) -> Tensor:
-        """The float32 rows of `nodes`; sparse if `x` is, unless they are to be centred."""
+    def rows(self, nodes: Tensor, pinned: bool = False) -> Tensor:
+        """The float32 rows of `nodes`; sparse if `x` is, unless they are to be centred. With
+        `pinned`, rows on the host are on their way to a GPU."""
         x, nodes = self.x, nodes.to(self.x.device)
-        # index_select would first copy a whole matrix that is stored column by column.
-        rows = take_rows(x, nodes) if self.sparse or x.is_contiguous() else x[nodes].contiguous()
+        if not (self.sparse or x.is_contiguous()):
+            # index_select would first copy a whole matrix that is stored column by column.
+            return self.encoded(x[nodes].contiguous())
+        if pinned and x.is_cpu and not self.sparse:
+            # Torch keeps freed pinned buffers, so a few of them serve all batches.
+            out = torch.empty(len(nodes), x.size(1), dtype=x.dtype, device="cpu", pin_memory=True)
+            return self.encoded(torch.index_select(x, 0, nodes, out=out))
+        return self.encoded(take_rows(x, nodes))
+
+    def encoded(self, rows: Tensor) -> Tensor:
+        """What a copy of some rows of `x` stands for. It may be overwritten."""
         rows = rows.float()
         if self.columns is not None:
             rows = rows.index_select(1, self.columns)
@@ -83,6 +95,17 @@ class Features:
     def to(self, device: torch.device) -> "Features":
         parts = (self.x, self.columns, self.mean, self.scale)
         return Features(*(None if part is None else part.to(device) for part in parts))  # type: ignore[arg-type]
+
+    def resident(self, device: torch.device) -> "Features":
+        """On `device`, and if dense, chosen and scaled once so that it is read in place."""
+        if self.sparse or self.in_place(self.x.device) is not None:
+            return self if self.x.device == device else self.to(device)
+        out = torch.empty(len(self.x), self.width, dtype=torch.float32, device=device)
+        size = max(_CHUNK_VALUES // self.row_size, 1)
+        nodes = torch.arange(len(self.x), device=self.x.device)
+        for run, part in zip(nodes.split(size), out.split(size), strict=True):
+            part.copy_(self.rows(run))
+        return Features(out, origin=self.x)
 
     def scaled(self, mean: Tensor, scale: Tensor) -> "Features":
         mean, scale = mean.to(self.x.device), scale.to(self.x.device)
@@ -129,7 +152,8 @@ class Features:
 
     def first_not_finite(self) -> str | None:
         """Names a cell that is NaN or infinite, if there is one."""
-        for nodes, rows in Features(self.x).chunks(torch.arange(len(self.x))):
+        x = self.x if self.origin is None else self.origin
+        for nodes, rows in Features(x).chunks(torch.arange(len(x))):
             if not (rows.values() if self.sparse else rows).isfinite().all():
                 cells = rows.to_sparse_coo().coalesce()
                 first = int((~cells.values().isfinite()).nonzero()[0])

@@ -6,6 +6,8 @@ input unless they say so. An adjacency is in compressed rows: row ``t`` is a tar
 ``len(col)``. ``col`` is int32 or int64, and edge positions share its dtype. Index and weight
 vectors are contiguous; matrices may have any strides and any size, zero included. Weights are in
 the order of ``col`` and have the `accumulator` dtype of the features.
+
+For Triton alone, ``col`` may end in unused room beyond ``rowptr[-1]``, which names the last source.
 """
 
 from typing import Any, NamedTuple, Protocol
@@ -66,6 +68,8 @@ class Offers(NamedTuple):
     winners: bool = False  # `spread_winners`
     lstm: bool = False  # `lstm_forward` and `lstm_backward`
     pieces: bool = False  # `piece_rows`
+    self_edges: bool = False  # `with_self`
+    host_rows: bool = False  # `gather_rows`
     small_epilogues: bool = True  # whether `finish` beats torch's operations on few rows too
 
 
@@ -233,3 +237,26 @@ class Backend(Protocol):
         weight_hh: Tensor,
     ) -> None:
         """Overwrite `gates` with the gradient of each edge's gates before their activations."""
+
+    def with_self(
+        self,
+        rowptr: Tensor,
+        col: Tensor,
+        heads: Tensor | None,
+        through: Tensor | None,
+        num_sources: int,
+        apart: bool,
+        dtype: torch.dtype,
+    ) -> tuple[Tensor, Tensor]:
+        """The new rowptr and col (of `dtype`) with ``heads[t]``, or ``t``, before each row ``t``.
+
+        With `apart`, each head is a row of its own. With `through`, each entry ``s`` of `col`
+        becomes ``through[s]``.
+        """
+
+    def gather_rows(self, out: Tensor, x: Tensor, rows: Tensor, count: Tensor | None) -> Tensor:
+        """Write ``x[rows]`` to the contiguous `out` on the device, in its dtype, and return that.
+
+        `x` may be in pinned host memory, and its columns are adjacent. With `count`, an int64 on
+        the device, only that many rows are read, and the rest are 0.
+        """

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from pyg_sage_ext.model.network import Network, View
-from pyg_sage_ext.nn.inference import BATCH_SIZE, infer_typed
+from pyg_sage_ext.model.placement import buffers_fit
+from pyg_sage_ext.nn.inference import BATCH_SIZE, allocator, infer_typed
 from pyg_sage_ext.tasks.task import ByType
 
 _CHUNK_BYTES = 1 << 22
@@ -22,6 +23,7 @@ class Scorer:
 
     network: Network
     scratch: str | os.PathLike[str] | None
+    on_device: bool | None = None  # whether a GPU holds those matrices; by default, if they fit
 
     def __post_init__(self) -> None:
         if self.scratch is not None:
@@ -33,15 +35,22 @@ class Scorer:
         widths = [network.architecture.hidden_channels, network.head.out_channels or 0]
         widest = max(*widths, *(each.row_size for each in features.values()))
         readers = {k: f.rows for k, f in features.items() if f.in_place(network.device) is None}
+        topology, allocate = view.topology, None if self.scratch is None else self.matrix
+        if network.device.type == "cuda":
+            fits = buffers_fit(view, network) if self.on_device is None else self.on_device
+            if fits and self.scratch is None:
+                allocate = allocator(network.device)
+            else:  # collecting the neighbourhoods takes room too
+                topology, allocate = topology.to(torch.device("cpu")), self.matrix
         with torch.autocast(network.device.type, enabled=False):
             out = infer_typed(
                 network.model,
                 {kind: each.x for kind, each in features.items()},
-                view.topology.adjacencies(),
+                topology.adjacencies(),
                 dict(nodes),
                 depth=network.embedding_depth if embed else None,
                 batch_size=min(BATCH_SIZE, _BATCH_VALUES // widest + 1),
-                allocate=None if self.scratch is None else self.matrix,
+                allocate=allocate,
                 read_rows=readers,
             )
         return {kind: out[kind].cpu() for kind in nodes}

@@ -18,6 +18,7 @@ from pyg_sage_ext.model.network import Network, View
 from pyg_sage_ext.model.recommend import Recommendation, checked_k, linker_of, recommended
 from pyg_sage_ext.model.standing import StandingGraph
 from pyg_sage_ext.ops.blocks import NodeType, ends
+from pyg_sage_ext.ops.transfer import host_by_default
 from pyg_sage_ext.tasks.link import Linker
 from pyg_sage_ext.tasks.nodes import NodeHead
 
@@ -53,6 +54,7 @@ class TrainedModel:
         """The `GraphSAGE` module, which reads `features`. Move it to predict on another device."""
         return self._network.model
 
+    @host_by_default()
     def predict(self, data: AnyData, nodes: Nodes = None, *, scratch: Folder = None) -> Any:
         """Classify nodes, or estimate their amounts, from all their neighbours.
 
@@ -85,6 +87,7 @@ class TrainedModel:
         ids = ids_at(store_of(data, head.node_type), size, None if nodes is None else wanted)
         return head.prediction(ids, results)
 
+    @host_by_default()
     def embed(
         self,
         data: AnyData,
@@ -114,6 +117,7 @@ class TrainedModel:
         view, wanted = self._asked(data, nodes, kind)
         return view.finite(Scorer(self._network, scratch)(view, {kind: wanted}, embed=True))[kind]
 
+    @host_by_default()
     def recommend(
         self, data: AnyData, nodes: Nodes = None, k: int = 10, *, scratch: Folder = None
     ) -> Recommendation:
@@ -149,6 +153,7 @@ class TrainedModel:
         runs = recommended(Scorer(self._network, scratch), view, graph, sources, k)
         return Recommendation.of(ids_at(*of_sources, sources), runs, ids_at(*of_targets, None))
 
+    @host_by_default()
     def bind(self, data: AnyData) -> StandingGraph:
         """Check and sort a graph once, for a service that adds to it and asks about a few nodes.
 
@@ -173,6 +178,7 @@ class TrainedModel:
         """
         return StandingGraph(self, data)
 
+    @host_by_default()
     def features(self, data: AnyData) -> Tensor | dict[str, Tensor]:
         """The matrix that `model` reads: columns encoded, ordered and scaled as in training.
 
@@ -205,6 +211,7 @@ class TrainedModel:
             write_model(path, self._network, self.report)
 
     @classmethod
+    @host_by_default()
     def load(cls, path: str | os.PathLike[str]) -> "TrainedModel":
         """Read a model file onto the CPU. Nothing in the file is ever run as code."""
         network, report, version = read_model(path)

@@ -98,7 +98,7 @@ def infer_typed(
     for kind, rows in wanted.items():
         if rows is not None:
             check_range("nodes[{}]", rows, sizes[kind], "the graph")
-    allocate = allocate or _on(next(iter(x.values())).device)
+    allocate = allocate or allocator(next(iter(x.values())).device)
     with _evaluating(model):
         stack = whole = model._sage_stack()
         if (norm := mixing_norm(stack)) is not None:
@@ -147,7 +147,7 @@ class _Input:
         if is_sparse(sample) or _most_columns(size, like) < sample.size(1):
             return self
         pieces = map(self.fetch, _ranges(size, batch_size))
-        return _Input(Rows(_collected(pieces, size, _on(like.device))), None, like)
+        return _Input(Rows(_collected(pieces, size, allocator(like.device))), None, like)
 
 
 class _Relation:
@@ -205,7 +205,7 @@ class _Relation:
     def _room_for_messages(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         like = self.source.like
         fits = like.is_cuda and width <= _most_columns(rows, like)
-        return (_on(like.device) if fits else self.chunks.allocate)(rows, width, dtype)
+        return (allocator(like.device) if fits else self.chunks.allocate)(rows, width, dtype)
 
     def _reduced_in_slices(self, steps: Fused, messages: Tensor) -> Tensor:
         """Each target's aggregate, from as many columns at a time as the GPU has room for."""
@@ -213,7 +213,7 @@ class _Relation:
         out = chunks.allocate(self.block.num_targets, width, like.dtype)
         for columns in _ranges(width, max(_most_columns(size, like), 1)):
             pieces = (messages[rows, columns] for rows in _ranges(size, chunks.batch_size))
-            near = _collected(pieces, size, _on(like.device))
+            near = _collected(pieces, size, allocator(like.device))
             for number, rows in enumerate(chunks.ranges):
                 part = self._part(number).to(like.device)
                 out[rows, columns] = steps.reduce(near, part, like.dtype)
@@ -285,7 +285,7 @@ class _LayerWise:
         return _taken(out, self.hops[index].own[kind])
 
 
-def _on(device: torch.device) -> Allocate:
+def allocator(device: torch.device) -> Allocate:
     return lambda rows, width, dtype: empty((rows, width), dtype, device)
 
 

@@ -102,7 +102,7 @@ class Adjacency:
         launchers: Any = (
             scatter if torch.compiler.is_compiling() else kernels(index_backend(device))
         )
-        at_once = hasattr(launchers, "with_self")
+        at_once = launchers is not scatter and launchers.offers.self_edges
         if (weight := self.weight) is not None:
             # Only torch's own operations pass a gradient on. Only the kernel allows unused room.
             prepend = launchers.prepend if at_once and not weight.requires_grad else scatter.prepend

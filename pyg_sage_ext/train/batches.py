@@ -1,13 +1,16 @@
 """Sampled batches of one view of a graph."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from pyg_sage_ext.data.pinned import Pinned, pinning
 from pyg_sage_ext.model.network import View
-from pyg_sage_ext.ops.blocks import MiniBatch
+from pyg_sage_ext.ops.blocks import MiniBatch, NodeType
 from pyg_sage_ext.sampling.sampler import Sampler
 from pyg_sage_ext.tasks.task import ByType, Examples
 from pyg_sage_ext.train.settings import Settings
@@ -20,7 +23,7 @@ class Batch(NamedTuple):
     minibatch: MiniBatch
     x: ByType
     truth: Tensor | None
-    share: float
+    share: float | Tensor
 
     def to(self, device: torch.device) -> "Batch":
         x = {kind: rows.to(device) for kind, rows in self.x.items()}
@@ -32,7 +35,8 @@ class Batches:
     """`in_place` holds the matrices that a model on `device` reads as they are."""
 
     def __init__(self, view: View, settings: Settings, device: torch.device) -> None:
-        self.view = view
+        self.view, self.device = view, device
+        self.pinned: dict[NodeType, Pinned] = {}
         matrices = {kind: each.in_place(device) for kind, each in view.features.items()}
         self.in_place = {kind: x for kind, x in matrices.items() if x is not None}
         self.sampler = Sampler(
@@ -48,5 +52,20 @@ class Batches:
         rows, x = dict(minibatch.rows), {}
         for kind in minibatch.rows:
             if kind not in self.in_place:
-                x[kind] = self.view.features[kind].rows(rows.pop(kind))
+                x[kind] = self._rows(kind, rows.pop(kind))
         return Batch(replace(minibatch, rows=rows), x, examples.truth, examples.share)
+
+    @contextmanager
+    def pinning(self) -> Iterator[None]:
+        """Inside, a batch that is sampled on the GPU gathers host features from there too."""
+        with ExitStack() as stack:
+            stack.callback(self.pinned.clear)
+            if self.sampler.on_device is not None:  # so there is one node type
+                pinned = stack.enter_context(pinning(self.view.features[None], self.device))
+                self.pinned |= {} if pinned is None else {None: pinned}
+            yield
+
+    def _rows(self, kind: NodeType, nodes: Tensor) -> Tensor:
+        if kind in self.pinned and nodes.is_cuda:
+            return self.pinned[kind].rows(nodes)
+        return self.view.features[kind].rows(nodes, pinned=self.device.type == "cuda")

@@ -15,6 +15,7 @@ from pyg_sage_ext.data.graph import AnyData
 from pyg_sage_ext.model.archive import VERSION
 from pyg_sage_ext.model.trained import TrainedModel
 from pyg_sage_ext.ops.backend import backend_name
+from pyg_sage_ext.ops.transfer import host_by_default
 from pyg_sage_ext.tasks.registry import make_task
 from pyg_sage_ext.tasks.task import Task, TaskSettings
 from pyg_sage_ext.train.checkpoint import Checkpoint
@@ -70,6 +71,7 @@ _keywords = [*list(_own.parameters.values())[:-1], *inspect.signature(Settings).
 fit.__signature__ = _own.replace(parameters=_keywords)  # type: ignore[attr-defined]
 
 
+@host_by_default()
 def fit_task(
     data: AnyData,
     given: Settings,
@@ -98,7 +100,7 @@ def fit_task(
 
         with deferred_interrupt() as stop:
             state, interrupted = train(run, checkpoint, stop, on_epoch)
-            report |= task.scores(run.outputs())
+            report |= task.scores(run.outputs()) | run.notes
             report |= {
                 "epochs": len(state.history),
                 "best_epoch": state.best_epoch,

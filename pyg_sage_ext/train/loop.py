@@ -12,9 +12,9 @@ from tqdm import tqdm
 
 from pyg_sage_ext.data.randomness import subkey
 from pyg_sage_ext.train.checkpoint import Checkpoint
+from pyg_sage_ext.train.replay import make_steps
 from pyg_sage_ext.train.run import Run
 from pyg_sage_ext.train.state import State
-from pyg_sage_ext.train.step import make_steps
 
 OnEpoch = Callable[[dict[str, Any]], Any]
 

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from pyg_sage_ext.ops.backend import backend_name, use_backend
-from pyg_sage_ext.ops.blocks import Block, MiniBatch
 from pyg_sage_ext.ops.features import is_sparse
 from pyg_sage_ext.train.batches import Batch
 
@@ -57,8 +56,14 @@ def prefetch(batches: Iterable[Batch], device: torch.device) -> Generator[Batch,
 
     if (first := send_next()) is None:
         return
-    # Sampling on the device is mostly Python, so a thread would only compete for the interpreter.
-    rest = _ahead(send_next) if first.copied else (sent for sent in iter(send_next, None))
+    if not first.copied:
+        # Sampling on the device is mostly Python, so a thread would only compete for the
+        # interpreter. The next batch's gather still runs beside this batch's step.
+        while first is not None:
+            sent, first = first, send_next()
+            yield receive(sent)
+        return
+    rest = _ahead(send_next)
     with closing(rest):
         yield receive(first)
         del first
@@ -83,18 +88,12 @@ def _send(batch: Batch, side: torch.cuda.Stream) -> _Sent:
         memory.append(tensor.to(side.device, non_blocking=True))
         return memory[-1]
 
-    def move_block(block: Block) -> Block:
-        weight = None if block.weight is None else move(block.weight)
-        return Block(move(block.rowptr), move(block.col), block.num_sources, weight)
-
     minibatch = batch.minibatch
     columns = [block.col for layer in minibatch.blocks for block in layer.values()]
     copied = any(tensor.is_cpu for tensor in (*columns, *batch.x.values()))
-    rows = {kind: move(nodes) for kind, nodes in minibatch.rows.items()}
-    blocks = [{name: move_block(b) for name, b in layer.items()} for layer in minibatch.blocks]
     x = {kind: move(matrix) for kind, matrix in batch.x.items()}
     truth = None if batch.truth is None else move(batch.truth)
-    moved = Batch(MiniBatch(rows, blocks, minibatch.sizes), x, truth, batch.share)
+    moved = Batch(minibatch.moved(move), x, truth, batch.share)
     return _Sent(moved, memory, side.record_event(), copied)
 
 

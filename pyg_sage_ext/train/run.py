@@ -1,6 +1,7 @@
 """A network at work on a task: the graphs as it sees them, its batches and its outputs."""
 
 import hashlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -16,7 +17,7 @@ from pyg_sage_ext.model.network import Network, View
 from pyg_sage_ext.model.placement import Placement
 from pyg_sage_ext.ops.blocks import NodeType
 from pyg_sage_ext.sampling.keys import derive
-from pyg_sage_ext.tasks.task import ByType, Examples, Outputs, Task
+from pyg_sage_ext.tasks.task import ByType, Examples, Outputs, Report, Task
 from pyg_sage_ext.train.batches import Batches
 from pyg_sage_ext.train.ranks import Ranks
 from pyg_sage_ext.train.settings import Settings
@@ -30,7 +31,10 @@ class Run:
     def __init__(self, task: Task, network: Network, settings: Settings, ranks: Ranks) -> None:
         self.task, self.network, self.settings, self.ranks = task, network, settings, ranks
         whole = network.view(task.data, task.graph)
-        self.placement = Placement.of(whole, network, on_disk=settings.scratch is not None)
+        growth = (math.inf if each < 0 else 1 + each for each in settings.num_neighbors[:-1])
+        rows = settings.batch_size * math.prod(growth)
+        self.placement = Placement.of(whole, network, settings.scratch is not None, rows)
+        self.notes: Report = {}  # how a GPU was used
         self._views = {task.graph: self.placement.apply(whole)}
         self._batches: dict[Graph, Batches] = {}
         self.quiet = not settings.progress or ranks.rank > 0
@@ -54,6 +58,19 @@ class Run:
                 view = self.placement.apply(View(topology, view.features))
             self._batches[graph] = Batches(view, settings, self.ranks.device)
         return self._batches[graph]
+
+    def placed(self, batches: Batches) -> Report:
+        """Where each part lies while `batches` are drawn for a GPU."""
+        features = {
+            kind: "pinned" if kind in batches.pinned else "host" if each.x.is_cpu else "device"
+            for kind, each in batches.view.features.items()
+        }
+        elsewhere = "host" if self.settings.scratch is None else "scratch"
+        return {
+            "edges": "device" if self.placement.edges else "host",
+            "features": features.get(None, features),
+            "inference": "device" if self.placement.buffers else elsewhere,
+        }
 
     def examples(self, key: int) -> Iterator[tuple[Examples, int]]:
         """This rank's steps of the epoch with `key`, each with the key of its sample."""
@@ -100,7 +117,7 @@ class _Outputs:
         if run.settings.sampled_scores and not exact and all(map(len, nodes.values())):
             out = {kind: self._sampled(graph, kind, some) for kind, some in mine.items()}
         else:
-            out = Scorer(self.network, run.settings.scratch)(view, mine)
+            out = Scorer(self.network, run.settings.scratch, run.placement.buffers)(view, mine)
         out = {kind: run.ranks.gathered(out[kind], len(some)) for kind, some in nodes.items()}
         return view.finite(out)  # After the gather, so that every rank raises the same error.
 

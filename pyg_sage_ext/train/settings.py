@@ -144,8 +144,13 @@ class Settings:
         None, str, "cpu, cuda, cuda:1, ... (default: where the graph is)", metavar="DEVICE"
     )
     precision: str = _setting(
-        "fp32", str, "bf16 trains under autocast; scores stay in fp32", choices=("fp32", "bf16")
+        "fp32",
+        str,
+        "of the training steps: bf16 uses autocast, and tf32 a GPU's faster matrix "
+        "multiplication; scores stay in fp32",
+        choices=("fp32", "tf32", "bf16"),
     )
+    cuda_graph: bool = _setting(True, bool, "on a GPU, replay each step as one CUDA graph")
     checkpoint: str | None = _setting(
         None, str, "folder that gets the state of training after each epoch", metavar="DIR"
     )
@@ -294,7 +299,7 @@ _RECIPES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
 }
 
 # The settings that say where and how a run happens, and are no part of the model.
-_SURROUNDINGS = ("device", "checkpoint", "resume", "scratch", "baselines", "progress")
+_SURROUNDINGS = ("device", "cuda_graph", "checkpoint", "resume", "scratch", "baselines", "progress")
 
 
 def _checked(name: str, value: Any, metadata: Any) -> Any:

@@ -2,8 +2,8 @@
 
 import math
 import threading
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from pyg_sage_ext.train.run import Run
 
 
 class Steps:
-    """Takes a run's steps eagerly. It is entered before the first epoch and left after the last."""
+    """Takes a run's steps eagerly, each on a batch of its true size."""
 
     def __init__(self, run: Run) -> None:
         self.run, self.batches = run, run.batches(run.task.train_graph)
@@ -24,12 +24,6 @@ class Steps:
         self.optimizer = torch.optim.Adam(
             run.network.parameters(), settings.lr, weight_decay=settings.weight_decay, fused=True
         )
-
-    def __enter__(self) -> "Steps":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        pass
 
     def epoch(
         self, number: int, key: int, stop: threading.Event, advance: Callable[[], object]
@@ -39,21 +33,36 @@ class Steps:
         batches = prefetch((self.batches.draw(*each) for each in run.examples(key)), ranks.device)
         # DDP sums its first step in another order than the later ones. With a wrapper per epoch,
         # the first epoch of a resumed run is no exception.
-        module = ranks.synchronised(run.network.train())
+        module = ranks.synchronised(run.network)
         total, step, stopped = 0.0, 0, 0.0
-        with seeded(subkey(key, "dropout", ranks.rank), ranks.device), closing(batches):
+        with self.training(key), closing(batches):
             for step, batch in enumerate(batches, 1):
                 loss = self.backward(module, batch)
                 # The ranks decide together: one that left alone would leave the others waiting.
                 value, stopped = ranks.mean(loss.item(), stop.is_set())
                 if not math.isfinite(value):
-                    raise self.batches.view.not_finite(f"The loss at epoch {number}, step {step}")
+                    raise self.not_finite(number, step)
                 self.update()
                 total += value
                 advance()
                 if stopped:
                     break
         return total / max(step, 1), bool(stopped)
+
+    @contextmanager
+    def training(self, key: int) -> Iterator[None]:
+        """The mode, the randomness and the precision of the epoch with `key`."""
+        ranks = self.run.ranks
+        self.run.network.train()
+        in_tf32 = self.run.settings.precision == "tf32" and ranks.device.type == "cuda"
+        with (
+            seeded(subkey(key, "dropout", ranks.rank), ranks.device),
+            _tf32() if in_tf32 else nullcontext(),
+        ):
+            yield
+
+    def not_finite(self, epoch: int, step: int) -> FloatingPointError:
+        return self.batches.view.not_finite(f"The loss at epoch {epoch}, step {step}")
 
     def backward(self, module: torch.nn.Module, batch: Batch) -> Tensor:
         """Leaves one batch's gradients in the weights, and returns its loss."""
@@ -73,5 +82,16 @@ class Steps:
         self.optimizer.step()
 
 
-def make_steps(run: Run) -> Steps:
-    return Steps(run)
+@contextmanager
+def _tf32() -> Iterator[None]:
+    """Torch 2.9 renamed this switch, and refuses to read the old one once the new one is set."""
+    matmul = torch.backends.cuda.matmul
+    name, on = (
+        ("fp32_precision", "tf32") if hasattr(matmul, "fp32_precision") else ("allow_tf32", True)
+    )
+    before = getattr(matmul, name)
+    setattr(matmul, name, on)
+    try:
+        yield
+    finally:
+        setattr(matmul, name, before)

@@ -6,6 +6,8 @@ import pytest
 import torch
 from torch_geometric.data import Data
 
+from pyg_sage_ext import fit
+
 PRETENDING = "tests.pretend_cuda" in sys.modules
 
 pretend_only = pytest.mark.skipif(not PRETENDING, reason="needs the pretend device")
@@ -52,3 +54,39 @@ def interpreted():
 
 def of_kind(log, *kinds):
     return [entry for entry in log if entry.kind in kinds]
+
+
+# Three steps in an epoch, of two sizes.
+SMALL = {"epochs": 2, "batch_size": 14, "hidden_channels": 16, "num_neighbors": [3, 2]}
+
+
+def labelled_graph(**changes):
+    """With 38 nodes to train on."""
+    data, node = graph(), torch.arange(60, device="cpu")
+    data.train_mask, data.val_mask, data.test_mask = (
+        node < 38,
+        (node >= 38) & (node < 50),
+        node >= 50,
+    )
+    return data.update(changes)
+
+
+def trained(data, device="cuda", **options):
+    return fit(data, device=device, **{"progress": False, "baselines": False} | SMALL | options)
+
+
+def losses(model):
+    return [epoch["loss"] for epoch in model.report["history"]]
+
+
+def assert_same_weights(first, second):
+    first, second = (model._network.state_dict() for model in (first, second))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def assert_follows_the_cpu(data, **options):
+    """Equal losses mean equal batches and dropout masks. Returns the device's model."""
+    found, expected = trained(data, **options), trained(data.clone().cpu(), "cpu", **options)
+    assert losses(found) == pytest.approx(losses(expected), rel=2e-3)  # Adam magnifies rounding
+    assert found.report["test"] == pytest.approx(expected.report["test"], abs=0.15)
+    return found

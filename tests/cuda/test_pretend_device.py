@@ -63,6 +63,10 @@ def test_each_wait_is_counted_and_spoils_a_capture(wait):
     assert len(of_kind(log, "wait")) == 1
     with pytest.raises(RuntimeError, match="during capture"):
         captured(lambda: wait(x))
+    with pytest.raises(RuntimeError, match="outside graph capture"):
+        torch.rand(1, device="cuda")
+    captured(x.clone)
+    assert torch.rand(1, device="cuda").is_cuda
 
 
 def test_capture_runs_nothing_and_a_replay_runs_only_the_record():

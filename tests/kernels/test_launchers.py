@@ -165,6 +165,8 @@ def test_backend_has_each_launcher_that_it_does_not_decline(backend):
         "winners": {"spread_winners"},
         "lstm": {"lstm_forward", "lstm_backward"},
         "pieces": {"piece_rows"},
+        "self_edges": {"with_self"},
+        "host_rows": {"gather_rows"},
     }
     launchers, names = kernels(backend), {name for name in vars(Backend) if name[0] != "_"}
     declined = [group for offer, group in optional.items() if not getattr(launchers.offers, offer)]

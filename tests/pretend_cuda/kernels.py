@@ -6,6 +6,7 @@ Kernels run in the interpreter. That is slow for those that compute on features,
 
 import contextlib
 import functools
+import threading
 
 import torch
 from triton.runtime.interpreter import InterpretedFunction
@@ -71,10 +72,14 @@ def _oracles():
 
 
 def install():
-    interpret = InterpretedFunction.run
+    interpret, lock = InterpretedFunction.run, threading.Lock()
+
+    def alone(*args, **kwargs):
+        with lock:  # the interpreter keeps its state in globals
+            return interpret(*args, **kwargs)
 
     def run(self, *args, **kwargs):
-        return _launch(self.fn.__name__, functools.partial(interpret, self), args, kwargs)
+        return _launch(self.fn.__name__, functools.partial(alone, self), args, kwargs)
 
     InterpretedFunction.run = run
 

@@ -32,6 +32,7 @@ class _Thread(threading.local):
 thread = _Thread()
 generator = torch.Generator()  # the device's own random numbers
 sync_debug_mode = ["default"]
+_capture_broke = [False]  # torch's generator then thinks that it is still being captured
 _logs = []
 _finished = {}  # each stream's work that the host knows to be done
 
@@ -175,6 +176,8 @@ def _bytes(tensor):
 @contextlib.contextmanager
 def _drawing_on_device():
     host = torch.default_generator
+    if _capture_broke[0] and thread.graph is None:
+        raise RuntimeError("Offset increment outside graph capture encountered unexpectedly.")
     state = host.get_state()
     host.set_state(generator.get_state())
     try:
@@ -254,6 +257,7 @@ class Graph:
             for memory in self.pool.values():
                 memory.fill_(0xFF)  # NaN, or -1
         self._found, self.complete = {}, not self.invalid
+        _capture_broke[0] = self.invalid
         if self.invalid:
             raise RuntimeError(
                 "CUDA error: operation failed due to a previous error during capture"

@@ -2,9 +2,10 @@
 
 from pyg_sage_ext.kernels.interface import Offers
 from pyg_sage_ext.kernels.scatter import empty, matmul, survey  # torch's own are at full speed
-from pyg_sage_ext.kernels.triton.adjacency import compress, prepend, transpose
+from pyg_sage_ext.kernels.triton.adjacency import compress, prepend, transpose, with_self
 from pyg_sage_ext.kernels.triton.dots import edge_dots
 from pyg_sage_ext.kernels.triton.epilogue import finish, finish_backward
+from pyg_sage_ext.kernels.triton.gather import gather_rows
 from pyg_sage_ext.kernels.triton.rows import reduce_rows, spread_rows
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "empty",
     "finish",
     "finish_backward",
+    "gather_rows",
     "matmul",
     "offers",
     "prepend",
@@ -20,6 +22,7 @@ __all__ = [
     "spread_rows",
     "survey",
     "transpose",
+    "with_self",
 ]
 
-offers = Offers()
+offers = Offers(self_edges=True, host_rows=True)

@@ -61,11 +61,7 @@ def with_self(
     apart: bool,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    """The pointers and sources after ``heads[t]`` (or ``t``) is put before each row ``t``.
-
-    With `apart`, each head is a row of its own. With `through`, each entry ``s`` of `col` becomes
-    ``through[s]``. Unused room names the last source, as `transpose` needs it.
-    """
+    """Unused room in the result names the last source, as `transpose` needs it."""
     num_rows = rowptr.size(0) - 1
     pointers = rowptr.new_empty((1 + apart) * num_rows + 1)
     out = col.new_empty(num_rows + col.size(0), dtype=dtype)

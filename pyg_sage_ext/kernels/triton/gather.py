@@ -12,10 +12,6 @@ _ELEMENTS = 4096  # that a program has in flight
 
 
 def gather_rows(out: Tensor, x: Tensor, rows: Tensor, count: Tensor | None = None) -> Tensor:
-    """Write ``x[rows]`` to the contiguous `out`, in its dtype. The columns of `x` are adjacent.
-
-    With `count`, an int64 scalar on the device, only that many rows are read and written.
-    """
     vector = vector_length(x)
     width, cells = x.size(1) // vector, min(_ELEMENTS // vector, 1024)
     programs = min(blocks(len(rows) * width, cells), _PROGRAMS)
@@ -37,15 +33,14 @@ def copy_rows(
     CELLS: tl.constexpr,
 ) -> None:
     """A cell is `VECTOR` neighbouring elements. `width` and `stride` are in cells."""
-    if count is not None:
-        num_rows = tl.load(count)
+    wanted = num_rows if count is None else tl.load(count)
     lane = tl.arange(0, VECTOR)[None, :]
     tile = tl.program_id(0).to(tl.int64)
     while tile * CELLS < num_rows * width:
         cell = entries(tile, CELLS)[:, None]
         row = cell // width
-        live = row < num_rows
+        live = row < wanted
         source = tl.load(rows + row, live, 0).to(tl.int64) * stride + (cell - row * width)
-        value = tl.load(x + source * VECTOR + lane, live)
-        tl.store(out + cell * VECTOR + lane, value.to(out.dtype.element_ty), live)
+        value = tl.load(x + source * VECTOR + lane, live, 0)
+        tl.store(out + cell * VECTOR + lane, value.to(out.dtype.element_ty), row < num_rows)
         tile += tl.num_programs(0)

@@ -17,8 +17,8 @@ def test_rows_are_copied_by_programs_that_take_several_tiles(monkeypatch, width)
     assert torch.equal(out.cpu(), x[rows])
 
 
-def test_rows_beyond_the_count_are_neither_read_nor_written():
-    x, out = on_host(5, 8), torch.zeros(3, 8, dtype=torch.float64, device=DEVICE)
+def test_rows_beyond_the_count_are_zero_and_not_read():
+    x, out = on_host(5, 8), torch.ones(3, 8, dtype=torch.float64, device=DEVICE)
     rows, count = torch.tensor([4, 1, 2**40], device=DEVICE), torch.tensor(2, device=DEVICE)
     gather.gather_rows(out, x, rows, count)
     assert torch.equal(out.cpu(), torch.cat([x[[4, 1]], torch.zeros(1, 8)]).double())

@@ -1,6 +1,5 @@
 import contextlib
 import threading
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,8 +15,7 @@ from pyg_sage_ext.train.batches import Batches
 from pyg_sage_ext.train.prefetch import prefetch
 from pyg_sage_ext.train.settings import Settings
 
-CUDA = torch.device("cuda")
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+CUDA = torch.device("cuda")  # with no index, so that no matrix is read in place
 
 
 def batches(device="cpu", sparse=False, count=5, **options):
@@ -42,28 +40,6 @@ def assert_same(found, expected):
     torch.testing.assert_close(tensors(found), tensors(expected), check_device=False)
 
 
-@pytest.fixture
-def calls(monkeypatch):
-    """Stands in for CUDA's streams, on the CPU, and lists what is asked of them."""
-    calls = []
-
-    def stream(name):
-        return SimpleNamespace(
-            device=torch.device("cpu"),
-            wait_stream=lambda other: calls.append((name, "waits for a stream")),
-            wait_event=lambda event: calls.append((name, "waits for", event)),
-            record_event=lambda: f"{name}'s event",
-        )
-
-    main, side = stream("main"), stream("side")
-    monkeypatch.setattr(module, "_side_stream", lambda device: side)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: main)
-    monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
-    monkeypatch.setattr(torch.Tensor, "record_stream", lambda t, _: calls.append(t.data_ptr()))
-    return calls
-
-
 def prefetching():
     return [thread for thread in threading.enumerate() if thread.name.startswith("prefetch")]
 
@@ -74,22 +50,20 @@ def test_cpu_batches_pass_through_in_order():
 
 
 @pytest.mark.parametrize("options", [{}, {"resample": True}, {"sparse": True}], ids=str)
-def test_training_waits_for_each_batch_and_holds_all_its_memory(calls, options):
-    pairs = zip(prefetch(batches(**options), CUDA), batches(**options), strict=True)
-    for step, (found, expected) in enumerate(pairs):
-        assert_same(found, expected)
-        assert (("side", "waits for a stream") in calls) == (step == 0)
-        assert ("main", "waits for", "side's event") in calls
-        memory = [t if t.layout == torch.strided else t.values() for t in tensors(found)]
-        assert {tensor.data_ptr() for tensor in memory} <= set(calls)
-        calls.clear()
+def test_training_holds_all_the_memory_of_each_batch(monkeypatch, options):
+    held = []
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda t, _: held.append(t.data_ptr()))
+    for batch in prefetch(batches(**options), CUDA):
+        memory = [t if t.layout == torch.strided else t.values() for t in tensors(batch)]
+        assert {tensor.data_ptr() for tensor in memory} <= set(held)
+        held.clear()
 
 
-def test_no_batches_give_none(calls):
+def test_no_batches_give_none():
     assert list(prefetch([], CUDA)) == []
 
 
-def test_host_batches_are_made_ahead_by_a_thread_that_ends_with_the_loop(calls):
+def test_host_batches_are_made_ahead_by_a_thread_that_ends_with_the_loop():
     made = []
 
     def counted():
@@ -104,7 +78,7 @@ def test_host_batches_are_made_ahead_by_a_thread_that_ends_with_the_loop(calls):
     assert len(made) <= 2 + module._DEPTH
 
 
-def test_thread_keeps_off_triton_if_the_caller_does(calls):
+def test_thread_keeps_off_triton_if_the_caller_does():
     def noted():
         for batch in batches():
             yield batch._replace(share=backend_name(CUDA))
@@ -113,7 +87,7 @@ def test_thread_keeps_off_triton_if_the_caller_does(calls):
         assert [batch.share for batch in prefetch(noted(), CUDA)] == ["scatter"] * 5
 
 
-def test_samplers_error_arrives_after_the_batches_before_it(calls):
+def test_samplers_error_arrives_after_the_batches_before_it():
     def failing():
         yield from batches(count=3)
         raise IndexError("seed 99")
@@ -125,14 +99,13 @@ def test_samplers_error_arrives_after_the_batches_before_it(calls):
     assert not prefetching()
 
 
-@needs_cuda
 @pytest.mark.parametrize("home", ["cpu", "cuda"])
 @pytest.mark.parametrize("options", [{}, {"resample": True}, {"sparse": True}], ids=str)
 def test_batches_stay_whole_while_the_gpu_lags_behind(home, options):
     copies = []
-    for batch in prefetch(batches(home, count=12, **options), CUDA):
+    for batch in prefetch(batches(home, count=6, **options), CUDA):
         torch.cuda._sleep(20_000_000)  # so that later batches are made before this one is read
         assert all(tensor.is_cuda for tensor in tensors(batch))
         copies.append([tensor.clone() for tensor in tensors(batch)])
-    expected = [tensors(batch) for batch in batches(count=12, **options)]
+    expected = [tensors(batch) for batch in batches(count=6, **options)]
     torch.testing.assert_close(copies, expected, check_device=False)

@@ -1,0 +1,64 @@
+"""Features that stay on the host, pinned in place so that a kernel on the GPU can gather them."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from pyg_sage_ext.data.features import Features
+from pyg_sage_ext.ops.backend import backend_name, kernels
+
+_PORTABLE_AND_MAPPED = 3  # the flags of cudaHostRegister
+
+
+class Pinned:
+    """The rows of `features`, for nodes that only `device` knows."""
+
+    def __init__(self, features: Features, device: torch.device) -> None:
+        self._launchers = kernels(backend_name(device))
+        small = replace(features, x=features.x[:0]).to(device)
+        self._features = replace(small, x=features.x)
+
+    def rows(self, nodes: Tensor, count: Tensor | None = None) -> Tensor:
+        """As `Features.rows`, on the device. Rows beyond `count` are finite filler."""
+        x = self._features.x
+        out = nodes.new_empty((len(nodes), x.size(1)), dtype=torch.float32)
+        return self._features.encoded(self._launchers.gather_rows(out, x, nodes, count))
+
+
+@contextlib.contextmanager
+def pinning(features: Features, device: torch.device) -> Iterator[Pinned | None]:
+    """Pins a dense matrix on the host for the block. Yields None if that cannot be done.
+
+    ``pin_memory`` would make a second copy. A mapped file may be larger than the memory.
+    """
+    x = features.x
+    is_plain = not features.sparse and x.is_cpu and x.is_contiguous()
+    if not (is_plain and kernels(backend_name(device)).offers.host_rows) or _is_in_a_file(x):
+        yield None
+    elif x.is_pinned():
+        yield Pinned(features, device)
+    elif int(torch.cuda.cudart().cudaHostRegister(x.data_ptr(), x.nbytes, _PORTABLE_AND_MAPPED)):
+        with contextlib.suppress(RuntimeError):  # CUDA reports the error again at the next launch
+            torch.ones(1, device=device)
+        yield None
+    else:
+        try:
+            yield Pinned(features, device)
+        finally:
+            torch.cuda.synchronize(device)  # a gather may still be running
+            torch.cuda.cudart().cudaHostUnregister(x.data_ptr())
+
+
+def _is_in_a_file(x: Tensor) -> bool:
+    """Also true where the system does not say: torch cannot tell a map from NumPy's own memory."""
+    maps = Path("/proc/self/maps")
+    for line in maps.read_bytes().splitlines() if maps.exists() else ():
+        addresses, _, _, _, inode = line.split()[:5]
+        start, end = (int(address, 16) for address in addresses.split(b"-"))
+        if start <= x.data_ptr() < end:
+            return inode != b"0"
+    return True

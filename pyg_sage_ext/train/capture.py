@@ -1,0 +1,97 @@
+"""Running the same GPU work again and again as a CUDA graph, with new inputs each time."""
+
+import contextlib
+from collections.abc import Callable, Hashable
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+_ALIGNMENT = 16  # bytes
+
+
+class Staged:
+    """Tensors at fixed addresses on the device, which one copy from the host fills anew."""
+
+    def __init__(self, like: list[Tensor], device: torch.device) -> None:
+        self._like = [(tensor.dtype, tensor.shape, tensor.nbytes) for tensor in like]
+        self._starts = [0, *accumulate(-(-t.nbytes // _ALIGNMENT) * _ALIGNMENT for t in like)]
+        self._bytes = torch.empty(self._starts[-1], dtype=torch.uint8, device=device)
+        self.tensors = self._views(self._bytes)
+
+    def send(self, values: list[Tensor]) -> None:
+        """In the current stream. Torch reuses the pinned buffer only once the copy is done."""
+        pinned = torch.empty(len(self._bytes), dtype=torch.uint8, device="cpu", pin_memory=True)
+        for view, value in zip(self._views(pinned), values, strict=True):
+            view.copy_(value)
+        self._bytes.copy_(pinned, non_blocking=True)
+
+    def _views(self, memory: Tensor) -> list[Tensor]:
+        parts = zip(self._starts, self._like, strict=False)
+        return [
+            memory[at : at + size].view(dtype).view(shape) for at, (dtype, shape, size) in parts
+        ]
+
+
+class CaptureError(Exception):
+    """Nothing of the function has run on the device, and `Graphs` will now run it eagerly."""
+
+
+class Graphs:
+    """Runs a function eagerly the first time that its key comes up, and after that as a replay.
+
+    The first run compiles the kernels and makes whatever is made only once. A function must do the
+    same work on the same tensors each time, never wait for the device, and run in a stream that is
+    not the default one.
+    """
+
+    def __init__(self, enabled: bool) -> None:
+        self.enabled, self.replays = enabled, 0
+        self._graphs: dict[Hashable, torch.cuda.CUDAGraph | None] = {}
+        self._pools: dict[Hashable, tuple[int, int]] = {}
+
+    def run(self, key: Hashable, function: Callable[[], None], pool: Hashable) -> None:
+        """Graphs of one `pool` share memory, so they must not overlap, nor leave results there."""
+        if not self.enabled or key not in self._graphs:
+            self._graphs.setdefault(key)
+            function()
+            return
+        if (graph := self._graphs[key]) is None:
+            if pool not in self._pools:
+                self._pools[pool] = torch.cuda.graph_pool_handle()
+            try:
+                graph = self._graphs[key] = _captured(function, self._pools[pool])
+            except Exception as error:
+                self.enabled = False
+                _free_generator()
+                raise CaptureError(f"{type(error).__name__}: {error}".splitlines()[0]) from error
+        graph.replay()
+        self.replays += 1
+
+    def close(self) -> None:
+        """NCCL cannot shut down while a graph holds one of its collectives."""
+        for graph in filter(None, self._graphs.values()):
+            graph.reset()
+        self._graphs.clear()
+
+
+def _captured(function: Callable[[], object], pool: tuple[int, int] | None) -> torch.cuda.CUDAGraph:
+    # torch.cuda.graph would first wait for the device. Other threads, such as NCCL's watchdog, may
+    # go on calling CUDA meanwhile.
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+    try:
+        function()
+    except BaseException:
+        with contextlib.suppress(RuntimeError):  # the first error names the cause
+            graph.capture_end()
+        raise
+    graph.capture_end()
+    return graph
+
+
+def _free_generator() -> None:
+    """After a capture that CUDA broke off, torch's generator refuses eager work until another
+    capture has ended well."""
+    with contextlib.suppress(RuntimeError):
+        _captured(lambda: torch.zeros(1, device="cuda"), None).reset()

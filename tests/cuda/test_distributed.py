@@ -1,0 +1,53 @@
+"""Replayed steps in two processes."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.cuda.helpers import (
+    PRETENDING,
+    assert_same_weights,
+    labelled_graph,
+    losses,
+    trained,
+    waits,
+)
+from tests.train.helpers import exit_codes
+
+
+def _rank(folder, rank, pretending):
+    if pretending:
+        import tests.pretend_cuda  # noqa: F401
+    from pyg_sage_ext.train import replay
+
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    device, counts, epoch = f"cuda:{0 if pretending else rank}", [], replay.PaddedSteps.epoch
+    dist.init_process_group("nccl", (folder / "store").as_uri(), rank=rank, world_size=2)
+
+    def counted(*args):
+        with waits() as seen:
+            result = epoch(*args)
+        counts.append(len(seen))
+        return result
+
+    replay.PaddedSteps.epoch = counted
+    options = {"batch_size": 7, "clip": 0.05}  # the ranks' shares differ
+    replayed = trained(labelled_graph(), device, **options)
+    assert (replayed.report["steps"], counts) == ("replayed", [1, 1])
+    assert_same_weights(replayed, trained(labelled_graph(), device, cuda_graph=False, **options))
+
+    replay._needs_true_shapes = lambda *_: "a test asks for it" if rank else None
+    wrapped = trained(labelled_graph(), device, **options)  # in DistributedDataParallel
+    assert wrapped.report["steps"] == "eager"
+    assert losses(replayed) == pytest.approx(losses(wrapped), rel=2e-3)
+    torch.save(replayed.model.cpu().state_dict(), folder / f"{rank}.pt")
+    dist.destroy_process_group()
+
+
+@pytest.mark.skipif(not PRETENDING and torch.cuda.device_count() < 2, reason="needs two devices")
+def test_ranks_replay_with_no_wait_and_agree_with_each_other_and_with_ddp(tmp_path):
+    assert exit_codes(_rank, *([tmp_path, rank, PRETENDING] for rank in range(2))) == [0, 0]
+    weights = [torch.load(tmp_path / f"{rank}.pt") for rank in range(2)]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
