@@ -284,7 +284,7 @@ def test_skip_rows_skips_titles_that_no_rule_sees_through(text):
 
 
 def test_a_refusal_below_titles_names_skip_rows():
-    with pytest.raises(ValueError, match="row 3: it has 3 cells.*`skip_rows`"):
+    with pytest.raises(ValueError, match=r"row 3: it has 3 cells.*`skip_rows`"):
         read("3,3\n2024,5\na,b,1\nb,c,1\nc,a,1\n")
 
 
