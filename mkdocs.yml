@@ -11,20 +11,18 @@ theme:
   name: readthedocs
 
 nav:
-  - index.md
+  - Home: index.md
   - With a PyG model:
+      - own-models.md
       - drop-in.md
       - sampling.md
-      - api.md
       - examples.md
   - With tables:
       - tutorial.md
-      - files.md
-      - columns.md
-      - node-types.md
-      - training.md
-      - command.md
-      - model-file.md
+      - tutorial-node-types.md
+      - recommendations.md
+      - tasks.md
+      - serving.md
   - Speed and scale:
       - performance.md
       - scaling.md
@@ -33,7 +31,15 @@ nav:
   - Comparisons:
       - paper.md
       - features.md
-  - reference.md
+  - Reference:
+      - command.md
+      - training.md
+      - files.md
+      - columns.md
+      - node-types.md
+      - model-file.md
+      - api.md
+      - reference.md
   - Development:
       - architecture.md
       - contributing.md
