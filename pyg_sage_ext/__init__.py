@@ -7,23 +7,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .io.graph import read_graph
-    from .loader.link_neighbor_loader import LinkNeighborLoader
-    from .loader.neighbor_loader import NeighborLoader
-    from .loader.neighbor_sampler import NeighborSampler
-    from .model.trained import TrainedModel
-    from .nn.accelerate import accelerate
-    from .nn.deferred.module import to_minibatch
-    from .nn.gcn_conv import GCNSAGEConv
-    from .nn.loss import unsupervised_loss
-    from .nn.lstm_conv import LSTMSAGEConv
-    from .nn.model import GraphSAGE
-    from .nn.pool_conv import MaxPoolSAGEConv, MeanPoolSAGEConv
-    from .nn.sage_conv import SAGEConv
-    from .ops.aggregate import aggregate
-    from .ops.backend import use_backend
-    from .ops.batches import to_blocks
-    from .train.fit import fit
+    from pyg_sage_ext.io.graph import read_graph
+    from pyg_sage_ext.loader.link_neighbor_loader import LinkNeighborLoader
+    from pyg_sage_ext.loader.neighbor_loader import NeighborLoader
+    from pyg_sage_ext.loader.neighbor_sampler import NeighborSampler
+    from pyg_sage_ext.model.trained import TrainedModel
+    from pyg_sage_ext.nn.accelerate import accelerate
+    from pyg_sage_ext.nn.deferred.module import to_minibatch
+    from pyg_sage_ext.nn.gcn_conv import GCNSAGEConv
+    from pyg_sage_ext.nn.loss import unsupervised_loss
+    from pyg_sage_ext.nn.lstm_conv import LSTMSAGEConv
+    from pyg_sage_ext.nn.model import GraphSAGE
+    from pyg_sage_ext.nn.pool_conv import MaxPoolSAGEConv, MeanPoolSAGEConv
+    from pyg_sage_ext.nn.sage_conv import SAGEConv
+    from pyg_sage_ext.ops.aggregate import aggregate
+    from pyg_sage_ext.ops.backend import use_backend
+    from pyg_sage_ext.ops.batches import to_blocks
+    from pyg_sage_ext.train.fit import fit
 
 __version__ = "0.1.0"
 

@@ -4,9 +4,7 @@ from torch_geometric import EdgeIndex
 from torch_geometric.typing import SparseTensor
 
 import pyg_sage_ext as ext
-from tests.nn.common import F64, assert_same, layer
-
-from .common import (
+from tests.dropin.common import (
     FUSED,
     PROPAGATE,
     assert_as_pyg,
@@ -18,6 +16,7 @@ from .common import (
     simple_graph,
     takes,
 )
+from tests.nn.common import F64, assert_same, layer
 
 pytestmark = pytest.mark.filterwarnings("ignore:Converting sparse tensor to CSR")
 

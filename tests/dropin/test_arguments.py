@@ -6,9 +6,7 @@ import torch
 import torch_geometric.nn as pyg
 
 import pyg_sage_ext as ext
-from tests.nn.common import F64, assert_same, layer, random_graph
-
-from .common import (
+from tests.dropin.common import (
     FUSED,
     PROPAGATE,
     assert_as_pyg,
@@ -20,6 +18,7 @@ from .common import (
     simple_graph,
     takes,
 )
+from tests.nn.common import F64, assert_same, layer, random_graph
 
 WIDTHS = {"in_channels": 5, "out_channels": 5}
 AGGREGATIONS = [

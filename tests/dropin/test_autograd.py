@@ -6,9 +6,17 @@ from torch.utils.checkpoint import checkpoint
 from torch_geometric.data import Data
 
 import pyg_sage_ext as ext
+from tests.dropin.common import (
+    FUSED,
+    PROPAGATE,
+    each_variant,
+    hooked,
+    layers,
+    models,
+    simple_graph,
+    takes,
+)
 from tests.nn.common import F64, assert_same, layer
-
-from .common import FUSED, PROPAGATE, each_variant, hooked, layers, models, simple_graph, takes
 
 
 def weighted_problem(variant, width=3):

@@ -7,10 +7,9 @@ from torch_geometric.data import Data
 from torch_geometric.utils import to_torch_csr_tensor
 
 import pyg_sage_ext as ext
+from tests.dropin.common import from_both, joined, simple_graph, slow
+from tests.dropin.test_containers import METADATA, TwoLayers, hetero_graph
 from tests.nn.common import F64, assert_same, layer, random_graph
-
-from .common import from_both, joined, simple_graph, slow
-from .test_containers import METADATA, TwoLayers, hetero_graph
 
 newer_torch = pytest.mark.skipif(torch.__version__ < "2.8", reason="PyG's layer fails there too")
 

@@ -4,9 +4,7 @@ import torch_geometric.nn as pyg
 from torch_geometric.utils import to_torch_csr_tensor
 
 import pyg_sage_ext as ext
-from tests.nn.common import F64, assert_same, layer
-
-from .common import (
+from tests.dropin.common import (
     FUSED,
     PROPAGATE,
     assert_as_pyg,
@@ -16,6 +14,7 @@ from .common import (
     simple_graph,
     takes,
 )
+from tests.nn.common import F64, assert_same, layer
 
 SIZES = {"user": 9, "item": 6}
 RELATIONS = [("user", "rates", "item"), ("item", "rated_by", "user"), ("user", "knows", "user")]

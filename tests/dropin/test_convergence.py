@@ -7,9 +7,8 @@ from torch_geometric.data import Data
 from torch_geometric.transforms import ToSparseTensor
 
 import pyg_sage_ext as ext
+from tests.dropin.common import FUSED, each_variant, models, needs_torch_sparse, takes
 from tests.nn.common import assert_same
-
-from .common import FUSED, each_variant, models, needs_torch_sparse, takes
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using .NeighborSampler. without a .pyg-lib")
 

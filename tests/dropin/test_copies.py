@@ -10,9 +10,7 @@ import torch_geometric.nn as pyg
 from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
 
 import pyg_sage_ext as ext
-from tests.nn.common import F64
-
-from .common import (
+from tests.dropin.common import (
     FUSED,
     PROPAGATE,
     assert_as_pyg,
@@ -23,7 +21,8 @@ from .common import (
     simple_graph,
     takes,
 )
-from .test_containers import BUILDERS, METADATA, hetero_graph
+from tests.dropin.test_containers import BUILDERS, METADATA, hetero_graph
+from tests.nn.common import F64
 
 
 def through_a_file(module):

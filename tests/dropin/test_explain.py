@@ -6,10 +6,9 @@ from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
 from torch_geometric.utils import get_embeddings
 
 import pyg_sage_ext as ext
+from tests.dropin.common import FUSED, PROPAGATE, each_variant, from_both, simple_graph, takes
+from tests.dropin.test_containers import METADATA, TwoLayers, hetero_graph
 from tests.nn.common import F64, assert_same, layer
-
-from .common import FUSED, PROPAGATE, each_variant, from_both, simple_graph, takes
-from .test_containers import METADATA, TwoLayers, hetero_graph
 
 CLASSES = {"mode": "multiclass_classification", "task_level": "node", "return_type": "raw"}
 MASKS = {"node_mask_type": "attributes", "edge_mask_type": "object"}

@@ -9,9 +9,7 @@ from torch_geometric.typing import SparseTensor
 from torch_geometric.utils import to_torch_csr_tensor
 
 import pyg_sage_ext as ext
-from tests.nn.common import F64, assert_same, layer, random_graph
-
-from .common import (
+from tests.dropin.common import (
     each_kernel_variant,
     hooked,
     layers,
@@ -20,6 +18,7 @@ from .common import (
     simple_graph,
     slow,
 )
+from tests.nn.common import F64, assert_same, layer, random_graph
 
 pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 MODELS = [

@@ -13,9 +13,7 @@ from torch_geometric.data import Data
 from torch_geometric.utils import to_torch_csr_tensor
 
 import pyg_sage_ext as ext
-from tests.nn.common import assert_same, layer
-
-from .common import (
+from tests.dropin.common import (
     FUSED,
     PROPAGATE,
     assert_as_pyg,
@@ -27,6 +25,7 @@ from .common import (
     slow,
     takes,
 )
+from tests.nn.common import assert_same, layer
 
 
 def doubled(module, inputs, output):

@@ -6,9 +6,8 @@ from torch_geometric import EdgeIndex
 from torch_geometric.data import Data
 
 import pyg_sage_ext as ext
+from tests.dropin.common import FUSED, assert_as_pyg, from_both, models, takes
 from tests.nn.common import F64, assert_same, random_graph
-
-from .common import FUSED, assert_as_pyg, from_both, models, takes
 
 NORMS = [None, "batch_norm", "layer_norm", "graph_norm", "instance_norm", "pair_norm"]
 

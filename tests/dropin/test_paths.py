@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from pyg_sage_ext import use_backend
+from tests.dropin.common import FUSED, PROPAGATE, each_variant, hooked, layers, simple_graph, takes
 from tests.nn.common import layer
-
-from .common import FUSED, PROPAGATE, each_variant, hooked, layers, simple_graph, takes
 
 
 @each_variant

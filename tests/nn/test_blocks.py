@@ -9,10 +9,18 @@ from pyg_sage_ext.nn.recipes import VARIANTS
 from pyg_sage_ext.nn.typed_model import TypedGraphSAGE
 from pyg_sage_ext.sampling.sampler import Sampler
 from pyg_sage_ext.sampling.topology import Topology
-
-from .common import F64, assert_same, layer
-from .deferred.common import CITES, SEEDS, WORKS, WRITES, WRITTEN, batch_of, graph, typed_graph
-from .deferred.common import WIDTH as W
+from tests.nn.common import F64, assert_same, layer
+from tests.nn.deferred.common import (
+    CITES,
+    SEEDS,
+    WORKS,
+    WRITES,
+    WRITTEN,
+    batch_of,
+    graph,
+    typed_graph,
+)
+from tests.nn.deferred.common import WIDTH as W
 
 each_variant = pytest.mark.parametrize("variant", VARIANTS)
 

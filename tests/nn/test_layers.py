@@ -6,8 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import pyg_sage_ext as ext
 from pyg_sage_ext.kernels.numba import aggregation
 from pyg_sage_ext.ops import dense
-
-from .common import F64, KERNEL_VARIANTS, assert_same, by_formula, layer, random_graph
+from tests.nn.common import F64, KERNEL_VARIANTS, assert_same, by_formula, layer, random_graph
 
 G_X, G_EDGES = torch.tensor([[1.0], [3.0], [10.0]]), torch.tensor([[0, 1], [2, 2]])
 

@@ -12,8 +12,7 @@ from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
 from torch_geometric.typing import WITH_TORCH_SPARSE, SparseTensor
 
 import pyg_sage_ext as ext
-
-from .common import F64, assert_same, random_graph
+from tests.nn.common import F64, assert_same, random_graph
 
 
 def lstm_layer(*arguments, path="fused", **options):

@@ -8,9 +8,8 @@ import pyg_sage_ext as ext
 from benchmarks.workloads import real_graph
 from pyg_sage_ext.kernels.numba import lstm, threads
 from tests.kernels.triton.waits import recorded_waits
-
-from .common import F64, assert_same
-from .test_lstm import lstm_layer, node_by_node
+from tests.nn.common import F64, assert_same
+from tests.nn.test_lstm import lstm_layer, node_by_node
 
 
 class Costs(TorchDispatchMode):

@@ -7,8 +7,7 @@ import pyg_sage_ext as ext
 from pyg_sage_ext.nn.inference import infer
 from pyg_sage_ext.nn.recipes import VARIANTS
 from pyg_sage_ext.ops import dense
-
-from .common import F64, assert_same, model, random_graph
+from tests.nn.common import F64, assert_same, model, random_graph
 
 MODELS = [
     *({"variant": variant} for variant in VARIANTS),

@@ -9,9 +9,8 @@ from torch_geometric.data import Data
 
 import pyg_sage_ext as ext
 from pyg_sage_ext.nn.recipes import VARIANTS
-
-from .deferred.common import SEEDS, batch_of, graph
-from .deferred.common import WIDTH as W
+from tests.nn.deferred.common import SEEDS, batch_of, graph
+from tests.nn.deferred.common import WIDTH as W
 
 
 def test_our_classes_take_no_name_but_documented_and_prefixed_ones():

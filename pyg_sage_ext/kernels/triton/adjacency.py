@@ -4,8 +4,8 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ..interface import Transposed
-from .launch import BLOCK, blocks, count_up_to, entries, kernel, launch
+from pyg_sage_ext.kernels.interface import Transposed
+from pyg_sage_ext.kernels.triton.launch import BLOCK, blocks, count_up_to, entries, kernel, launch
 
 
 def compress(

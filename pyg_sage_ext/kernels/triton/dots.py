@@ -3,10 +3,18 @@
 import triton.language as tl
 from torch import Tensor
 
-from ..interface import accumulator
-from .adjacency import owners
-from .launch import blocks, column_offsets, column_step, entries, kernel, launch, vector_length
-from .tiles import TILES, entry_for
+from pyg_sage_ext.kernels.interface import accumulator
+from pyg_sage_ext.kernels.triton.adjacency import owners
+from pyg_sage_ext.kernels.triton.launch import (
+    blocks,
+    column_offsets,
+    column_step,
+    entries,
+    kernel,
+    launch,
+    vector_length,
+)
+from pyg_sage_ext.kernels.triton.tiles import TILES, entry_for
 
 
 def edge_dots(

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..interface import accumulator
+from pyg_sage_ext.kernels.interface import accumulator
 
 BLOCK = 512  # entries per program in the kernels over index vectors
 

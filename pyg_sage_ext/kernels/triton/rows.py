@@ -15,8 +15,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..interface import Transposed, accumulator
-from .launch import (
+from pyg_sage_ext.kernels.interface import Transposed, accumulator
+from pyg_sage_ext.kernels.triton.launch import (
     blocks,
     column_offsets,
     column_step,
@@ -27,7 +27,7 @@ from .launch import (
     sum_type,
     vector_length,
 )
-from .tiles import TILES, entry_for
+from pyg_sage_ext.kernels.triton.tiles import TILES, entry_for
 
 # What a load beyond a row's end gives: it changes no result and wins no tie.
 _NEUTRAL = {"sum": 0.0, "mean": 0.0, "max": float("-inf"), "min": float("inf")}

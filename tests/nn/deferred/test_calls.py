@@ -13,9 +13,17 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import pyg_sage_ext as ext
-
-from .common import SEEDS, WRITES, Net, assert_as_plain, batch_of, graph, rows, typed_graph
-from .common import WIDTH as W
+from tests.nn.deferred.common import (
+    SEEDS,
+    WRITES,
+    Net,
+    assert_as_plain,
+    batch_of,
+    graph,
+    rows,
+    typed_graph,
+)
+from tests.nn.deferred.common import WIDTH as W
 
 pytestmark = pytest.mark.filterwarnings("ignore:to_minibatch loses")
 

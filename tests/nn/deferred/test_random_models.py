@@ -10,8 +10,7 @@ import torch_geometric.nn as pyg
 from torch import nn
 
 import pyg_sage_ext as ext
-
-from .common import (
+from tests.nn.deferred.common import (
     CITES,
     NODES,
     WIDTH,

@@ -11,8 +11,7 @@ from torch import nn
 import pyg_sage_ext as ext
 from pyg_sage_ext.ops import pending
 from pyg_sage_ext.ops import rows as rows_module
-
-from .common import (
+from tests.nn.deferred.common import (
     ABOUT,
     CITES,
     SEEDS,
@@ -26,7 +25,7 @@ from .common import (
     rows,
     typed_graph,
 )
-from .common import WIDTH as W
+from tests.nn.deferred.common import WIDTH as W
 
 pytestmark = pytest.mark.filterwarnings("error:to_minibatch loses", "ignore:There exist node")
 
