@@ -10,7 +10,8 @@ from torch import Tensor
 
 from pyg_sage_ext.model.network import Network, View
 from pyg_sage_ext.model.placement import buffers_fit
-from pyg_sage_ext.nn.inference import BATCH_SIZE, allocator, infer_typed
+from pyg_sage_ext.nn.inference import BATCH_SIZE, Allocate, ReadRows, allocator, infer_typed
+from pyg_sage_ext.ops.blocks import NodeType
 from pyg_sage_ext.tasks.task import ByType
 
 _CHUNK_BYTES = 1 << 22
@@ -34,8 +35,11 @@ class Scorer:
         network, features = self.network, view.features
         widths = [network.architecture.hidden_channels, network.head.out_channels or 0]
         widest = max(*widths, *(each.row_size for each in features.values()))
-        readers = {k: f.rows for k, f in features.items() if f.in_place(network.device) is None}
-        topology, allocate = view.topology, None if self.scratch is None else self.matrix
+        readers: dict[NodeType, ReadRows] = {
+            k: f.rows for k, f in features.items() if f.in_place(network.device) is None
+        }
+        topology = view.topology
+        allocate: Allocate | None = None if self.scratch is None else self.matrix
         if network.device.type == "cuda":
             fits = buffers_fit(view, network) if self.on_device is None else self.on_device
             if fits and self.scratch is None:

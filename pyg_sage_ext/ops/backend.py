@@ -93,7 +93,7 @@ def _choose_once(kind: str, index: int | None) -> str:
         return "triton"
     if kind != "meta":
         warnings.warn(
-            f"The layers run on {torch.device(kind, index)} with the slower 'scatter' backend, "
+            f"The layers run on {torch.device(kind, index or 0)} with the slower 'scatter' backend, "
             f"because {obstacle}. use_backend('scatter') silences this warning.",
             stacklevel=2,
         )
