@@ -31,7 +31,9 @@ class Run:
     def __init__(self, task: Task, network: Network, settings: Settings, ranks: Ranks) -> None:
         self.task, self.network, self.settings, self.ranks = task, network, settings, ranks
         whole = network.view(task.data, task.graph)
-        growth = (math.inf if each < 0 else 1 + each for each in settings.num_neighbors[:-1])
+        # The other variants also transform every source of the first layer.
+        fanouts = settings.num_neighbors[: -1 if settings.variant in ("mean", "gcn") else None]
+        growth = (math.inf if each < 0 else 1 + each for each in fanouts)
         rows = settings.batch_size * math.prod(growth)
         self.placement = Placement.of(whole, network, settings.scratch is not None, rows)
         self.notes: Report = {}  # how a GPU was used

@@ -68,9 +68,9 @@ class Steps:
         """Leaves one batch's gradients in the weights, and returns its loss."""
         run = self.run
         self.optimizer.zero_grad()
-        with torch.autocast(
-            run.ranks.device.type, torch.bfloat16, run.settings.precision == "bf16"
-        ):
+        # Inside a caller's own autocast, cached casts of the weights would outlive the step.
+        is_narrow = run.settings.precision == "bf16"
+        with torch.autocast(run.ranks.device.type, torch.bfloat16, is_narrow, cache_enabled=False):
             out = module(batch.minibatch, self.batches.in_place | batch.x)
         loss = run.task.loss(out, batch.truth) * batch.share
         loss.backward()
