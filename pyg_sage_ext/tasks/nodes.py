@@ -144,7 +144,7 @@ class NodeTask(Task):
         # Equal steps: a last batch of a few seeds would get a whole step of Adam for its noise.
         for joined in shuffled(self.split.train, key).tensor_split(self.steps(batch_size)):
             seeds, weight = share(joined)
-            yield Examples({self.node_type: seeds}, self.truth[seeds], weight)
+            yield Examples({self.node_type: seeds}, self.truth[seeds], weight, total=len(joined))
 
     def loss(self, out: ByType, truth: Tensor | None) -> Tensor:
         assert truth is not None

@@ -56,6 +56,7 @@ class Examples(NamedTuple):
     truth: Tensor | None = None  # what the loss compares the seeds' outputs with
     share: float = 1.0  # the weight of the mean loss
     hidden: dict[EdgeType, Tensor] | None = None  # links [2, L] that must carry no message
+    total: int = 0  # the seeds of all processes, which a task with `fixed_shapes` must give
 
 
 class Outputs(Protocol):

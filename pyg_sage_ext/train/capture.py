@@ -3,9 +3,12 @@
 import contextlib
 from collections.abc import Callable, Hashable
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from pyg_sage_ext.train.ranks import Ranks
 
 _ALIGNMENT = 16  # bytes
 
@@ -43,12 +46,16 @@ class Graphs:
     The first run compiles the kernels and makes whatever is made only once. A function must do the
     same work on the same tensors each time, never wait for the device, and run in a stream that is
     not the default one.
+
+    NCCL demands that all ranks capture a collective together, and then replay the graphs of that
+    very capture. So they must run the same keys in the same order, and a capture counts as failed
+    if it failed on any of the `ranks`. Finding that out makes several ranks wait, once for a graph.
     """
 
-    def __init__(self, enabled: bool) -> None:
-        self.enabled, self.replays = enabled, 0
+    def __init__(self, enabled: bool, ranks: Ranks) -> None:
+        self.enabled, self.replays, self._ranks = enabled, 0, ranks
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph | None] = {}
-        self._pools: dict[Hashable, tuple[int, int]] = {}
+        self._pools: dict[Hashable, Any] = {}
 
     def run(self, key: Hashable, function: Callable[[], None], pool: Hashable) -> None:
         """Graphs of one `pool` share memory, so they must not overlap, nor leave results there."""
@@ -56,17 +63,24 @@ class Graphs:
             self._graphs.setdefault(key)
             function()
             return
-        if (graph := self._graphs[key]) is None:
-            if pool not in self._pools:
-                self._pools[pool] = torch.cuda.graph_pool_handle()
-            try:
-                graph = self._graphs[key] = _captured(function, self._pools[pool])
-            except Exception as error:
-                self.enabled = False
-                _free_generator()
-                raise CaptureError(f"{type(error).__name__}: {error}".splitlines()[0]) from error
-        graph.replay()
+        (self._graphs[key] or self._capture(key, function, pool)).replay()
         self.replays += 1
+
+    def _capture(
+        self, key: Hashable, function: Callable[[], None], pool: Hashable
+    ) -> torch.cuda.CUDAGraph:
+        if pool not in self._pools:
+            self._pools[pool] = torch.cuda.graph_pool_handle()
+        graph, cause = None, "an error on another rank"
+        try:
+            graph = self._graphs[key] = _captured(function, self._pools[pool])
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}".splitlines()[0]
+            _free_generator()
+        if self._ranks.any(graph is None) or graph is None:
+            self.enabled = False
+            raise CaptureError(cause)
+        return graph
 
     def close(self) -> None:
         """NCCL cannot shut down while a graph holds one of its collectives."""
@@ -75,7 +89,7 @@ class Graphs:
         self._graphs.clear()
 
 
-def _captured(function: Callable[[], object], pool: tuple[int, int] | None) -> torch.cuda.CUDAGraph:
+def _captured(function: Callable[[], object], pool: Any) -> torch.cuda.CUDAGraph:
     # torch.cuda.graph would first wait for the device. Other threads, such as NCCL's watchdog, may
     # go on calling CUDA meanwhile.
     graph = torch.cuda.CUDAGraph()

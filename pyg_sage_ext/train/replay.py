@@ -14,7 +14,7 @@ from torch import Tensor
 
 from pyg_sage_ext.ops.dense import draw_key, keys_from
 from pyg_sage_ext.ops.transfer import key_tensor
-from pyg_sage_ext.tasks.task import Examples
+from pyg_sage_ext.tasks.task import ByType, Examples
 from pyg_sage_ext.train.batches import Batch, Batches
 from pyg_sage_ext.train.capture import CaptureError, Graphs, Staged
 from pyg_sage_ext.train.run import Run
@@ -86,7 +86,9 @@ class PaddedSteps(Steps):
             reason = "`cuda_graph` is off"
         elif run.ranks.size > 1 and "nccl" not in dist.get_backend():
             reason = "only NCCL's collectives can be captured"
-        self._graphs = Graphs(enabled=reason is None)
+        elif 0 < run.ranks.mean(bool(self.batches.pinned))[0] < 1:
+            reason = "only some ranks have room for the features"
+        self._graphs = Graphs(reason is None, run.ranks)
         run.notes |= {"steps": "eager", "eager_because": reason or "no step came up twice"}
         self._stream = torch.cuda.Stream(self._device)
         self._ahead = torch.cuda.Stream(self._device, -1) if self.batches.pinned else None
@@ -131,8 +133,9 @@ class PaddedSteps(Steps):
         seeds, share = examples.seeds[None], torch.tensor(examples.share, dtype=torch.float32)
         values = [seeds, key_tensor([key]), key_tensor(masks), share]
         values += [] if examples.truth is None else [examples.truth]
-        # A batch that is made ahead must not overwrite the one that is still training.
-        name = len(seeds), step % 2 if self._ahead else 0
+        # All ranks must give a step the same name, though their shares differ. A batch that is
+        # made ahead must not overwrite the one that is still training.
+        name = examples.total, step % 2 if self._ahead else 0
         with torch.cuda.stream(self._ahead or self._stream):
             if name not in self._slots:
                 self._slots[name] = _Slot(Staged(values, self._device))
@@ -173,7 +176,7 @@ class PaddedSteps(Steps):
         batches, pinned = self.batches, self.batches.pinned.get(None)
         assert batches.sampler.on_device is not None
         minibatch, count = batches.sampler.on_device.padded(seeds, key, distinct=pinned is not None)
-        x = {}
+        x: ByType = {}
         if None not in batches.in_place:
             nodes, features = minibatch.rows[None], batches.view.features[None]
             x = {None: features.rows(nodes) if pinned is None else pinned.rows(nodes, count)}

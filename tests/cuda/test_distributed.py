@@ -1,6 +1,7 @@
 """Replayed steps in two processes."""
 
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from tests.train.helpers import exit_codes
 def _rank(folder, rank, pretending):
     if pretending:
         import tests.pretend_cuda  # noqa: F401
+    from pyg_sage_ext.tasks.nodes import NodeTask
     from pyg_sage_ext.train import replay
 
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
@@ -33,10 +35,23 @@ def _rank(folder, rank, pretending):
         return result
 
     replay.PaddedSteps.epoch = counted
-    options = {"batch_size": 7, "clip": 0.05}  # the ranks' shares differ
+    # The first rank's steps have 7, 7 and 6 seeds, and the second's all have 6.
+    options = {"batch_size": 7, "clip": 0.05, "epochs": 3}
     replayed = trained(labelled_graph(), device, **options)
-    assert (replayed.report["steps"], counts) == ("replayed", [1, 1])
+    assert (replayed.report["steps"], counts[-1]) == ("replayed", 1)
+    assert sum(counts) == 3 + 2 * 2  # the losses, and agreeing that each capture went well
     assert_same_weights(replayed, trained(labelled_graph(), device, cuda_graph=False, **options))
+
+    loss = NodeTask.loss
+
+    def failing_on_one_rank(*args):
+        if rank and torch.cuda.is_current_stream_capturing():
+            raise torch.OutOfMemoryError("no room")
+        return loss(*args)
+
+    with mock.patch.object(NodeTask, "loss", failing_on_one_rank):
+        with pytest.warns(UserWarning, match="no room" if rank else "another rank"):
+            assert_same_weights(replayed, trained(labelled_graph(), device, **options))
 
     replay._needs_true_shapes = lambda *_: "a test asks for it" if rank else None
     wrapped = trained(labelled_graph(), device, **options)  # in DistributedDataParallel

@@ -6,10 +6,11 @@ package takes its real CUDA branches, and these faults raise an error, as on a c
 - an operation or a Triton launch that mixes the host and the device;
 - a wait for the device while a CUDA graph is being captured, or in torch's sync debug mode;
 - two streams that use one buffer, with a write, and with nothing that orders them;
-- a replay that needs a buffer which has been freed.
+- a replay that needs a buffer which has been freed;
+- a collective that one rank replays while another is eager, or replays another capture.
 
 A replay runs only what was recorded, on the recorded buffers and with the recorded host values.
-Speed, memory use, races inside a kernel, NCCL itself and CUDA's autocast lists are not modelled.
+Speed, memory use, races in a kernel, the rest of NCCL and CUDA's autocast lists are not modelled.
 
 Importing this package patches torch for the whole process, so it is never part of the default run.
 """

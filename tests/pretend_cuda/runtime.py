@@ -135,12 +135,23 @@ def _install_nccl():
         asked.append(backend)
         start("gloo", *args, **kwargs)
 
+    def reduce_alike(capture, tensor, *args, **kwargs):
+        if work.thread.graph is not None:
+            return  # a capture sends nothing
+        span = torch.tensor([capture, -capture])
+        all_reduce(span, dist.ReduceOp.MAX)
+        if span.sum():
+            raise RuntimeError("NCCL: the ranks must all be eager, or replay the same capture.")
+        all_reduce(tensor, *args, **kwargs)
+
     def recorded_all_reduce(tensor, *args, **kwargs):
         if asked[-1] == "nccl" and not tensor.is_cuda:
             raise RuntimeError("No backend type associated with device type cpu")
         if asked[-1] != "nccl":
             work.wait("a collective of Gloo")
-        work.submit("op", "all_reduce", work.Work(all_reduce, (tensor, *args), kwargs, [tensor]))
+        capture = 0 if work.thread.graph is None else work.captures[0]
+        call = work.Work(reduce_alike, (capture, tensor, *args), kwargs, [tensor])
+        work.submit("op", "all_reduce", call)
 
     dist.init_process_group, dist.all_reduce = init_process_group, recorded_all_reduce
     dist.get_backend = lambda group=None: asked[-1]

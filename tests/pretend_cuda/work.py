@@ -32,6 +32,7 @@ class _Thread(threading.local):
 thread = _Thread()
 generator = torch.Generator()  # the device's own random numbers
 sync_debug_mode = ["default"]
+captures = [0]  # how many have begun
 _capture_broke = [False]  # torch's generator then thinks that it is still being captured
 _logs = []
 _finished = {}  # each stream's work that the host knows to be done
@@ -234,6 +235,7 @@ class Graph:
         with unpatched():
             self._stream, self._found, self._random = current_stream(), {}, generator.get_state()
         thread.graph = self
+        captures[0] += 1
 
     def record(self, work):
         if current_stream() is not self._stream:
