@@ -262,10 +262,12 @@ def _compressed(
     rows, columns, values = map(np.concatenate, zip(*found, strict=True))
     order = np.argsort(rows, kind="stable")
     pointers = np.append(0, np.bincount(rows, minlength=shape[0]).cumsum())
-    parts = map(torch.from_numpy, (pointers, columns[order], values[order]))
+    crow, col, entries = map(torch.from_numpy, (pointers, columns[order], values[order]))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
-        return torch.sparse_csr_tensor(*parts, size=shape, device="cpu", check_invariants=False)
+        return torch.sparse_csr_tensor(
+            crow, col, entries, shape, device="cpu", check_invariants=False
+        )
 
 
 def _converted(values: Mapping[str, Any], kind: type, convert: Any) -> dict[str, Any]:

@@ -100,7 +100,7 @@ def text_of(value: Any) -> str:
         return "" if math.isnan(value) else str(value).removesuffix(".0")
     if getattr(value, "ndim", None) == 0 and not isinstance(value, np.generic):
         return text_of(value.item())
-    if isinstance(value, Sequence | set) or getattr(value, "ndim", 0):
+    if isinstance(value, Sequence | set) or getattr(value, "ndim", None):
         return "|".join(filter(None, map(text_of, value)))
     return "" if value is None or is_gap(str(value)) else str(value)
 

@@ -133,7 +133,7 @@ class ColumnReader:
 def count_sorts(table: Table, columns: list[int]) -> dict[int, Counter[str]]:
     """How many cells of each column are a number, a number with a unit, a flag, a word, and so
     on. The database counts them, since a table may have millions of distinct numbers."""
-    found = {}
+    found: dict[int, Counter[str]] = {}
     for start in range(0, len(columns), _COLUMNS_AT_ONCE):
         part = columns[start : start + _COLUMNS_AT_ONCE]
         counts = ", ".join(f"histogram({_sort(table, column)})" for column in part)

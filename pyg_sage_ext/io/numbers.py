@@ -25,7 +25,7 @@ def read_numbers(
     the message about any other cell."""
     values = parse_numbers(table, columns, decimal, dtype)
     strays = ~np.isfinite(values)
-    for place in np.flatnonzero(strays.any(0)) if gaps else ():
+    for place in np.flatnonzero(strays.any(0)).tolist() if gaps else ():
         strays[:, place] &= ~table.cells(table.is_gap(columns[place]))
     if strays.any():
         index, place = divmod(int(strays.argmax()), len(columns))

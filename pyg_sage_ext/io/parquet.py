@@ -13,7 +13,8 @@ _NUMBER = '" row number "'
 
 def read_parquet(db: Database, path: Path, role: str) -> Table:
     parts = _parts(path) if path.is_dir() else [path]
-    selects, index = [], []
+    selects = []
+    index: list[str] = []
     for part in parts:
         with reading(db, str(part)):
             select, index = _select(db, part, part.relative_to(path).parts[:-1])
