@@ -52,6 +52,12 @@ def divert_calls(module: Module, call: Callable[..., Any]) -> Callable[[], None]
     return lambda: own.update({name: before}) if before else own.pop(name)
 
 
+def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether two dense tensors lie in one storage."""
+    are_dense = a.layout == b.layout == torch.strided
+    return are_dense and torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
+
+
 def is_plain(module: Any, *kinds: type) -> bool:
     """Whether `module` is exactly one of `kinds`, so that its work may be done without it."""
     return type(module) in kinds and is_unhooked(module)

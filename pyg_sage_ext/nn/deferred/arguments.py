@@ -35,7 +35,7 @@ def arguments(
     def attribute(name: str, key: str) -> Any:
         if key == "num_nodes":
             return typed({kind: reader.num_nodes(kind) for kind in reader.nodes})
-        found = {k: s[key] for k, s in reader.relations.items() if key in s}
+        found: dict[Any, Any] = {k: s[key] for k, s in reader.relations.items() if key in s}
         found |= {k: _of_nodes(s[key], key, wrap) for k, s in reader.nodes.items() if key in s}
         if not found:
             return batch[name] if reader.is_typed and name in batch.stores[0] else _MISSING
@@ -50,7 +50,8 @@ def arguments(
     if required in (["data"], ["batch"]) and parameters[0].name in required:
         return [_with_features(batch, reader, features, wrap)], given
 
-    args, kwargs = [], dict(given)
+    args: list[Any] = []
+    kwargs = dict(given)
     for place, (parameter, key) in enumerate(zip(parameters, keys, strict=True)):
         is_required = parameter.default is parameter.empty
         if parameter.name in given:

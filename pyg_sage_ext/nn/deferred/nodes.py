@@ -54,7 +54,7 @@ class Node:
         self.rows: Rows | None = None  # once it is computed
         self.holder: weakref.ref[Any] | None = None  # the model's stand-in for it
         self.is_aliased = False  # another tensor may share its memory
-        self.is_per_link = bool(inputs) and all(each.is_per_link for each in inputs)
+        self.is_per_link: bool = bool(inputs) and all(each.is_per_link for each in inputs)
         self.read: list[tuple[Any, int]] = []  # the real tensors that it reads, with their versions
         self._sample: Tensor | None = None
 

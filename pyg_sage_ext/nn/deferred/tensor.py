@@ -17,6 +17,7 @@ class _Current(threading.local):
 
 
 current = _Current()
+_CPU = torch.device("cpu")
 
 
 class Deferred(Tensor):
@@ -26,7 +27,7 @@ class Deferred(Tensor):
 
     @staticmethod
     def of(node: Node) -> "Deferred":
-        stand_in: Any = Tensor._make_wrapper_subclass(Deferred, (0,), device="cpu")
+        stand_in: Any = Tensor._make_wrapper_subclass(Deferred, (0,), device=_CPU)
         stand_in.become(node)
         return stand_in
 

@@ -16,8 +16,8 @@ from pyg_sage_ext.nn.deferred.layers import Conv, Edges
 from pyg_sage_ext.nn.deferred.nodes import Known, Mode, Node, version
 from pyg_sage_ext.nn.deferred.report import Report
 from pyg_sage_ext.nn.deferred.tensor import Deferred, current, mapped, tensors_in, unwrapped
+from pyg_sage_ext.nn.internals import shares_memory
 from pyg_sage_ext.ops.batches import BatchReader
-from pyg_sage_ext.ops.features import is_sparse
 from pyg_sage_ext.ops.rows import Rows
 
 
@@ -107,7 +107,7 @@ class Trace:
             for before, tensor in zip(given, real, strict=True):
                 if tensor is out:
                     return before
-                if not (is_sparse(out) or is_sparse(tensor)) and torch._C._is_alias_of(out, tensor):
+                if shares_memory(out, tensor):
                     node.is_aliased = self.node_of(before).is_aliased = True
             return Deferred.of(node)
 

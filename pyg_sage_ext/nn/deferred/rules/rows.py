@@ -151,6 +151,7 @@ def _extreme(call: Call, x: Tensor, dim: Any = None, keepdim: bool = False) -> A
     node = call.node(x)
     if isinstance(dim, Tensor):
         return elementwise(call, x, dim)
+    both: list[Deferred | None]
     if _is_stack(node, dim, keepdim):
         both = [_over_stack(call, node, pick) for pick in range(2)]
     elif call.spares_rows(x, dim):
