@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        job: [lint, tests, bounds, triton, addons, package]
+        job: [lint, tests, bounds, pretend_cuda, triton, addons, package]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -93,8 +93,8 @@ def _choose_once(kind: str, index: int | None) -> str:
         return "triton"
     if kind != "meta":
         warnings.warn(
-            f"The layers run on {torch.device(kind, index or 0)} with the slower 'scatter' backend, "
-            f"because {obstacle}. use_backend('scatter') silences this warning.",
+            f"The layers run on {torch.device(kind, index or 0)} with the slower 'scatter' "
+            f"backend, because {obstacle}. use_backend('scatter') silences this warning.",
             stacklevel=2,
         )
     return "scatter"

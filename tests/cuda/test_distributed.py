@@ -49,9 +49,11 @@ def _rank(folder, rank, pretending):
             raise torch.OutOfMemoryError("no room")
         return loss(*args)
 
-    with mock.patch.object(NodeTask, "loss", failing_on_one_rank):
-        with pytest.warns(UserWarning, match="no room" if rank else "another rank"):
-            assert_same_weights(replayed, trained(labelled_graph(), device, **options))
+    with (
+        mock.patch.object(NodeTask, "loss", failing_on_one_rank),
+        pytest.warns(UserWarning, match="no room" if rank else "another rank"),
+    ):
+        assert_same_weights(replayed, trained(labelled_graph(), device, **options))
 
     replay._needs_true_shapes = lambda *_: "a test asks for it" if rank else None
     wrapped = trained(labelled_graph(), device, **options)  # in DistributedDataParallel
