@@ -38,7 +38,6 @@ nav:
       - columns.md
       - node-types.md
       - model-file.md
-      - api.md
       - reference.md
   - Development:
       - architecture.md
@@ -62,7 +61,8 @@ plugins:
           options:
             docstring_options: {warn_missing_types: false}
             docstring_section_style: list
-            merge_init_into_class: true
+            heading_level: 3
+            members_order: source
             separate_signature: true
             show_bases: false
             show_root_full_path: false

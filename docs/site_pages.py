@@ -1,11 +1,17 @@
 """MkDocs hooks for the pages that are not in docs/: the README, the examples and the reference."""
 
 import ast
+import json
 import re
 from pathlib import Path
-from runpy import run_path
 
+from mkdocs.exceptions import PluginError
 from mkdocs.structure.files import File
+
+import pyg_sage_ext
+from pyg_sage_ext.io.keywords import meanings
+from pyg_sage_ext.io.options import Options
+from pyg_sage_ext.train.settings import Settings
 
 ROOT = Path(__file__).parents[1]
 
@@ -18,6 +24,34 @@ _LINKS = {
     r"(\.\./)?examples/?(?=\))": "examples.md",
     r"LICENSE": "LICENSE.txt",
 }
+
+# The reference: each name, with the members to show. The others only serve PyG or the package.
+_SECTIONS = {
+    "Your own model": {"to_minibatch": "", "to_blocks": "", "accelerate": ""},
+    "Layers and the model": {
+        "SAGEConv": "forward",
+        "GCNSAGEConv": "",
+        "MeanPoolSAGEConv": "",
+        "MaxPoolSAGEConv": "",
+        "LSTMSAGEConv": "",
+        "GraphSAGE": "forward forward_batch inference",
+    },
+    "Loaders": {"NeighborLoader": "", "LinkNeighborLoader": "", "NeighborSampler": ""},
+    "From tables to predictions": {
+        "read_graph": "",
+        "fit": "",
+        "TrainedModel": "predict embed recommend bind features model save load",
+    },
+    "Other functions": {"aggregate": "", "unsupervised_loss": "", "use_backend": ""},
+    "Objects that these return": {
+        "ops.blocks.Block": "",
+        "tasks.classification.Prediction": "labels",
+        "tasks.regression.Estimate": "",
+        "model.recommend.Recommendation": "",
+        "model.standing.StandingGraph": "add predict embed recommend",
+    },
+}
+_KEYWORDS = {"fit": Settings, "read_graph": Options}
 
 
 def on_files(files, config):
@@ -52,6 +86,24 @@ def _examples():
 
 
 def _reference():
-    names = run_path(str(ROOT / "pyg_sage_ext" / "__init__.py"))["__all__"]
-    parts = ["# Reference", "These are all the public names. Import them from `pyg_sage_ext`."]
-    return "\n\n".join(parts + [f"::: pyg_sage_ext.{name}" for name in names])
+    listed = {name for names in _SECTIONS.values() for name in names}
+    if missing := set(pyg_sage_ext.__all__) - listed:
+        raise PluginError(f"Add {sorted(missing)} to _SECTIONS in {Path(__file__).name}.")
+    parts = [
+        "# API reference",
+        "These are all the public names. Import them from `pyg_sage_ext`, whose subpackages are "
+        "private. In a class that replaces one of PyG's, any further argument is keyword-only.",
+    ]
+    for title, names in _SECTIONS.items():
+        parts.append(f"## {title}")
+        for name, members in names.items():
+            options = {"members": members.split() or False, "inherited_members": True}
+            options["merge_init_into_class"] = (
+                name in pyg_sage_ext.__all__ and name != "TrainedModel"
+            )
+            parts.append(f"::: pyg_sage_ext.{name}\n    options: {json.dumps(options)}")
+            if name in _KEYWORDS:
+                entries = meanings(_KEYWORDS[name]).items()
+                parts.append(f"**Keywords of `{name}`:**")
+                parts.append("\n".join(f"- `{keyword}`: {text}" for keyword, text in entries))
+    return "\n\n".join(parts)

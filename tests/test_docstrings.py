@@ -1,30 +1,51 @@
-"""The examples in the docstrings of the public names run."""
+"""Each public name, method and returned class has a docstring with an example, and that runs."""
 
 import doctest
 import inspect
+import re
+from dataclasses import fields
 
 import pytest
 
 import pyg_sage_ext
+from pyg_sage_ext import GraphSAGE, SAGEConv, TrainedModel, fit, read_graph
+from pyg_sage_ext.io.options import Options
+from pyg_sage_ext.model.recommend import Recommendation
+from pyg_sage_ext.model.standing import StandingGraph
+from pyg_sage_ext.ops.blocks import Block
+from pyg_sage_ext.tasks.classification import Prediction
+from pyg_sage_ext.tasks.regression import Estimate
+from pyg_sage_ext.train.settings import Settings
+
+NAMES = [getattr(pyg_sage_ext, name) for name in pyg_sage_ext.__all__]
+RETURNED = [Block, Estimate, Prediction, Recommendation, StandingGraph]
+METHODS = [SAGEConv.forward, GraphSAGE.forward, GraphSAGE.forward_batch, GraphSAGE.inference] + [
+    method
+    for owner in (TrainedModel, StandingGraph)
+    for name, method in inspect.getmembers(owner, inspect.isroutine)
+    if not name.startswith("_")
+]
 
 
-def examples(name):
-    """Those of the name itself, and of the methods that a class defines."""
-    value = getattr(pyg_sage_ext, name)
-    methods = vars(value).items() if inspect.isclass(value) else ()
-    owners = {name: value} | {
-        f"{name}.{method}": getattr(value, method)
-        for method, _ in methods
-        if not method.startswith("_")
-    }
-    parse = doctest.DocTestParser().get_doctest
-    found = [parse(owner.__doc__ or "", {}, label, None, 0) for label, owner in owners.items()]
-    return [test for test in found if test.examples]
+def named(value):
+    return value.__qualname__
 
 
-@pytest.mark.parametrize("name", [name for name in pyg_sage_ext.__all__ if examples(name)])
-def test_a_public_name_has_an_example_that_runs(name, tmp_path, monkeypatch):
+@pytest.mark.parametrize("value", NAMES + RETURNED + METHODS, ids=named)
+def test_there_is_an_example_and_it_runs(value, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    tests = examples(name)
+    test = doctest.DocTestParser().get_doctest(value.__doc__, {}, named(value), None, 0)
     runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
-    assert not sum(runner.run(test).failed for test in tests)
+    failed, attempted = runner.run(test)
+    assert attempted and not failed
+
+
+@pytest.mark.parametrize("value", [v for v in NAMES + METHODS if v is not TrainedModel], ids=named)
+def test_each_argument_is_described(value):
+    arguments = set(inspect.signature(value).parameters) - {"self"}
+    assert arguments <= set(re.findall(r"^ +\**(\w+): ", value.__doc__, re.MULTILINE))
+
+
+@pytest.mark.parametrize(("function", "owner"), [(fit, Settings), (read_graph, Options)])
+def test_help_shows_each_option_as_a_keyword(function, owner):
+    assert {spec.name for spec in fields(owner)} <= set(inspect.signature(function).parameters)

@@ -1,6 +1,5 @@
 """`read_graph`: a user's files or data frames as one PyG graph."""
 
-import inspect
 import warnings
 from typing import Any
 
@@ -12,6 +11,7 @@ from pyg_sage_ext.io.description import graph_files
 from pyg_sage_ext.io.edges import add_edges
 from pyg_sage_ext.io.formats import load_table
 from pyg_sage_ext.io.header import find_headers
+from pyg_sage_ext.io.keywords import keywords_of
 from pyg_sage_ext.io.nodes import NodeReader
 from pyg_sage_ext.io.options import FILES, Options
 from pyg_sage_ext.io.table import Table
@@ -19,15 +19,18 @@ from pyg_sage_ext.io.typed import read_typed
 from pyg_sage_ext.io.wide import Vocabulary
 
 
+@keywords_of(Options)
 def read_graph(edges: Any = None, **options: Any) -> Data | HeteroData:
-    """Reads a graph from files (CSV, TSV, whitespace, Parquet, JSON, .npy; gzipped or not), data
-    frames or arrays. Ids are text, and are joined by value, never by the order of rows.
+    """Read a graph from files, data frames or arrays.
+
+    A file may be CSV, TSV, whitespace-separated, Parquet, JSON or .npy, and may be gzipped. Ids are
+    text, and are joined by value, never by the order of rows.
 
     Args:
         edges: A table of source, target and an optional weight. Edges are undirected unless
             ``directed`` is set.
-        **options: The flags of ``pyg-sage train``. A column is given by its name or by its number
-            from 1. These are the main ones:
+        **options: The keywords listed below, which are also flags of ``pyg-sage train``. A column
+            is given by its name or by its number from 1. These are the main ones:
 
             - ``features``: a wide table (an id, then numbers, categories, yes and no, text, lists
               or dates, with empty cells in any), a long table (node_id, feature_id, value), JSON
@@ -59,13 +62,6 @@ def read_graph(edges: Any = None, **options: Any) -> Data | HeteroData:
     """
     read_graph.__signature__.bind(edges, **options)  # type: ignore[attr-defined]
     return read_files(Options(edges=edges, **options))
-
-
-# help() and editors show each field of `Options` as a keyword.
-_FIRST, *_KEYWORDS = inspect.signature(Options).parameters.values()
-read_graph.__signature__ = inspect.signature(read_graph).replace(  # type: ignore[attr-defined]
-    parameters=[_FIRST.replace(kind=_FIRST.POSITIONAL_OR_KEYWORD), *_KEYWORDS]
-)
 
 
 def read_files(options: Options, vocabulary: Any = None) -> Data | HeteroData:

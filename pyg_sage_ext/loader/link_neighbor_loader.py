@@ -25,7 +25,7 @@ class LinkNeighborLoader(Loader, pyg.LinkNeighborLoader):
 
     It takes PyG's arguments and gives PyG's batches, and needs neither pyg-lib nor torch-sparse.
     `torch.manual_seed` fixes the batches and their negatives, whatever the number of threads or
-    workers. `NeighborSampler` explains the sampling options.
+    workers. A batch's `edge_label_index` and `edge_label` hold its links and their negatives.
 
     Args:
         data: A `Data`, a `HeteroData` or a `(FeatureStore, GraphStore)` pair.
@@ -34,8 +34,22 @@ class LinkNeighborLoader(Loader, pyg.LinkNeighborLoader):
         edge_label: A label per link.
         edge_label_time: A time per link, for temporal sampling.
         neg_sampling: "binary", "triplet", or a `NegativeSampling`.
-        fetch_features: With False, batches have no `x`. `GraphSAGE.forward_batch(batch, x)` then
-            reads the whole graph's matrix in place.
+        neg_sampling_ratio: Deprecated by PyG. The number of binary negatives per link.
+        replace: Draw with replacement.
+        subgraph_type: Which edges a batch holds: "directional" (those drawn), "bidirectional"
+            (those and their reverses) or "induced" (every edge among its nodes).
+        disjoint: Give each seed a subgraph of its own. Temporal sampling always does.
+        temporal_strategy: "uniform" or "last", among the edges no later than the seed.
+        time_attr: The attribute that holds a time per node or per edge.
+        weight_attr: The attribute that holds a sampling weight per edge.
+        transform: A function that is applied to each batch.
+        transform_sampler_output: A function that is applied to the sampler's output.
+        is_sorted: Whether the edges are sorted by target. The result is right either way.
+        filter_per_worker: Whether the workers fetch the features, or the main process does.
+        neighbor_sampler: A sampler to use in place of a new one.
+        directed: Deprecated by PyG. False means `subgraph_type="induced"`.
+        fetch_features: With False, batches have no `x`. Give the whole graph's matrix to a model
+            from `to_minibatch`, or to `GraphSAGE.forward_batch`, which reads it in place.
         exclude_links: Sample each batch as if its own links were not in the graph, in either
             direction. By default, as in PyG, a link to predict that is also an edge of `data` may
             carry messages, which shows the model its answer. The reverse of the edge type

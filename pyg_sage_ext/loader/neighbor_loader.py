@@ -23,17 +23,31 @@ class NeighborLoader(Loader, pyg.NeighborLoader):
 
     It takes PyG's arguments and gives PyG's batches, and needs neither pyg-lib nor torch-sparse.
     `torch.manual_seed` fixes the batches, whatever the number of threads or workers.
-    `NeighborSampler` explains the sampling options.
+
+    A batch's first `batch_size` nodes are its seeds, and `n_id` holds each node's id in `data`.
 
     Args:
         data: A `Data`, a `HeteroData` or a `(FeatureStore, GraphStore)` pair.
         num_neighbors: The fan-out of each hop, or such a list per edge type. -1 takes all edges.
         input_nodes: The seeds: ids, a mask, or None for all. With node types, `(type, seeds)`.
         input_time: The seeds' times, in place of those in `time_attr`.
-        fetch_features: With False, batches have no `x`. `GraphSAGE.forward_batch(batch, x)` then
-            reads the whole graph's matrix in place.
+        replace: Draw with replacement.
+        subgraph_type: Which edges a batch holds: "directional" (those drawn), "bidirectional"
+            (those and their reverses) or "induced" (every edge among its nodes).
+        disjoint: Give each seed a subgraph of its own. Temporal sampling always does.
+        temporal_strategy: "uniform" or "last", among the edges no later than the seed.
+        time_attr: The attribute that holds a time per node or per edge.
+        weight_attr: The attribute that holds a sampling weight per edge.
+        transform: A function that is applied to each batch.
+        transform_sampler_output: A function that is applied to the sampler's output.
+        is_sorted: Whether the edges are sorted by target. The result is right either way.
+        filter_per_worker: Whether the workers fetch the features, or the main process does.
+        neighbor_sampler: A sampler to use in place of a new one.
+        directed: Deprecated by PyG. False means `subgraph_type="induced"`.
+        fetch_features: With False, batches have no `x`. Give the whole graph's matrix to a model
+            from `to_minibatch`, or to `GraphSAGE.forward_batch`, which reads it in place.
         resample: Draw anew for every layer, as the paper's Algorithm 2 does. Only
-            `GraphSAGE.forward_batch` tells the layers' edges apart.
+            `GraphSAGE.forward_batch` and `to_blocks` tell the layers' edges apart.
         **kwargs: For `torch.utils.data.DataLoader`, such as `batch_size` and `shuffle`.
 
     Example:

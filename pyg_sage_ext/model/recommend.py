@@ -28,6 +28,13 @@ class Recommendation:
             only if no other target is left.
         scores: The targets' scores, from -1 to 1, as a ``[sources, k]`` tensor on the CPU. It has
             NaN where a list has ended, and no more columns than there are targets.
+
+    Example:
+        >>> from torch_geometric.datasets import KarateClub
+        >>> from pyg_sage_ext import fit
+        >>> data = KarateClub()[0]
+        >>> fit(data, task="link", epochs=2, progress=False).recommend(data, k=3).scores.shape
+        torch.Size([34, 3])
     """
 
     ids: Sequence[Any]

@@ -112,7 +112,10 @@ class StandingGraph:
             self._take(checked_additions(edges, features, self._rules, self._nodes, self._incoming))
 
     def predict(self, nodes: Nodes = None) -> Any:
-        """What `TrainedModel.predict` gives for `nodes`: ids, positions or a mask, or None for all.
+        """What `TrainedModel.predict` gives: each node's class or its estimated amounts.
+
+        Args:
+            nodes: Ids, a tensor of positions, or a mask. By default, all nodes.
 
         Example:
             >>> from torch_geometric.datasets import KarateClub
@@ -130,7 +133,11 @@ class StandingGraph:
         return head.prediction(ids, torch.cat(list(results)))
 
     def embed(self, nodes: Nodes = None, *, node_type: str | None = None) -> Tensor:
-        """What `TrainedModel.embed` gives for `nodes` of `node_type`: ``[nodes, hidden_channels]``.
+        """What `TrainedModel.embed` gives: embeddings ``[nodes, hidden_channels]``.
+
+        Args:
+            nodes: Ids, a tensor of positions, or a mask. By default, all nodes.
+            node_type: In a `HeteroData`, the type of `nodes`. By default, the predicted type.
 
         Example:
             >>> from torch_geometric.datasets import KarateClub
@@ -149,6 +156,10 @@ class StandingGraph:
 
         The targets' embeddings are kept, and only those that an `add` may have changed are computed
         again. Each source is still compared with every target.
+
+        Args:
+            nodes: The sources: ids, a tensor of positions, or a mask. By default, all.
+            k: The most targets for each source.
 
         Example:
             >>> from torch_geometric.datasets import KarateClub

@@ -28,7 +28,9 @@ _CHUNK_VALUES = 1 << 22
 
 
 class TrainedModel:
-    """What `fit` returns and `TrainedModel.load` reads.
+    """A trained model, which predicts, embeds and recommends on any graph with the same features.
+
+    It comes from `fit` or from `TrainedModel.load`. The constructor is private.
 
     Attributes:
         report: The scores, baselines, history and settings of training, as plain JSON values.
@@ -206,14 +208,40 @@ class TrainedModel:
         return found.get(None, found)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model file, atomically. Of the ranks that trained it, only the first writes."""
+        """Write all that prediction needs, except the graph, to one safetensors file.
+
+        After a crash or on a full disk, an earlier file at `path` is still whole. Of the processes
+        that trained the model together, only the first writes.
+
+        Args:
+            path: The file, by convention with the ending ``.sage``.
+
+        Example:
+            >>> from torch_geometric.datasets import KarateClub
+            >>> from pyg_sage_ext import fit
+            >>> fit(KarateClub()[0], epochs=2, progress=False).save("karate.sage")
+        """
         if self._writes:
             write_model(path, self._network, self.report)
 
     @classmethod
     @host_by_default()
     def load(cls, path: str | os.PathLike[str]) -> "TrainedModel":
-        """Read a model file onto the CPU. Nothing in the file is ever run as code."""
+        """Read a model file onto the CPU. Nothing in the file is ever run as code.
+
+        Args:
+            path: A file from `save` or ``pyg-sage train --out``, of this or an earlier release.
+
+        Raises:
+            ValueError: If the file is damaged, is not a model file, or has a newer format.
+
+        Example:
+            >>> from torch_geometric.datasets import KarateClub
+            >>> from pyg_sage_ext import TrainedModel, fit
+            >>> fit(KarateClub()[0], epochs=2, progress=False).save("karate.sage")
+            >>> TrainedModel.load("karate.sage").report["epochs"]
+            2
+        """
         network, report, version = read_model(path)
         trained = cls(network, report)
         trained._version = version

@@ -65,7 +65,8 @@ class GCNSAGEConv(Layer):
 
     Shapes:
         `x` is ``[nodes, in_channels]``, or a pair of sources and targets, and `edge_index` is
-        ``[2, edges]``. The output is ``[targets, out_channels]``.
+        ``[2, edges]``. The output is ``[targets, out_channels]``. The call takes everything that
+        `SAGEConv.forward` takes.
 
     Example:
         >>> import torch

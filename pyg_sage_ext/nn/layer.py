@@ -92,14 +92,29 @@ class Layer(WatchedPassing):
         size: Size = None,
         edge_weight: OptTensor = None,
     ) -> Tensor:
-        """Compute each target's new features.
+        """Compute each target's new features, ``[targets, out_channels]``.
+
+        A target without edges aggregates to 0. NaN propagates, and 16-bit floats are summed in
+        float32.
 
         Args:
-            x: ``[nodes, in_channels]``, dense or sparse, or a pair of sources and targets.
-            edge_index: ``[2, edges]``, an ``EdgeIndex``, a sparse matrix of targets by sources,
-                or a block from `to_blocks`, for which only ``block.num_targets`` rows are computed.
+            x: ``[nodes, in_channels]``, ``[..., nodes, in_channels]``, or a pair of sources and
+                targets. A sparse matrix (CSR or COO) stays sparse under a sum, a mean, a pool or
+                the LSTM.
+            edge_index: ``[2, edges]`` in any order, with any repeats and self-loops; an
+                ``EdgeIndex``; a sparse matrix of targets by sources; or a block from `to_blocks`,
+                for which only ``block.num_targets`` rows are computed.
             size: The numbers of sources and targets, where `x` does not give them.
-            edge_weight: A factor on each edge's message. With a block, give the whole batch's.
+            edge_weight: ``[edges]``, a factor on each message, which gets a gradient. A mean still
+                divides by the number of edges. With a block, give the whole batch's weights.
+
+        Example:
+            >>> import torch
+            >>> from pyg_sage_ext import SAGEConv
+            >>> users, items = torch.randn(3, 16), torch.randn(2, 8)
+            >>> edge_index, stars = torch.tensor([[0, 1, 2], [0, 0, 1]]), torch.rand(3)
+            >>> SAGEConv((16, 8), 32)((users, items), edge_index, edge_weight=stars).shape
+            torch.Size([2, 32])
         """
         if isinstance(x, Tensor):
             x = (x, x)

@@ -69,7 +69,8 @@ class LSTMSAGEConv(Layer):
     ``out[t] = lin_l(last state of lstm(x[s] for each edge s -> t)) + lin_r(x[t])``
 
     A target reads its own edges and no padding: in a random order while training, and in the order
-    of `edge_index` in evaluation.
+    of `edge_index` in evaluation. The LSTM has a kernel on the CPU, and is a loop of torch
+    operations on CUDA. The layer cannot be scripted, traced or exported.
 
     Args:
         in_channels: The input width, a pair for sources and targets, or -1 to take it from the
@@ -84,7 +85,8 @@ class LSTMSAGEConv(Layer):
 
     Shapes:
         `x` is ``[nodes, in_channels]``, or a pair of sources and targets, and `edge_index` is
-        ``[2, edges]``. The output is ``[targets, out_channels]``.
+        ``[2, edges]``. The output is ``[targets, out_channels]``. The call takes everything that
+        `SAGEConv.forward` takes.
 
     Example:
         >>> import torch

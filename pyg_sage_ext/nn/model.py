@@ -130,7 +130,26 @@ class GraphSAGE(torch_geometric.nn.GraphSAGE):
         num_sampled_nodes_per_hop: Optional[list[int]] = None,
         num_sampled_edges_per_hop: Optional[list[int]] = None,
     ) -> Tensor:
-        """As PyG's, except that `edge_weight` multiplies the messages. `edge_attr` is unused."""
+        """Compute every node's output, ``[nodes, out_channels]``.
+
+        Args:
+            x: The features, ``[nodes, in_channels]``, dense or sparse.
+            edge_index: ``[2, edges]``, an ``EdgeIndex``, or a sparse matrix of targets by sources.
+            edge_weight: ``[edges]``, a factor on each message. PyG's model ignores it.
+            edge_attr: Ignored, as in PyG.
+            batch: Each node's graph, for a norm that works on each graph alone.
+            batch_size: The number of graphs in `batch`.
+            num_sampled_nodes_per_hop: A sampled batch's ``num_sampled_nodes``, for PyG's trimming.
+                `forward_batch` skips more rows.
+            num_sampled_edges_per_hop: That batch's ``num_sampled_edges``.
+
+        Example:
+            >>> import torch
+            >>> from pyg_sage_ext import GraphSAGE
+            >>> x, edge_index = torch.randn(100, 16), torch.randint(100, (2, 500))
+            >>> GraphSAGE(16, 32, num_layers=2)(x, edge_index, torch.rand(500)).shape
+            torch.Size([100, 32])
+        """
         if not torch.jit.is_scripting():  # noqa: SIM102
             if num_sampled_nodes_per_hop is None and _shares_edges(self.convs, x, edge_index):
                 adjacency = fused(self.convs[0]).adjacency((x, x), edge_index, None, edge_weight)
@@ -191,16 +210,29 @@ class GraphSAGE(torch_geometric.nn.GraphSAGE):
     ) -> Tensor:
         """The outputs of a sampled batch's seeds, computing only the rows that lead to them.
 
-        Dropout has its own masks, which follow ``torch.manual_seed``. A subclass's ``forward`` is
-        not run: `to_minibatch` is for that, and for any other model.
+        Dropout has its own masks, which follow ``torch.manual_seed``. Neither a subclass's
+        ``forward`` nor the hooks on the model itself are run. Use `to_minibatch` for such a model,
+        for a heterogeneous batch, and inside ``DistributedDataParallel``.
 
         Args:
             batch: From our or PyG's neighbour loaders, with one hop per layer. The seeds of a link
-                batch are the nodes that its ``edge_label_index`` or triplets point to.
+                batch are its first nodes, up to the last that its links or triplets point to.
             x: For a batch without features, the whole graph's, which are read in place. They may
                 be sparse, or stored in fewer bits than the model.
             use_edge_weight: Whether ``batch.edge_weight``, if there is one, scales the messages.
                 Turn it off where the weights are only for sampling.
+
+        Returns:
+            ``[seeds, out_channels]``.
+
+        Example:
+            >>> import torch
+            >>> from torch_geometric.data import Data
+            >>> from pyg_sage_ext import GraphSAGE, NeighborLoader
+            >>> data = Data(torch.randn(100, 16), torch.randint(100, (2, 500)))
+            >>> loader = NeighborLoader(data, [5, 5], batch_size=8, fetch_features=False)
+            >>> GraphSAGE(16, 32, num_layers=2).forward_batch(next(iter(loader)), data.x).shape
+            torch.Size([8, 32])
         """
         if isinstance(batch, MiniBatch):
             assert x is not None
@@ -218,10 +250,34 @@ class GraphSAGE(torch_geometric.nn.GraphSAGE):
         *,
         edge_weight: OptTensor = None,
     ) -> Tensor:
-        """As PyG's: the outputs of the loader's nodes, computed layer by layer.
+        """Compute the outputs of a loader's nodes layer by layer, in evaluation mode.
 
-        With ``num_neighbors=[-1]`` the result is exact, and the loader's graph is read directly.
-        The loader may then have `input_nodes`, and the graph an `edge_weight`, to be given here.
+        With ``num_neighbors=[-1]`` the result is exact, and the loader's graph is read without
+        sampling. Memory then holds one layer's input and output, and a row per source for a layer
+        that transforms its sources first (a pool, the LSTM, or a mean that narrows). A norm that
+        takes statistics of the whole graph is refused. Any other loader is run as PyG runs it.
+
+        Args:
+            loader: A ``NeighborLoader`` of one hop. If exact, it may have ``input_nodes``.
+            device: Where PyG's way of running a loader computes. Exact inference computes on the
+                model's device.
+            embedding_device: Where the layers' outputs are kept.
+            progress_bar: Show the progress.
+            cache: Keep the sampled batches for the later layers. Exact inference needs none.
+            edge_weight: ``[edges]``, a factor on each message of the whole graph. Only if exact.
+
+        Returns:
+            ``[nodes, out_channels]``, in the order of ``input_nodes``.
+
+        Example:
+            >>> import torch
+            >>> from torch_geometric.data import Data
+            >>> from pyg_sage_ext import GraphSAGE, NeighborLoader
+            >>> data = Data(torch.randn(100, 16), torch.randint(100, (2, 500)))
+            >>> model = GraphSAGE(16, 32, num_layers=2).eval()
+            >>> out = model.inference(NeighborLoader(data, [-1], input_nodes=torch.tensor([7, 3])))
+            >>> torch.allclose(out, model(data.x, data.edge_index)[[7, 3]], atol=1e-5)
+            True
         """
         graph = getattr(loader, "data", None)
         if isinstance(graph, Data) and graph.x is None and loader.transform is None:

@@ -33,7 +33,9 @@ _choice = _Choice()
 def use_backend(name: str) -> contextlib.AbstractContextManager[None]:
     """Choose the kernels that this thread uses inside a ``with`` block.
 
-    A backward pass uses the backend of its forward pass, wherever it is called.
+    A backward pass uses the backend of its forward pass, wherever it is called. The Numba and
+    Triton kernels use no floating-point atomics and make no tensor of edges by features. The other
+    two backends make such a tensor, and repeat bit for bit only on the CPU.
 
     Args:
         name: ``"numba"`` (CPU), ``"triton"`` (CUDA), ``"scatter"`` (plain PyTorch, any device),

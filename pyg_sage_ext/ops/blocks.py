@@ -24,11 +24,21 @@ def ends(edge_type: EdgeType) -> tuple[NodeType, NodeType]:
 
 
 class Block(Adjacency):
-    """One layer's edges of one relation. A layer takes it in place of ``edge_index``.
+    """One layer's edges of one relation, from `to_blocks`. A layer takes it as ``edge_index``.
 
-    The layer reads the first `num_sources` rows of the sources' features, and computes the first
-    `num_targets` rows of the targets. A block that was cut from a batch's ``edge_index`` knows its
-    edges' `places` among the `total` there, so that it can pick its own edge weights.
+    Attributes:
+        num_sources: The layer reads this many leading rows of the sources' features.
+        num_targets: The layer computes this many leading rows of the targets.
+        num_edges: The number of edges into those targets.
+
+    Example:
+        >>> import torch
+        >>> from torch_geometric.data import Data
+        >>> from pyg_sage_ext import NeighborLoader, to_blocks
+        >>> path = Data(edge_index=torch.tensor([[1, 2, 3], [0, 1, 2]]), num_nodes=4)
+        >>> first, second = to_blocks(next(iter(NeighborLoader(path, [-1, -1]))))
+        >>> first, second.num_targets
+        (Block(num_sources=3, num_targets=2, num_edges=2), 1)
     """
 
     # Where a sampler knows them: for some numbers of first targets, their edges and sources.
@@ -44,6 +54,7 @@ class Block(Adjacency):
         total: int = 0,
     ) -> None:
         super().__init__(rowptr, col, num_sources, weight)
+        # The edges' places among all those of the batch, by which the block picks its weights.
         self.places, self.total = places, total
 
     def first(self, num_targets: int, num_edges: int, num_sources: int) -> "Block":

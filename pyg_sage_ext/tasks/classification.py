@@ -23,10 +23,24 @@ _MANY_CLASSES, _FEW_NODES = 50, 20
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
-    """One row of `probabilities` for each of `ids`, and one column for each of `classes`.
+    """What `TrainedModel.predict` returns for a classifier. `labels` has each node's class.
 
-    With two classes, a node gets the class in the column `positive` if its probability is above
-    `threshold`. If multi-label, it gets every class above `threshold`.
+    Attributes:
+        ids: The nodes, in the order asked.
+        probabilities: ``[nodes, classes]``, on the CPU.
+        classes: The class of each column of `probabilities`.
+        multilabel: Whether a node gets every class whose probability is above `threshold`.
+        positive: With two classes, the column of the rarer one. A node gets that class if its
+            probability is above `threshold`.
+        threshold: 0.5, unless training chose another on the validation nodes.
+
+    Example:
+        >>> from torch_geometric.datasets import KarateClub
+        >>> from pyg_sage_ext import fit
+        >>> data = KarateClub()[0]
+        >>> prediction = fit(data, epochs=2, progress=False).predict(data, [33])
+        >>> prediction.labels == [prediction.classes[prediction.probabilities.argmax()]]
+        True
     """
 
     ids: Sequence[Any] = field(repr=False)

@@ -20,8 +20,23 @@ _METRICS = [Metric("r2"), Metric("rmse", False), Metric("mae", False)]
 
 @dataclass(frozen=True, eq=False)
 class Estimate:
-    """The float64 `values` of `ids`, in the targets' units: [nodes] for one target, and
-    [nodes, targets] for several."""
+    """What `TrainedModel.predict` returns for a regression.
+
+    Attributes:
+        ids: The nodes, in the order asked.
+        values: The estimates in the targets' own units, as float64 on the CPU: ``[nodes]`` for one
+            target, and ``[nodes, targets]`` for several.
+        targets: The name of each target.
+
+    Example:
+        >>> from torch_geometric.datasets import KarateClub
+        >>> from pyg_sage_ext import fit
+        >>> data = KarateClub()[0]
+        >>> data.y = 1000.0 * data.edge_index[0].bincount()
+        >>> trained = fit(data, task="regression", epochs=2, progress=False)
+        >>> trained.predict(data, [0, 33]).values.shape
+        torch.Size([2])
+    """
 
     ids: Sequence[Any] = field(repr=False)
     values: Tensor

@@ -1,7 +1,6 @@
 """From a graph to a trained model and its report."""
 
 import copy
-import inspect
 import sys
 import threading
 import time
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 
 from pyg_sage_ext.data.graph import AnyData
+from pyg_sage_ext.io.keywords import keywords_of
 from pyg_sage_ext.model.archive import VERSION
 from pyg_sage_ext.model.trained import TrainedModel
 from pyg_sage_ext.ops.backend import backend_name
@@ -26,6 +26,7 @@ from pyg_sage_ext.train.settings import Settings
 from pyg_sage_ext.train.setup import new_network
 
 
+@keywords_of(Settings)
 def fit(data: AnyData, *, on_epoch: OnEpoch | None = None, **options: Any) -> TrainedModel:
     """Train GraphSAGE on sampled batches of one graph, and score it by exact inference.
 
@@ -45,10 +46,9 @@ def fit(data: AnyData, *, on_epoch: OnEpoch | None = None, **options: Any) -> Tr
             it predicts the edge type in ``data.predict``.
         on_epoch: Is called after each epoch with its record: ``epoch``, ``loss``, ``val``,
             ``val_loss`` and ``seconds``. If it returns True, training ends there.
-        **options: The flags of ``pyg-sage train``, such as ``task`` (``"classification"``,
-            ``"regression"`` or ``"link"``), ``metric``, ``class_weight``, ``split_by``,
-            ``variant``, ``epochs`` or ``unsupervised``. ``pyg-sage train --help`` describes them
-            all. None means the default.
+        **options: The settings listed below, which are also the flags of ``pyg-sage train``. The
+            main ones are ``task``, ``metric``, ``variant`` and ``epochs``. A "long table" there
+            has one node type, at least 1,000 training nodes, and 20 for each encoded input.
 
     Returns:
         The model of the best validation epoch, with the scores in its ``report``.
@@ -63,12 +63,6 @@ def fit(data: AnyData, *, on_epoch: OnEpoch | None = None, **options: Any) -> Tr
     if on_epoch is not None and not callable(on_epoch):
         raise TypeError(f"on_epoch must be a function of an epoch's record, not {on_epoch!r}.")
     return fit_task(data, Settings(**options), on_epoch)[0]
-
-
-# So that help() and editors show the keywords with their defaults.
-_own = inspect.signature(fit)
-_keywords = [*list(_own.parameters.values())[:-1], *inspect.signature(Settings).parameters.values()]
-fit.__signature__ = _own.replace(parameters=_keywords)  # type: ignore[attr-defined]
 
 
 @host_by_default()
