@@ -26,7 +26,9 @@ def test_norms_and_jumping_knowledge_give_pygs_numbers(norm, jk):
 
 
 @pytest.mark.parametrize(
-    "act", [None, "leaky_relu", "prelu", torch.relu_, F.elu, torch.nn.ReLU(inplace=True)], ids=str
+    "act",
+    [None, "leaky_relu", "prelu", torch.relu_, F.elu, torch.nn.ReLU(inplace=True)],
+    ids=lambda act: getattr(act, "__name__", str(act)),
 )
 @pytest.mark.parametrize("options", [{}, {"act_first": True, "normalize": True}], ids=str)
 def test_every_activation_gives_pygs_numbers(act, options):
