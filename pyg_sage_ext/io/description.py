@@ -2,6 +2,7 @@
 
 import difflib
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ NODE_KEYS = (
     *("features", "labels", "id_column", "row_ids", *SHARED),
     *(*NEEDS["features"], *NEEDS["labels"], *_FORMAT),
 )
-_TYPES = {spec.name: spec.metadata for spec in fields(Options)} | {
+_TYPES: dict[str, Mapping[str, Any]] = {spec.name: spec.metadata for spec in fields(Options)} | {
     "name": {"type": str},
     "predict": {"type": bool},
 }
