@@ -13,6 +13,7 @@ from pyg_sage_ext.ops.generators import seeded
 from pyg_sage_ext.train.batches import Batch
 from pyg_sage_ext.train.prefetch import prefetch
 from pyg_sage_ext.train.run import Run
+from pyg_sage_ext.train.tables import RowUpdates
 
 
 class Steps:
@@ -24,6 +25,7 @@ class Steps:
         self.optimizer = torch.optim.Adam(
             run.network.parameters(), settings.lr, weight_decay=settings.weight_decay, fused=True
         )
+        self._rows = RowUpdates(run, self.optimizer)
 
     def epoch(
         self, number: int, key: int, stop: threading.Event, advance: Callable[[], object]
@@ -71,7 +73,7 @@ class Steps:
         # Inside a caller's own autocast, cached casts of the weights would outlive the step.
         is_narrow = run.settings.precision == "bf16"
         with torch.autocast(run.ranks.device.type, torch.bfloat16, is_narrow, cache_enabled=False):
-            out = module(batch.minibatch, self.batches.in_place | batch.x)
+            out = module(*self._rows.narrowed(batch.minibatch, self.batches.in_place | batch.x))
         loss = run.task.loss(out, batch.truth) * batch.share
         loss.backward()
         return loss
@@ -80,6 +82,7 @@ class Steps:
         if clip := self.run.settings.clip:
             torch.nn.utils.clip_grad_value_(self.run.network.parameters(), clip)
         self.optimizer.step()
+        self._rows.step()
 
 
 @contextmanager
