@@ -59,7 +59,10 @@ plugins:
       handlers:
         python:
           options:
-            docstring_options: {warn_missing_types: false}
+            docstring_options:
+              returns_multiple_items: false
+              returns_named_value: false
+              warn_missing_types: false
             docstring_section_style: list
             heading_level: 3
             members_order: source

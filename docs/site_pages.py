@@ -97,10 +97,11 @@ def _reference():
     for title, names in _SECTIONS.items():
         parts.append(f"## {title}")
         for name, members in names.items():
-            options = {"members": members.split() or False, "inherited_members": True}
-            options["merge_init_into_class"] = (
-                name in pyg_sage_ext.__all__ and name != "TrainedModel"
-            )
+            options = {
+                "members": members.split() or False,
+                "inherited_members": members.split(),
+                "merge_init_into_class": "." not in name and name != "TrainedModel",
+            }
             parts.append(f"::: pyg_sage_ext.{name}\n    options: {json.dumps(options)}")
             if name in _KEYWORDS:
                 entries = meanings(_KEYWORDS[name]).items()
