@@ -18,7 +18,7 @@ MOST_TOKENS = 10_000  # for each column
 _FEW_TOKENS = 100  # Beyond these, a token that occurs once only names its node.
 _QUANTILES = ndtr(np.linspace(-3.5, 3.5, 57))
 _CYCLES = (DAY, 7 * DAY, 365.2425 * DAY)
-_UNIT_SIZE = (0.01, 3.0)
+UNIT_SIZE = (0.01, 3.0)  # the root mean squares that need no scaling
 _LARGEST = 30.0
 
 
@@ -40,7 +40,7 @@ def near_unit_size(columns: list[np.ndarray]) -> bool:
             if np.abs(values).max() > _LARGEST:
                 return False
             size = max(size, np.square(values).mean() ** 0.5)
-    return _UNIT_SIZE[0] <= size <= _UNIT_SIZE[1]
+    return UNIT_SIZE[0] <= size <= UNIT_SIZE[1]
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from pyg_sage_ext.data.column_encoders import UNIT_SIZE
 from pyg_sage_ext.data.graph import Graph
 from pyg_sage_ext.data.randomness import at_most
 from pyg_sage_ext.io.table import counted, places
@@ -17,7 +18,6 @@ from pyg_sage_ext.ops.features import take_rows, to_csr
 DEGREE_FEATURES = 32
 _SCALING_ROWS = 100_000
 _CHUNK_VALUES = 1 << 21
-_UNIT_SIZE = (0.01, 3.0)
 _READ_IN_PLACE = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -180,7 +180,7 @@ def scaling(features: Features, nodes: Tensor, always: bool) -> tuple[Tensor, Te
     variance = (squares / len(nodes) - (total / len(nodes)).square()).clamp(min=0)
     size = float((variance + mean.square()).max().sqrt())
     # Bag-of-words rows are small on purpose, and scaling would blow up their rare words.
-    far = size > _UNIT_SIZE[1] or (size < _UNIT_SIZE[0] and not features.sparse)
+    far = size > UNIT_SIZE[1] or (size < UNIT_SIZE[0] and not features.sparse)
     if not (always or far):
         return None
     scale = variance.sqrt().float()

@@ -1,1 +1,1 @@
-"""Neighbour sampling, the loaders, random walks and negatives."""
+"""PyG's loader classes, as adapters over `sampling`."""

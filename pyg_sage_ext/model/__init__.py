@@ -1,1 +1,1 @@
-"""A trained model, its exact inference and its file."""
+"""A trained model, its exact inference, its file and the standing graph."""

@@ -1,1 +1,1 @@
-"""The layers, the model and the unsupervised loss."""
+"""The layers, the models, the stage runner, `to_minibatch` and the unsupervised loss."""

@@ -84,12 +84,6 @@ class Topology:
         """The same edges for layers on `device`. They are copied there when first read."""
         return self if device == self.device else replace(self, device=device)
 
-    def with_messages(self, weights: dict[EdgeType, Tensor]) -> "Topology":
-        """The same edges with these message weights, by position on the host, and no others."""
-        relations = self.relations.items()
-        changed = {name: replace(r, message_weight=weights.get(name)) for name, r in relations}
-        return replace(self, relations=changed)
-
     def with_weights(self, weights: dict[EdgeType, Any]) -> "Topology":
         """The same edges with these sampling weights, by position, and no others."""
         relations = {name: replace(r, weight=None) for name, r in self.relations.items()}

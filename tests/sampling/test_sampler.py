@@ -105,4 +105,3 @@ def test_a_topology_shares_its_edges_and_keeps_no_permutation():
     for each in topology, pickle.loads(pickle.dumps(topology)):
         assert torch.equal(each.adjacency().edge_index(), data.edge_index[:, order])
         assert torch.equal(each.adjacency().weight, data.edge_weight[order])
-    assert topology.with_messages({}).adjacency().weight is None
