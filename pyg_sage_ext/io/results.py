@@ -21,7 +21,7 @@ from pyg_sage_ext.io.table import LINE_BREAKS
 
 Destination = str | os.PathLike[str] | None  # None is CSV on stdout.
 Columns = list[np.ndarray]  # Of str objects, or of numbers where NaN is an empty cell.
-Rows = Tensor | Iterable[Any]  # A matrix with a row for each node, whole or in chunks of rows.
+Matrix = Tensor | Iterable[Any]  # A matrix with a row for each node, whole or in chunks of rows.
 
 _VALUES_AT_ONCE = 1 << 19
 _FORMULA = re.compile(r"\s*[-=+@]|[\t\r]")
@@ -42,7 +42,7 @@ def result_files(path: str | os.PathLike[str], *, embeddings: bool) -> list[Path
 def write_predictions(
     path: Destination,
     ids: Sequence[Any],
-    probabilities: Rows,
+    probabilities: Matrix,
     classes: Sequence[Any],
     multilabel: bool,
     every_class: bool = False,
@@ -72,14 +72,16 @@ def write_predictions(
     _write_table(path, ["id", "label", *last], runs())
 
 
-def write_values(path: Destination, ids: Sequence[Any], values: Rows, names: Sequence[Any]) -> None:
+def write_values(
+    path: Destination, ids: Sequence[Any], values: Matrix, names: Sequence[Any]
+) -> None:
     """The columns id and value or, for several `names` of targets, value_NAME for each."""
     columns = [f"value_{name}" for name in names] if len(names) > 1 else ["value"]
     runs = ([nodes, *rows.reshape(len(rows), -1).T] for nodes, rows in _runs(ids, values))
     _write_table(path, ["id", *columns], runs)
 
 
-def write_embeddings(path: Destination, ids: Sequence[Any], embeddings: Rows) -> None:
+def write_embeddings(path: Destination, ids: Sequence[Any], embeddings: Matrix) -> None:
     """A wide table, or a .npy matrix beside a list of its rows' ids."""
     runs = _runs(ids, embeddings)
     first = next(runs)
@@ -139,7 +141,7 @@ def _texts(values: Iterable[Any]) -> np.ndarray:
     return np.array([str(value) for value in values], dtype=object)
 
 
-def _runs(ids: Sequence[Any], matrix: Rows) -> Iterator[tuple[np.ndarray, ...]]:
+def _runs(ids: Sequence[Any], matrix: Matrix) -> Iterator[tuple[np.ndarray, ...]]:
     """The ids of a bounded run of rows, and those rows of each tensor in their chunk."""
     done = 0
     for chunk in [matrix] if isinstance(matrix, Tensor) else matrix:

@@ -15,7 +15,7 @@ from pyg_sage_ext.nn.calls import call_on_block, is_direct, is_local
 from pyg_sage_ext.nn.fused import Fused, fused
 from pyg_sage_ext.nn.linear import applied
 from pyg_sage_ext.nn.reductions import reduction
-from pyg_sage_ext.nn.stages import Features, Finish, Stage, mixing_norm, run
+from pyg_sage_ext.nn.stages import Finish, Inputs, Stage, mixing_norm, run
 from pyg_sage_ext.ops.adjacency import Adjacency
 from pyg_sage_ext.ops.backend import empty
 from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
@@ -258,7 +258,7 @@ class _LayerWise:
         self.bar.update()
 
     def compute(
-        self, index: int, stage: Stage, kind: NodeType, x: Features, finish: Finish
+        self, index: int, stage: Stage, kind: NodeType, x: Inputs, finish: Finish
     ) -> Tensor:
         hop, convs, readers = self.hops[index], stage.into(kind), {} if index else self.read_rows
         inputs, size = self._inputs, hop.sizes[kind]

@@ -8,7 +8,7 @@ from torch import Tensor
 from pyg_sage_ext.nn.calls import run_on_block
 from pyg_sage_ext.nn.fused import fused
 from pyg_sage_ext.nn.linear import applied
-from pyg_sage_ext.nn.stages import Features, Finish, Stage, Staged, run
+from pyg_sage_ext.nn.stages import Finish, Inputs, Stage, Staged, run
 from pyg_sage_ext.ops.adjacency import Adjacency
 from pyg_sage_ext.ops.blocks import MiniBatch, NodeType, ends
 from pyg_sage_ext.ops.rows import Rows
@@ -26,7 +26,7 @@ class WholeGraph:
         return [None]
 
     def compute(
-        self, index: int, stage: Stage, kind: NodeType, x: Features, finish: Finish
+        self, index: int, stage: Stage, kind: NodeType, x: Inputs, finish: Finish
     ) -> Tensor:
         nodes = x[kind].matrix
         return finish([fused(stage.convs[None]).run(nodes, nodes, self.adjacency)], slice(None))
@@ -48,7 +48,7 @@ class Blocks:
         return self.batch.sizes[index + 1]
 
     def compute(
-        self, index: int, stage: Stage, kind: NodeType, x: Features, finish: Finish
+        self, index: int, stage: Stage, kind: NodeType, x: Inputs, finish: Finish
     ) -> Tensor:
         blocks, convs = self.batch.blocks[index], stage.into(kind)
         parts = [

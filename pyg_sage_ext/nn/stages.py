@@ -56,7 +56,7 @@ class Staged(Protocol):
     def _sage_stack(self) -> Stack: ...
 
 
-Features = dict[NodeType, Rows]
+Inputs = dict[NodeType, Rows]
 Finish = Callable[[list[Pending], slice], Tensor]  # from some targets' terms, and which they are
 
 
@@ -68,7 +68,7 @@ class Plan(Protocol):
         """The node types that stage `index` computes."""
 
     def compute(
-        self, index: int, stage: Stage, kind: NodeType, x: Features, finish: Finish
+        self, index: int, stage: Stage, kind: NodeType, x: Inputs, finish: Finish
     ) -> Tensor:
         """The output of one type, through `finish`."""
 
@@ -76,7 +76,7 @@ class Plan(Protocol):
         """The rows of the stage before `index` that are targets of that stage."""
 
 
-def run(stack: Stack, x: Features, plan: Plan) -> dict[NodeType, Tensor]:
+def run(stack: Stack, x: Inputs, plan: Plan) -> dict[NodeType, Tensor]:
     """The model's output for the last stage's targets."""
     out: dict[NodeType, Tensor] = {}
     earlier: dict[NodeType, list[Tensor]] = {}  # for jumping knowledge

@@ -29,7 +29,7 @@ from pyg_sage_ext.tasks.task import (
     TaskSettings,
 )
 
-Rows = Callable[[Tensor], Tensor]  # from nodes to a row for each
+RowsOf = Callable[[Tensor], Tensor]  # from nodes to a row for each
 Scores = dict[str, float | None]
 
 _RUN_VALUES = 1 << 24
@@ -191,7 +191,7 @@ class NodeTask(Task):
     def _outputs(self, outputs: Callable[..., ByType], graph: Graph, nodes: Tensor) -> Tensor:
         return outputs(graph, {self.node_type: nodes})[self.node_type]
 
-    def _model(self, outputs: Callable[..., ByType], probe: Tensor | None) -> Rows:
+    def _model(self, outputs: Callable[..., ByType], probe: Tensor | None) -> RowsOf:
         rows = partial(self._outputs, outputs, self.graph)
         return rows if probe is None else lambda nodes: probe_outputs(probe, rows(nodes))
 
@@ -200,11 +200,11 @@ class NodeTask(Task):
             return None
         return self._fit(partial(self._outputs, outputs, self.seen), self.probe_width)
 
-    def _fit(self, rows: Rows, row_size: int) -> Tensor:
+    def _fit(self, rows: RowsOf, row_size: int) -> Tensor:
         width = len(self.labels.names)
         return fit_probe(rows, row_size, self.split.train, self.truth, self.label_loss, width)
 
-    def _guess(self, model: Rows, nodes: Tensor) -> tuple[Tensor, float]:
+    def _guess(self, model: RowsOf, nodes: Tensor) -> tuple[Tensor, float]:
         """The guesses for `nodes` and their mean loss, never holding nodes by classes."""
         guesses, loss = [], 0.0
         for run in self.head.runs(nodes, len(self.truth)):
@@ -213,7 +213,7 @@ class NodeTask(Task):
             loss += float(self.label_loss(out, self.truth[run])) * (len(run) / len(nodes))
         return torch.cat(guesses), loss
 
-    def _judge(self, model: Rows) -> tuple[Report, dict[str, float]]:
+    def _judge(self, model: RowsOf) -> tuple[Report, dict[str, float]]:
         """The scores of `model`, and the choices on the validation nodes that they rest on."""
         parts = {"val": self.split.val, "test": self.split.test}
         scores: dict[str, Scores] = {"val": {}, "test": {}}

@@ -15,7 +15,7 @@ from pyg_sage_ext.sampling.negatives import DegreeNegatives
 from pyg_sage_ext.sampling.topology import Topology
 from pyg_sage_ext.sampling.walks import RandomWalks
 from pyg_sage_ext.tasks.metrics import reciprocal_ranks
-from pyg_sage_ext.tasks.nodes import NodeTask, Rows, split_of
+from pyg_sage_ext.tasks.nodes import NodeTask, RowsOf, split_of
 from pyg_sage_ext.tasks.task import (
     ByType,
     Examples,
@@ -135,7 +135,7 @@ class Walks(Task):
     def baselines(self, outputs: Outputs, untrained: Outputs | None) -> Report:
         assert untrained is not None
         pairs, features = self.test_pairs, outputs.features(self.train_graph, None)
-        rows: dict[str, Rows] = {"constant": lambda nodes: torch.ones(len(nodes), 1)}
+        rows: dict[str, RowsOf] = {"constant": lambda nodes: torch.ones(len(nodes), 1)}
         rows |= {} if features.learned else {"features": features.rows}
         rows["untrained"] = self._embeddings(untrained, pairs)
         found = {name: self._mrr(lookup, pairs) for name, lookup in rows.items()}
@@ -148,13 +148,13 @@ class Walks(Task):
         share = self.settings.negatives / len(negative)
         return torch.lerp(without, unsupervised_loss(z, positive, negative), share)
 
-    def _embeddings(self, outputs: Outputs, pairs: Tensor) -> Rows:
+    def _embeddings(self, outputs: Outputs, pairs: Tensor) -> RowsOf:
         """A look-up of the embeddings that ranking `pairs` needs."""
         nodes = torch.cat([*pairs, self.rivals]).unique()
         z = outputs(self.train_graph, {None: nodes})[None]
         return lambda wanted: z[torch.searchsorted(nodes, wanted.contiguous())]
 
-    def _mrr(self, rows: Rows, pairs: Tensor) -> float | None:
+    def _mrr(self, rows: RowsOf, pairs: Tensor) -> float | None:
         """Mean reciprocal rank of each pair's second node among the rivals, by the cosine between
         their `rows` and the first node's."""
         if pairs.numel() == 0:
