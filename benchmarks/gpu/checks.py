@@ -4,16 +4,17 @@ import os
 import re
 import subprocess
 import sys
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 from subprocess import TimeoutExpired
 
 import torch
 from torch import Tensor
 
+from benchmarks import ROOT
 from benchmarks.gpu.trial import OUT_OF_TIME, Trial
 from benchmarks.peers.step import our_loader, our_step
 from benchmarks.results import OURS, Row
@@ -22,36 +23,50 @@ from benchmarks.timing import Mismatch
 from benchmarks.workloads import PRODUCTS
 from pyg_sage_ext import aggregate, use_backend
 
-_FOLDERS = ["tests/kernels", "tests/ops", "tests/nn"]
-_FILES = ["tests/sampling/test_device.py", "tests/train/test_prefetch.py"]
-_ON_CUDA = "(triton or cuda or test_device or test_prefetch) and not test_compiled.py"
-_TEST_SECONDS = 240
+_KERNEL_TESTS = ["tests/kernels", "tests/ops", "tests/nn", "tests/sampling/test_device.py"]
+_ON_CUDA = "(triton or cuda or test_device) and not test_compiled.py"
+_SPARE_SECONDS = 3  # in which to report the failures of the tests that did finish
 _REPEATS = 3
 
 
-def tests(trial: Trial) -> Iterator[list[Row]]:
+def branches(trial: Trial) -> Iterator[list[Row]]:
+    """The tests that CI runs on the pretend device."""
+    few = ["-p", "tests.pretend_cuda", "-k", "refused_by_name"]
+    yield _tests(trial, "CUDA branches", ["tests/cuda"], few if trial.smoke else [])
+
+
+def kernels(trial: Trial) -> Iterator[list[Row]]:
+    paths = ["tests/kernels/triton/test_gather.py"] if trial.smoke else _KERNEL_TESTS
+    yield _tests(trial, "kernels", paths, ["-k", _ON_CUDA])
+
+
+def _tests(trial: Trial, subject: str, paths: list[str], options: list[str]) -> list[Row]:
     """Compiling kernels takes nearly all of their time, so several processes share them."""
-    paths = ["tests/kernels/triton/test_adjacency.py"] if trial.smoke else _FOLDERS + _FILES
-    listed = _pytest([["--collect-only", "-k", _ON_CUDA, *paths]])
-    names = [name for name in listed if name.startswith("tests/") and "::" in name]
-    count = 1 if trial.smoke else min(os.cpu_count() or 1, 12, len(names))
-    lines = _pytest([names[shard::count] for shard in range(count)])
+    shards, deadline = [paths], trial.deadline - _SPARE_SECONDS
+    if not trial.smoke:
+        listed = _pytest([["--collect-only", *options, *paths]], deadline)
+        names = [name for name in listed if name.startswith("tests/") and "::" in name]
+        count = min(os.cpu_count() or 1, 12, len(names))
+        shards = [names[shard::count] for shard in range(count)]
+    lines = _pytest([options + shard for shard in shards], deadline)
     totals = Counter[str]()
     for number, outcome in re.findall(r"(\d+) (passed|skipped)\b", "\n".join(lines)):
         totals[outcome] += int(number)
-    yield [Row("check", f"tests {outcome}", OURS, n, "tests") for outcome, n in totals.items()]
+    return [
+        Row("check", f"{subject}, {outcome}", OURS, n, "tests") for outcome, n in totals.items()
+    ]
 
 
-def _pytest(shards: list[list[str]]) -> list[str]:
+def _pytest(shards: list[list[str]], deadline: float) -> list[str]:
     """What pytest prints, given each shard's arguments in a process of its own."""
     run = partial(
         subprocess.run,
-        cwd=Path(__file__).parents[2],
+        cwd=ROOT,
         env=os.environ | {"OMP_NUM_THREADS": "2"},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        timeout=_TEST_SECONDS,
+        timeout=deadline - time.monotonic(),
     )
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
     with ThreadPoolExecutor(len(shards)) as pool:

@@ -1,27 +1,27 @@
 """Aggregation, sampling and the training step beside the peers, Python's time included."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
 import torch
+from torch_geometric.data import Data
 
 from benchmarks.gpu.trial import Trial
+from benchmarks.peers import models
 from benchmarks.peers import step as peers
 from benchmarks.peers.aggregation import PYG, aggregation_peers, distinct_features
 from benchmarks.results import OURS, Row, timed_rows
 from benchmarks.sections.aggregation import passes
-from benchmarks.timing import Mismatch, check_equal
-from benchmarks.workloads import PRODUCTS, REDDIT
+from benchmarks.timing import Call, Mismatch, check_equal
+from benchmarks.workloads import MAG, PRODUCTS, REDDIT, Workload
 from pyg_sage_ext import aggregate
 
 _OVER_PYG, _OVER_OTHERS = 3.0, {"mean": 1.0, "max": 1.5}
-_OVER_STOCK, _STEP_MS = 5.0, 3.0
-_STEPS = (
-    (PRODUCTS, "mean", (peers.STOCK, peers.TRIMMED, peers.EXPERT)),
-    (REDDIT, "mean", (peers.STOCK, peers.EXPERT)),
-    (REDDIT, "maxpool", (peers.STOCK, peers.EXPERT)),
-)
+_STEPS = {
+    PRODUCTS: {"mean": (peers.STOCK, peers.TRIMMED, peers.EXPERT)},
+    REDDIT: dict.fromkeys(("mean", "maxpool"), (peers.STOCK, peers.EXPERT)),
+}
 
 
 def aggregation(trial: Trial) -> Iterator[list[Row]]:
@@ -58,33 +58,53 @@ def aggregation(trial: Trial) -> Iterator[list[Row]]:
             yield timed_rows("aggregation", case, trial.wall_ms(calls), targets) + absent
 
 
-def step(trial: Trial) -> Iterator[list[Row]]:
-    """Graph and features are on the device, and our loader feeds the peers too."""
-    for full, variant, names in _STEPS:
-        workload = trial.sized(full)
-        data = trial.graph(workload)
-        our_batches, peer_batches = (
-            peers.our_loader(workload, data),
-            peers.peer_loader(workload, data),
-        )
+def step(trial: Trial, full: Workload) -> Iterator[list[Row]]:
+    """A user's own loop. Graph and features are on the device, and our loader feeds the peers."""
+    workload = trial.sized(full)
+    data = trial.graph(workload)
+    our_batches, peer_batches = peers.our_loader(workload, data), peers.peer_loader(workload, data)
+    for variant, names in _STEPS[full].items():
         ours = peers.our_step(workload, variant, data.x, our_batches)
-        steps = {
+        steps = {OURS: ours} | {
             name: peers.peer_step(name, workload, variant, ours, peer_batches) for name in names
         }
-        peers.check_steps({OURS: ours, **steps}, replace(workload, batch_size=8).batch(data))
-
-        narrow = peers.our_step(workload, variant, data.x, our_batches)
-        narrow.predict = torch.autocast(trial.device.type, torch.bfloat16)(narrow.predict)
-        calls = {
-            OURS: ours,
-            f"{OURS} in bfloat16": narrow,
+        others = {
+            peers.NARROW: peers.narrow_step(workload, variant, data.x, our_batches),
             f"{OURS}, sampling alone": partial(next, ours.batches),
-            **steps,
         }
-        for call in calls.values():
-            call()
-        headline = (full, variant) == (PRODUCTS, "mean")
-        targets = {peers.STOCK: _OVER_STOCK} if headline else {}
-        rows = timed_rows("step", f"{full.name}, {variant}", trial.wall_ms(calls, 1.0), targets)
-        rows[0].note = f"(target for ours: {_STEP_MS:g} ms)" if headline else ""
-        yield rows
+        yield _timed_steps(trial, f"{full.name}, {variant}", workload, data, steps, others)
+
+
+def own_model(trial: Trial) -> Iterator[list[Row]]:
+    yield _through_to_minibatch(trial, "own model", PRODUCTS, models.own_model_steps)
+
+
+def mag(trial: Trial) -> Iterator[list[Row]]:
+    yield _through_to_minibatch(trial, "mag", MAG, models.mag_steps)
+
+
+def _through_to_minibatch(trial: Trial, name: str, full: Workload, build: Callable) -> list[Row]:
+    workload = trial.sized(full)
+    data = trial.graph(workload)
+    steps = build(
+        workload, data, peers.our_loader(workload, data), peers.peer_loader(workload, data)
+    )
+    steps = {each: steps[each] for each in (OURS, peers.STOCK, peers.EXPERT)}
+    for each in steps.values():
+        each.model.to(trial.device)  # in place, so its optimizer follows
+    return _timed_steps(trial, f"to_minibatch, {name}", workload, data, steps, {})
+
+
+def _timed_steps(
+    trial: Trial,
+    case: str,
+    workload: Workload,
+    data: Data,
+    steps: dict[str, peers.Step],
+    others: dict[str, Call],
+) -> list[Row]:
+    """Only `steps` must give our scores."""
+    peers.check_steps(steps, replace(workload, batch_size=8).batch(data))
+    for call in (calls := steps | others).values():
+        call()
+    return timed_rows("step", case, trial.wall_ms(calls, 0.5))

@@ -9,8 +9,8 @@ import pytest
 pytest.importorskip("triton")
 
 from benchmarks import results
-from benchmarks.gpu import checks, sweep
-from benchmarks.gpu.trial import Trial
+from benchmarks.gpu import checks, runner, sweep
+from benchmarks.gpu.runner import Check
 from benchmarks.results import OURS, Row
 from pyg_sage_ext.kernels.triton.tiles import TILES
 
@@ -24,21 +24,45 @@ def check(folder, *arguments):
 
 
 def passing(trial):
-    yield [Row("check", "later", OURS, 1)]
+    yield [Row("check", "last", OURS, 1)]
 
 
-def test_a_failing_part_sets_the_status_and_loses_no_rows(tmp_path, capsys):
-    def failing(trial):
-        yield [Row("check", "earlier", OURS, 1)]
-        raise RuntimeError("out of memory")
+def failing(trial):
+    yield [Row("check", "before an error", OURS, 1)]
+    raise RuntimeError("out of memory")
 
-    assert Trial(True, time.monotonic()).run([failing, passing], tmp_path / "gpu.csv") == 1
-    assert [row.case for row in results.read(tmp_path / "gpu.csv")] == ["earlier", "later"]
-    assert "failing: RuntimeError: out of memory" in capsys.readouterr().out
+
+def crashing(trial):
+    yield [Row("check", "before a crash", OURS, 1)]
+    os._exit(7)
+
+
+def hanging(trial):
+    time.sleep(3600)
+
+
+def test_an_error_a_crash_and_a_hang_each_cost_one_row(tmp_path, capsys):
+    path, parts = tmp_path / "gpu.csv", {failing: 60, crashing: 60, hanging: 0.1, passing: 60}
+    plan = [Check(part.__name__, part, seconds) for part, seconds in parts.items()]
+    assert runner.run(plan, True, time.monotonic(), path) == 1
+    rows = {row.case: row for row in results.read(path)}
+    assert [case for case, row in rows.items() if row.value is not None] == [
+        "before an error",
+        "before a crash",
+        "last",
+        "passing",
+    ]
+    assert rows["failing"].note == "RuntimeError: out of memory"
+    assert "status 7" in rows["crashing"].note
+    assert "FAILED hanging: out of time" in capsys.readouterr().out
+
+    assert runner.run([Check("hanging", passing, 60)], True, time.monotonic(), path, True) == 0
+    again = {row.case: row for row in results.read(path)}
+    assert (list(again), again["hanging"].note) == (list(rows), "")
 
 
 def test_what_does_not_start_in_time_counts_as_failed(capsys):
-    assert Trial(True, time.monotonic() - 480).run([passing], None) == 1
+    assert runner.run([Check("late", passing, 60)], True, time.monotonic() - 3600, None) == 1
     assert "out of time" in capsys.readouterr().out
 
 
@@ -50,9 +74,9 @@ def test_failures_of_every_shard_are_named_even_if_another_is_late(monkeypatch):
 
     monkeypatch.setattr(subprocess, "run", run)
     with pytest.raises(AssertionError, match=r"2 failed\. FAILED one FAILED two"):
-        checks._pytest([["late"], ["one"], ["two"]])
+        checks._pytest([["late"], ["one"], ["two"]], 0)
     with pytest.raises(TimeoutError, match=r"^out of time"):
-        checks._pytest([["late"]])
+        checks._pytest([["late"]], 0)
 
 
 def test_table_and_sweep_keep_fewer_rows_than_threads():
@@ -73,7 +97,11 @@ def test_without_a_gpu_the_check_says_so_and_writes_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("options", "name", "sections"),
     [
-        ([], "gpu-smoke.csv", {"check", "machine", "kernel", "step", "aggregation"}),
+        (
+            [],
+            "gpu-smoke.csv",
+            {"fit", "check", "machine", "kernel", "step", "inference", "aggregation"},
+        ),
         (["--sweep"], "gpu-sweep-smoke.csv", {"sweep"}),
     ],
 )
@@ -81,5 +109,5 @@ def test_smoke_run_fills_every_section_and_names_no_card(tmp_path, options, name
     done = check(tmp_path, "--smoke", "--out", "results", *options)
     assert done.returncode == 0, done.stdout + done.stderr
     rows = results.read(tmp_path / "results" / name)
-    assert {row.section for row in rows} == sections
+    assert {row.section for row in rows} == sections | {"run"}
     assert all("interpreter" in row.hardware for row in rows)

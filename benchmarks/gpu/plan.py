@@ -1,0 +1,34 @@
+"""The checks in their order: the riskiest and the most telling first, since time may run out."""
+
+from functools import partial
+
+from benchmarks.gpu import checks, comparisons, kernels, sweep, training
+from benchmarks.gpu.runner import Check
+from benchmarks.workloads import PRODUCTS, REDDIT
+
+
+def _fit(name: str, seconds: float = 45, **options: object) -> Check:
+    return Check(f"fit, {name}", partial(training.replay, **options), seconds, pretends=True)
+
+
+CHECKS = [
+    _fit("fp32", 120, target_ms=2),  # it also compiles the CPU's kernels
+    _fit("host features", features="pinned", target_ms=5),
+    Check("tests of the CUDA branches", checks.branches, 120),
+    _fit("bf16", precision="bf16", target_ms=1),
+    _fit("tf32", precision="tf32"),
+    Check("own loop, products", partial(comparisons.step, full=PRODUCTS), 45, pretends=True),
+    Check("to_minibatch, own model", comparisons.own_model, 45, pretends=True),
+    Check("tests of the kernels", checks.kernels, 150),
+    Check("kernels", kernels.measure, 75),
+    *(
+        _fit(variant, workload=REDDIT, variant=variant)
+        for variant in ("maxpool", "gcn", "meanpool")
+    ),
+    Check("inference", training.inference, 45, pretends=True),
+    Check("to_minibatch, mag", comparisons.mag, 45, pretends=True),
+    Check("repeatability", checks.repeatability, 60),
+    Check("own loop, reddit", partial(comparisons.step, full=REDDIT), 60, pretends=True),
+    Check("aggregation", comparisons.aggregation, 120),
+]
+SWEEP = [Check("sweep", sweep.measure, 465)]
