@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 import torch
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 
 from pyg_sage_ext import fit
 
@@ -21,6 +21,13 @@ def graph(num_nodes=60, num_edges=300, width=8, classes=3):
     x = torch.randn(num_nodes, width, **options) + y[:, None] / 2
     ends = torch.rand(2, num_edges, **options).square() * (num_nodes - 1)
     return Data(x, ends.long(), y=y)
+
+
+def typed_graph():
+    data, plain = HeteroData(), graph()
+    data["a"].x, data["b"].x = plain.x, -plain.x
+    data["a", "b"].edge_index, data["b", "a"].edge_index = plain.edge_index, plain.edge_index
+    return data
 
 
 def logged():

@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-from torch_geometric.data import HeteroData
 from torch_geometric.sampler import NegativeSampling
 
 from pyg_sage_ext import GraphSAGE, LinkNeighborLoader, NeighborLoader
-from tests.cuda.helpers import graph, waits
+from tests.cuda.helpers import graph, typed_graph, waits
 
 MODES = [
     {},
@@ -61,9 +60,7 @@ def test_link_batches_are_the_cpus(mode, options):
 
 
 def test_batches_of_several_node_types_are_the_cpus():
-    data, plain = HeteroData(), graph()
-    data["a"].x, data["b"].x = plain.x, -plain.x
-    data["a", "b"].edge_index, data["b", "a"].edge_index = plain.edge_index, plain.edge_index
+    data = typed_graph()
     assert_same_batches(lambda d: NeighborLoader(d, [3, 2], input_nodes="a", batch_size=7), data)
 
 

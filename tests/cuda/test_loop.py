@@ -125,13 +125,19 @@ def test_step_waits_once():
     assert len(seen) == 1
 
 
-@pretend_only
-def test_step_of_three_layers_makes_at_most_60_calls():
+def calls_in_a_step(predict, model):
     """Labels, loss and Adam included, on enough edges that each gradient looks for hubs."""
-    data, model = graph(3000, 30_000).cuda(), GraphSAGE(8, 8, 3, 8, dropout=0.5).cuda()
-    step = user_step(data, model.forward_batch, model, [24, 1, 1])
+    step = user_step(graph(3000, 30_000).cuda(), predict, model, [24, 1, 1])
     with interpreted(), logged() as log:
         step()
     calls = of_kind(log, "op", "launch")
     assert [entry.name for entry in calls].count("fold_rows") == 3 + 2 * 2
-    assert len(calls) <= 60, "\n".join(map(str, calls))
+    return calls
+
+
+@pretend_only
+def test_step_of_three_layers_makes_at_most_60_calls():
+    model = GraphSAGE(8, 8, 3, 8, dropout=0.5).cuda()
+    assert len(calls := calls_in_a_step(model.forward_batch, model)) <= 60, "\n".join(
+        map(str, calls)
+    )
