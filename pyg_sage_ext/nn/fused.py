@@ -24,7 +24,7 @@ from pyg_sage_ext.nn.reductions import aggregate_width, combined, reduction, red
 from pyg_sage_ext.ops.adjacency import Adjacency
 from pyg_sage_ext.ops.backend import needs_plain_torch
 from pyg_sage_ext.ops.checks import FLOATS, check_same_device
-from pyg_sage_ext.ops.dense import NO_TAIL, Tail, compute_dtype, dense
+from pyg_sage_ext.ops.dense import NO_TAIL, Tail, compute_dtype, dense, side_by_side
 from pyg_sage_ext.ops.edges import (
     agreed_size,
     holds_vectors,
@@ -230,7 +230,7 @@ class Fused:
 
         if as_stored and root and alone and target is source and self.is_linear():
             # One product over [self | aggregate], and one pass back to both halves' sources.
-            weight = torch.cat([self.weight("lin_l", x), self.weight("lin_r", x)][::-1], dim=1)
+            weight = side_by_side(*[self.weight("lin_l", x), self.weight("lin_r", x)][::-1])
             both = self.reduce(x, block.with_self(own_rows, apart=True), compute_dtype(weight))
             both = both.view(count, 2 * x.size(1))
             source.offer(both[:, : x.size(1)])  # for a residual

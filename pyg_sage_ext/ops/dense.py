@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -87,6 +87,25 @@ def dense(
         else:
             factors += [x, weight] if dtype == weight.dtype else [x.to(dtype), weight.to(dtype)]
     return _finished(factors, bias, addend, tail, overwrites=True)
+
+
+def side_by_side(left: Tensor, right: Tensor) -> Tensor:
+    """Two weights as the halves of one matrix."""
+    if left.is_cuda and left.shape == right.shape:
+        return _SideBySide.apply(left, right)
+    return torch.cat([left, right], dim=1)
+
+
+class _SideBySide(torch.autograd.Function):
+    """One launch makes both gradients contiguous. After ``cat``, autograd would copy each."""
+
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor) -> Tensor:
+        return torch.cat([left, right], dim=1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return grad.unflatten(1, (2, grad.size(1) // 2)).transpose(0, 1).contiguous().unbind()
 
 
 def fused_tail(x: Tensor, tail: Tail) -> Tensor:
