@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+pytest.register_assert_rewrite("tests.cuda.helpers")
+
 collect_ignore_glob = [] if torch.cuda.is_available() else ["test_*.py"]
 
 

@@ -40,7 +40,6 @@ def _rank(folder, rank, pretending):
     replayed = trained(labelled_graph(), device, **options)
     assert (replayed.report["steps"], counts[-1]) == ("replayed", 1)
     assert sum(counts) == 3 + 2 * 2  # the losses, and agreeing that each capture went well
-    assert_same_weights(replayed, trained(labelled_graph(), device, cuda_graph=False, **options))
 
     loss = NodeTask.loss
 
@@ -49,11 +48,10 @@ def _rank(folder, rank, pretending):
             raise torch.OutOfMemoryError("no room")
         return loss(*args)
 
-    with (
-        mock.patch.object(NodeTask, "loss", failing_on_one_rank),
-        pytest.warns(UserWarning, match="no room" if rank else "another rank"),
-    ):
-        assert_same_weights(replayed, trained(labelled_graph(), device, **options))
+    with mock.patch.object(NodeTask, "loss", failing_on_one_rank):
+        failed = trained(labelled_graph(), device, **options)
+    assert ("no room" if rank else "another rank") in failed.report["eager_because"]
+    assert_same_weights(replayed, failed)  # whose every step ran eagerly
 
     replay._needs_true_shapes = lambda *_: "a test asks for it" if rank else None
     wrapped = trained(labelled_graph(), device, **options)  # in DistributedDataParallel

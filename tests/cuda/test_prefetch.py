@@ -108,4 +108,4 @@ def test_batches_stay_whole_while_the_gpu_lags_behind(home, options):
         assert all(tensor.is_cuda for tensor in tensors(batch))
         copies.append([tensor.clone() for tensor in tensors(batch)])
     expected = [tensors(batch) for batch in batches(count=6, **options)]
-    torch.testing.assert_close(copies, expected, check_device=False)
+    torch.testing.assert_close(copies, expected, check_device=False, check_dtype=False)

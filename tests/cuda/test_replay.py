@@ -159,7 +159,10 @@ def test_loss_that_is_not_finite_stops_the_epoch_and_names_its_step(watch_steps)
     assert len(steps) < 38
 
 
-def test_ctrl_c_stops_after_the_step(watch_steps):
+def test_ctrl_c_stops_after_the_step(watch_steps, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def interrupting():
         if len(steps) == 4:
             signal.raise_signal(signal.SIGINT)
