@@ -11,6 +11,7 @@ from pyg_sage_ext.data.schema import names_of
 from pyg_sage_ext.ops.blocks import NodeType
 
 MAX_CLASSES = 100_000
+_MAX_AMOUNT = 1e100  # The squares of larger ones could overflow.
 
 
 @dataclass(frozen=True)
@@ -71,9 +72,12 @@ def read_amounts(store: Store, num_nodes: int) -> Labels:
             )
         y = torch.where(classes.y >= 0, numbers[classes.y], torch.nan)
     y = y.double().reshape(num_nodes, -1)
-    if y.isinf().any():
+    if len(bad := (y.abs() > _MAX_AMOUNT).nonzero()):
+        node, column = bad[0].tolist()
+        name = f"Node {store.node_ids[node]!r}" if "node_ids" in store else f"y[{node}]"
         raise ValueError(
-            f"y[{int(y.isinf().nonzero()[0, 0])}] is infinite. Mark missing targets with NaN."
+            f"{name} has the amount {float(y[node, column]):g}, but the limit is "
+            f"{_MAX_AMOUNT:g} either way. Mark a missing target with NaN or an empty cell."
         )
     return Labels(y, names_of(store, "target_names", y.size(1)) or list(range(y.size(1))))
 

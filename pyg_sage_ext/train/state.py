@@ -47,6 +47,8 @@ class State:
 
     def record(self, loss: float, validation: tuple[float, float] | None, seconds: float) -> None:
         val, val_loss = validation or (None, None)
+        # One wild target can overflow the loss, and the model file's JSON has no infinity.
+        val_loss = val_loss and min(val_loss, torch.finfo(torch.float32).max)
         epoch = len(self.history) + 1
         self.history.append(
             {"epoch": epoch, "loss": loss, "val": val, "val_loss": val_loss, "seconds": seconds}

@@ -104,10 +104,20 @@ def test_a_probe_on_unsupervised_embeddings_estimates_amounts():
 @pytest.mark.parametrize(
     ("y", "words"),
     [
-        (torch.ones(240).index_fill(0, torch.tensor(3), torch.inf), r"y\[3\] is infinite"),
+        (torch.ones(240).index_fill(0, torch.tensor(3), torch.inf), r"y\[3\] has the amount inf"),
+        (torch.full((240,), -1.7e308, dtype=torch.float64), r"-1.7e\+308, but the limit"),
         (torch.tensor([1, torch.nan]).repeat(240, 1), "No training node has a value .* 1"),
     ],
 )
 def test_a_target_that_cannot_be_learned_is_named(y, words):
     with pytest.raises(ValueError, match=words):
         regress(small_graph(y=y))
+
+
+def test_a_validation_target_that_overflows_the_loss_does_not_lose_the_model(tmp_path):
+    pytest.importorskip("safetensors")
+    data = amounts(240)
+    data.y[data.val_mask.nonzero()[0]] = 3.4e38
+    trained = regress(data, checkpoint=tmp_path, baselines=True)
+    trained.save(tmp_path / "model.sage")
+    assert TrainedModel.load(tmp_path / "model.sage").report == trained.report
