@@ -1,7 +1,6 @@
 """The GraphSAGE model that some settings, a schema and a task's head call for."""
 
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -9,7 +8,6 @@ import torch
 from pyg_sage_ext.data.schema import Schema
 from pyg_sage_ext.nn.model import GraphSAGE
 from pyg_sage_ext.nn.typed_model import TypedGraphSAGE
-from pyg_sage_ext.ops.blocks import ends
 from pyg_sage_ext.tasks.task import Head
 
 Model = GraphSAGE | TypedGraphSAGE
@@ -29,14 +27,12 @@ class Architecture:
     dropout: float
     linear_head: bool
 
-    def least_weights(self, schema: Schema, head: Head) -> int:
-        """A lower bound on the network's weights, known before any is made."""
-        hidden, depth = self.hidden_channels, self.num_layers
-        total = sum(node.table_rows * node.num_features for node in schema.nodes.values())
-        matrices = 1 if self.variant == "gcn" or self.recipe == "authors" else 2
-        inputs = min(schema.nodes[ends(name)[0]].num_features for name in schema.relations)
-        widths = [inputs, *[hidden] * (depth - 1), head.out_channels or hidden]
-        return total + matrices * sum(a * b for a, b in pairwise(widths))
+    def count_weights(self, schema: Schema, head: Head) -> int:
+        """Of the model and the node tables, without taking memory for any."""
+        with torch.device("meta"):
+            model = self.build(schema, head)
+        tables = sum(node.table_rows * node.num_features for node in schema.nodes.values())
+        return tables + sum(weight.numel() for weight in model.parameters())
 
     def build(self, schema: Schema, head: Head) -> Model:
         options: dict[str, Any] = {"dropout": self.dropout, "variant": self.variant}

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyg_sage_ext.data.memory import check_fits
 from pyg_sage_ext.io.atomic import replacing
 
 VERSION = 2
@@ -38,6 +39,7 @@ def read_archive(
     from safetensors import SafetensorError, safe_open
 
     open(path, "rb").close()  # Python's errors name the file and the cause; safetensors' do not.
+    check_fits(os.path.getsize(path), f"Loading {path}", "Use a larger machine.")
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}

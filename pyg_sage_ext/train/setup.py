@@ -42,10 +42,10 @@ def new_network(task: Task, given: Settings, version: int = VERSION) -> tuple[Ne
     )
     settings = given.resolved(_is_long_table(task, schema))
     architecture = settings.part(Architecture)
-    least = architecture.least_weights(schema, task.head)
+    weights = architecture.count_weights(schema, task.head)
     check_fits(
-        least * _BYTES_PER_WEIGHT,
-        f"Training {least:,} weights or more",
+        weights * _BYTES_PER_WEIGHT,
+        f"Training {weights:,} weights",
         "Lower `hidden_channels`, `num_layers` or `node_table`.",
     )
     network = Network(architecture, schema, task.head, subkey(settings.seed, "weights"))

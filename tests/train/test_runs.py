@@ -71,11 +71,20 @@ def test_fits_and_loads_in_threads_are_as_alone_and_leave_the_generator(options,
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's account of memory")
-def test_a_model_too_large_for_the_processs_limit_is_refused_at_once(monkeypatch):
-    limits = {resource.RLIMIT_DATA: (private_memory() + 2**30,) * 2}
+@pytest.mark.parametrize(
+    ("options", "needs"),
+    [
+        ({"num_layers": 3}, "2.5"),
+        ({"variant": "maxpool", "linear_head": True}, "3.8"),
+        ({"variant": "lstm"}, "15.0"),
+    ],
+    ids=str,
+)
+def test_a_model_too_large_for_the_processs_limit_is_refused_at_once(monkeypatch, options, needs):
+    data, limits = small_graph(), {resource.RLIMIT_DATA: (private_memory() + 2**30,) * 2}
     monkeypatch.setattr(resource, "getrlimit", lambda kind: limits.get(kind, (-1, -1)))
-    with pytest.raises(MemoryError, match=r"needs 2\.5 GiB .* can have 1\.0. Lower `hidden"):
-        quick_fit(small_graph(), hidden_channels=8192, num_layers=3)
+    with pytest.raises(MemoryError, match=rf"needs {needs} GiB .* can have 1\.0. Lower `hidden"):
+        quick_fit(data, hidden_channels=8192, **options)
 
 
 def test_only_a_long_table_gets_the_defaults_that_fit_more_closely():
