@@ -1,11 +1,13 @@
 """The GraphSAGE model that some settings, a schema and a task's head call for."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
 from pyg_sage_ext.data.schema import Schema
+from pyg_sage_ext.model.weighted import WeightedGraphSAGE
 from pyg_sage_ext.nn.model import GraphSAGE
 from pyg_sage_ext.nn.typed_model import TypedGraphSAGE
 from pyg_sage_ext.tasks.task import Head
@@ -49,11 +51,11 @@ class Architecture:
             options["jk"] = "last"  # PyG's name for it
         sizes = (schema.nodes[None].num_features, self.hidden_channels, self.num_layers)
         outputs = None if self.recipe == "paper" else head.out_channels
-        model = GraphSAGE(*sizes, outputs, recipe=self.recipe, **options)
+        unit = schema.relations[None] or 1
+        make = GraphSAGE if unit == 1 else partial(WeightedGraphSAGE, unit)
+        model = make(*sizes, outputs, recipe=self.recipe, **options)
         if self.recipe == "paper" and head.out_channels:
             model.classifier = torch.nn.Linear(self.hidden_channels, head.out_channels)
-        if (unit := schema.relations[None]) not in (None, 1):
-            model.register_forward_pre_hook(_InUnits(unit), with_kwargs=True)
         return model
 
     def _for_several_types(
@@ -78,17 +80,3 @@ class Architecture:
             seed_types=head.seed_types,
             **options,
         )
-
-
-@dataclass(frozen=True)
-class _InUnits:
-    """Lets a user call the model with the graph's own edge weights, which training rescaled."""
-
-    unit: Any
-
-    def __call__(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        if len(args) > 2 and args[2] is not None:
-            args = (*args[:2], args[2] / self.unit, *args[3:])
-        if kwargs.get("edge_weight") is not None:
-            kwargs = kwargs | {"edge_weight": kwargs["edge_weight"] / self.unit}
-        return args, kwargs

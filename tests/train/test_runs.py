@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch_geometric.nn import GraphSAGE
 
 from benchmarks.scale import private_memory
-from pyg_sage_ext import TrainedModel, read_graph
+from pyg_sage_ext import NeighborLoader, TrainedModel, read_graph, to_minibatch
 from tests.train.helpers import changed, quick_fit, same_weights, small_graph, weights
 
 
@@ -30,8 +30,15 @@ def test_the_unit_of_edge_weights_does_not_matter(variant):
     first, second = (quick_fit(graph, variant=variant) for graph in (data, other))
     assert same_weights(first, second)
     assert torch.equal(first.predict(data).probabilities, second.predict(other).probabilities)
-    out = second.model(other.x, other.edge_index, other.edge_weight)
-    torch.testing.assert_close(out.softmax(1), second.predict(other).probabilities)
+    model, batch = second.model, next(iter(NeighborLoader(other, [-1, -1], batch_size=240)))
+    for out in (
+        model(other.x, other.edge_index, other.edge_weight),
+        model.forward_batch(batch),
+        model.forward_batch(batch),  # so the first call has left the batch as it was
+        to_minibatch(model)(batch),
+        model.inference(NeighborLoader(other, [-1], batch_size=64), edge_weight=other.edge_weight),
+    ):
+        torch.testing.assert_close(out.softmax(1), second.predict(other).probabilities)
 
 
 def test_features_stored_by_column_train_alike_and_are_never_copied_whole():
