@@ -13,12 +13,14 @@ from pyg_sage_ext.data.graph import AnyData, Graph, Store
 from pyg_sage_ext.data.labels import Labels, read_classes
 from pyg_sage_ext.io.results import Destination, write_predictions
 from pyg_sage_ext.ops.blocks import NodeType
-from pyg_sage_ext.tasks import metrics
+from pyg_sage_ext.tasks import metrics, regression
 from pyg_sage_ext.tasks.nodes import NodeHead, NodeTask, Scores
 from pyg_sage_ext.tasks.task import Metric, Outputs, Report, TaskSettings, chosen_metric
 
 # So many classes, with so few nodes in each, are more likely amounts.
 _MANY_CLASSES, _FEW_NODES = 50, 20
+# Well below a half, so that chance does not swap two classes of about the same size.
+_RARE_SHARE = 0.4
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +105,7 @@ class Classifier(NodeHead):
 
 
 class Classification(NodeTask):
-    """Of two classes, the one that is rarer in training counts as the positive one."""
+    """Of two classes, the second is the positive one, unless the first is rare in training."""
 
     head: Classifier
     constant_name = "majority"
@@ -113,7 +115,8 @@ class Classification(NodeTask):
         self.truth, names = self.labels.y, self.labels.names
         y, multilabel = self.truth[self.split.train], self.truth.dim() == 2
         counts = (y == 1).sum(0) if multilabel else torch.bincount(y, minlength=len(names))
-        positive = int(counts[1] <= counts[0]) if len(names) == 2 and not multilabel else None
+        two = len(names) == 2 and not multilabel
+        positive = int(counts[0] >= _RARE_SHARE * len(y)) if two else None
         self.head = Classifier(self.node_type, names, self.probe_width, multilabel, positive)
         self.counts = counts
 
@@ -126,7 +129,29 @@ class Classification(NodeTask):
             share = (y == 0).sum(0) if multilabel else len(y) / (counts > 0).sum()
             self.head.weight = share.clamp(min=1) / counts.clamp(min=1)
         what = "multi-label targets" if multilabel else f"{len(names):,} classes"
+        if wanted in (metric.name for metric in regression.METRICS):
+            raise ValueError(
+                f"`metric` is {wanted!r}, which is for amounts. Give `task='regression'`, or for "
+                f"{what} choose from: {', '.join(offered)}."
+            )
         self.metric = chosen_metric(wanted, [Metric(name) for name in offered], what)
+        if not multilabel:
+            self._doubt_split()
+
+    def _doubt_split(self) -> None:
+        """Warns of a part with one class, where the lack of the other makes a score misleading."""
+        ranks = self.metric.name in ("auc", "ap")
+        losses = {"train": "the model cannot learn another"}
+        losses |= {"val": "the loss alone picks the epoch"} if ranks else {}
+        for part, loss in losses.items():
+            y = self.truth[getattr(self.split, part)]
+            if len(y) > 1 and (y == y[0]).all():
+                warnings.warn(
+                    f"All {len(y):,} {'training' if part == 'train' else 'validation'} nodes have "
+                    f"the class {self.labels.names[y[0]]!r}, so {loss}. Check the labels, or "
+                    "split them another way.",
+                    stacklevel=2,
+                )
 
     def read_labels(self, store: Store, num_nodes: int) -> Labels:
         labels = read_classes(store, num_nodes)

@@ -15,7 +15,7 @@ from pyg_sage_ext.tasks import metrics
 from pyg_sage_ext.tasks.nodes import NodeHead, NodeTask, Scores
 from pyg_sage_ext.tasks.task import Metric, Outputs, Report, TaskSettings, chosen_metric
 
-_METRICS = [Metric("r2"), Metric("rmse", False), Metric("mae", False)]
+METRICS = [Metric("r2"), Metric("rmse", False), Metric("mae", False)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +85,7 @@ class Regression(NodeTask):
     constant_name = "mean"
 
     def __init__(self, data: AnyData, graph: Graph, settings: TaskSettings) -> None:
-        self.metric = chosen_metric(settings.metric, _METRICS, "a regression")
+        self.metric = chosen_metric(settings.metric, METRICS, "a regression")
         super().__init__(data, graph, settings)
         y, names = self.labels.y[self.split.train], self.labels.names
         mean = y.nanmean(0)
@@ -112,7 +112,7 @@ class Regression(NodeTask):
     def measure(self, guesses: Tensor, nodes: Tensor, **choices: float) -> Scores:
         """Several targets give the mean of their scores, and each one's as ``r2/NAME``."""
         each = list(map(metrics.of_amounts, guesses.T, self.labels.y[nodes].T))
-        scores = {name: metrics.mean_of(one[name] for one in each) for name, _ in _METRICS}
+        scores = {name: metrics.mean_of(one[name] for one in each) for name, _ in METRICS}
         if len(each) > 1:
             for target, one in zip(self.labels.names, each, strict=True):
                 scores |= {f"{name}/{target}": value for name, value in one.items()}

@@ -68,7 +68,7 @@ def test_balanced_weights_give_each_class_the_same_share_of_the_loss(data):
     ("change", "options", "words"),
     [
         ({}, {"metric": "auc"}, "not fit 3 classes. Choose from: accuracy, macro_f1, micro_f1"),
-        ({}, {"metric": "r2"}, "Choose from: accuracy"),
+        ({}, {"metric": "r2"}, "task='regression'`, or for 3 classes choose from: accuracy"),
         ({"y": torch.eye(240, 3)}, {"metric": "accuracy"}, "multi-label.*micro_f1, macro_f1, auc"),
         ({}, {"task": "regression", "metric": "auc"}, "regression. Choose from: r2, rmse, mae"),
         ({}, {"task": "regression", "class_weight": "balanced"}, "needs classes"),
@@ -80,6 +80,21 @@ def test_balanced_weights_give_each_class_the_same_share_of_the_loss(data):
 def test_a_target_or_metric_that_does_not_fit_names_what_would(change, options, words):
     with pytest.raises(ValueError, match=words):
         quick_fit(small_graph(**change), **options)
+
+
+@pytest.mark.parametrize(("zeros", "positive"), [(1, 0), (3, 0), (5, 1), (7, 1), (11, 1)])
+def test_the_second_class_is_positive_unless_the_first_is_rare(zeros, positive):
+    assert (
+        task_of(small_graph(y=(torch.arange(240) % 12 >= zeros).long())).head.positive == positive
+    )
+
+
+def test_a_part_with_one_class_is_pointed_out():
+    nodes = torch.arange(240)
+    with pytest.warns(UserWarning, match="144 training nodes have the class 0, so .* cannot learn"):
+        task_of(small_graph(y=(nodes > 200).long()))
+    with pytest.warns(UserWarning, match="48 validation nodes .* the loss alone picks the epoch"):
+        task_of(small_graph(y=(nodes < 9).long()), metric="auc")
 
 
 def test_many_whole_numbers_are_doubted_as_classes():
