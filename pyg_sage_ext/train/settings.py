@@ -164,9 +164,9 @@ class Settings:
     def __post_init__(self) -> None:
         for spec in fields(self):
             value = getattr(self, spec.name)
-            if value is None and spec.default is None:
-                continue
-            if "nargs" not in spec.metadata:
+            if value is None:
+                value = spec.default
+            elif "nargs" not in spec.metadata:
                 value = _checked(spec.name, value, spec.metadata)
             elif isinstance(value, list | tuple) and value:
                 value = [_checked(spec.name, item, spec.metadata) for item in value]

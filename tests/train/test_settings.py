@@ -10,6 +10,10 @@ def test_a_given_value_wins_over_the_recipe():
     assert (settings.lr, settings.inductive, settings.clip) == (0.5, False, 5.0)
 
 
+def test_none_means_the_default():
+    assert Settings(task=None, seed=None, lr=None) == Settings()
+
+
 def test_the_authors_recipe_has_their_numbers():
     wanted = {
         "num_neighbors": [10, 25],
