@@ -38,11 +38,18 @@ def train(arguments: Namespace) -> int:
     from pyg_sage_ext.cli.report import score_lines
     from pyg_sage_ext.train.fit import fit_task
 
-    data, saver = source.load(), _Saver(None if rank() else out)
-    trained, task = fit_task(data, Settings(**settings), keep=saver.save)
+    data = source.load()
+    saver = _Saver(None if rank() else out, _edge_columns(data))
+    try:
+        trained, task = fit_task(data, Settings(**settings), keep=saver.save)
+    except BaseException:
+        if saver.saved:
+            say(f"Saved the model to {saver.path}, but its report may lack the baselines.")
+        raise
     report = trained.report
     if not rank():
-        show(json.dumps(report | _read(data)) if arguments.json else "\n".join(score_lines(report)))
+        summary = {"graph": data.summary} if hasattr(data, "summary") else {}
+        show(json.dumps(report | summary) if arguments.json else "\n".join(score_lines(report)))
         if saver.error:  # Only now, since a full disk need not lose the scores too.
             raise saver.error
         say(f"Saved the model to {saver.path}." if out else _NOT_SAVED)
@@ -53,12 +60,11 @@ def train(arguments: Namespace) -> int:
     return INTERRUPTED if report["interrupted"] else 0
 
 
-def _read(data: "AnyData") -> dict[str, Any]:
-    """What was read from a user's files, and the flags that named edge columns."""
-    found = {"graph": data.summary} if hasattr(data, "summary") else {}
+def _edge_columns(data: "AnyData") -> dict[str, Any]:
+    """The report's entry for the flags that named edge columns, if any did."""
     options = getattr(data, "read_options", {})
     named = {name: options[name] for name in _EDGE_COLUMNS if name in options}
-    return found | ({"edge_columns": named} if named else {})
+    return {"edge_columns": named} if named else {}
 
 
 @dataclass
@@ -66,10 +72,12 @@ class _Saver:
     """Saves the model once it is scored, and again when its report has the baselines."""
 
     path: str | None
+    notes: dict[str, Any]  # for the report
     error: OSError | None = None
     saved: bool = False
 
     def save(self, trained: "TrainedModel") -> None:
+        trained.report |= self.notes
         if self.path is None or (self.saved and not Path(self.path).is_file()):  # as for a pipe
             return
         if trained.report["interrupted"] and not self.saved:

@@ -3,7 +3,7 @@
 import textwrap
 from typing import Any
 
-from pyg_sage_ext.cli.flags import flag
+from pyg_sage_ext.cli.flags import spelt
 from pyg_sage_ext.data.schema import NodeSchema
 from pyg_sage_ext.io.table import counted, quoted
 from pyg_sage_ext.model.trained import TrainedModel
@@ -35,8 +35,8 @@ def model_lines(trained: TrainedModel) -> list[str]:
     elif network.head.kind == "embedding":
         facts.append(("Classes", "none, so it only embeds"))
     if schema.read_options:
-        facts.append(("Read with", " ".join(_flags(schema.read_options))))
-    facts.append(("Settings", " ".join(_flags(settings))))
+        facts.append(("Read with", spelt(schema.read_options)))
+    facts.append(("Settings", spelt({k: v for k, v in settings.items() if not _is_unset(k, v)})))
     return [
         textwrap.fill(
             text,
@@ -86,14 +86,6 @@ def _inputs(node: NodeSchema) -> str:
     return text + ("; standardized" if node.standardized else "")
 
 
-def _flags(settings: dict[str, Any]) -> list[str]:
-    """Flags that give `settings` again."""
-    flags = []
-    for name, value in settings.items():
-        if value is None or value is getattr(Settings, name, None) is False:
-            continue
-        if isinstance(value, bool):
-            flags.append(flag(name if value else f"no_{name}"))
-        else:
-            flags += [flag(name), *map(str, value if isinstance(value, list) else [value])]
-    return flags
+def _is_unset(name: str, value: Any) -> bool:
+    """A switch that is off by default has no flag that turns it off."""
+    return value is None or value is getattr(Settings, name, None) is False

@@ -2,7 +2,8 @@
 
 import argparse
 import os
-from collections.abc import Collection
+import shlex
+from collections.abc import Collection, Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -27,6 +28,16 @@ def given(arguments: argparse.Namespace, owner: type) -> dict[str, Any]:
 
 def flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
+
+
+def spelt(values: Mapping[str, Any]) -> str:
+    """The flags that give `values`, as a user would type them in a shell."""
+    words = []
+    for name, value in values.items():
+        words.append(flag(f"no_{name}" if value is False else name))
+        if not isinstance(value, bool):
+            words += map(str, value if isinstance(value, list) else [value])
+    return shlex.join(words)
 
 
 def field_names(owner: type) -> list[str]:

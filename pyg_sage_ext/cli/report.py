@@ -49,6 +49,8 @@ def number(score: float | None) -> str:
         return ""
     if abs(score) >= 1e9 or 0 < abs(score) < 1e-3:
         return f"{score:.2e}"
+    if 0 < abs(score) < 0.01:
+        return f"{score:.5f}"
     return f"{score:,.0f}" if abs(score) >= 1000 else f"{score:.3f}"
 
 
@@ -147,7 +149,10 @@ def score_lines(report: dict[str, Any]) -> list[str]:
             f"A node is {report['positive_class']!r}, the positive class, if that has a "
             f"probability above {number(report['threshold'])}.",
         ]
-    if report["test"] is None:
+    if report["test"] is None and nodes["test"]:
+        metric = title_of(report["metric"])
+        lines.append(f"No test score: {metric} is undefined, as the test labels are all the same.")
+    elif report["test"] is None:
         lines.append("No test score: the split leaves too little to test on.")
     if report.get("exact_test") is not None:
         exact = number(report["exact_test"])
@@ -175,6 +180,8 @@ def _table(
     def row(name: str, *scores: float | None) -> str:
         return "  {:<26}{:>12}{:>12}".format(name, *map(number, scores)).rstrip()
 
+    if val is None and test is None:
+        return []
     return [
         "",
         f"{title:<28}{'validation':>12}{'test':>12}",

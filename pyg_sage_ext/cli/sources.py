@@ -1,13 +1,12 @@
 """The graph that the flags name: the user's files, a data set, or the paper's file format."""
 
-import shlex
 from argparse import ArgumentParser, Namespace
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pyg_sage_ext.cli.console import say
-from pyg_sage_ext.cli.flags import add_fields, field_names, flag, given, path_argument
+from pyg_sage_ext.cli.flags import add_fields, field_names, flag, given, path_argument, spelt
 from pyg_sage_ext.io.datasets import DATASETS, GENERATED, load_dataset
 from pyg_sage_ext.io.description import graph_files
 from pyg_sage_ext.io.options import COLUMNS, FILES, NEEDS, SHARED, Options
@@ -114,14 +113,5 @@ class Source:
         recalled = {k: v for k, v in options.record().items() if k not in self.options}
         recalled.pop("weighted", None)  # Every model has one, and the summary shows it.
         if recalled:
-            say(f"Reading as in training, with {_spelt(recalled)}.")
+            say(f"Reading as in training, with {spelt(recalled)}.")
         return read_files(options, vocabulary)
-
-
-def _spelt(options: dict[str, Any]) -> str:
-    """`options` as a user would type them."""
-    words = []
-    for name, value in options.items():
-        words.append(flag(f"no_{name}" if value is False else name))
-        words += value if isinstance(value, list) else [value] * isinstance(value, str)
-    return shlex.join(words)

@@ -88,6 +88,26 @@ def test_predict_needs_only_the_paths(run):
     assert flags in run("info model.sage").out
 
 
+def test_info_quotes_flags_for_the_shell_and_has_the_edge_columns(run):
+    write_graph()
+    write_rows("edges.csv", [("a(1)", "b"), *(row.values() for row in read_rows("edges.csv"))])
+    run(f"{TRAIN} --epochs 1 --source-column a(1) --target-column b --out model.sage")
+    assert "--source-column 'a(1)'" in run("info model.sage").out
+    columns = json.loads(run("info model.sage --json").out)["edge_columns"]
+    assert columns == {"source_column": "a(1)", "target_column": "b"}
+
+
+def test_a_score_that_is_undefined_is_explained_and_a_small_one_has_digits(run):
+    _, labels = write_graph()
+    parts = ["train", "val", "test"] * 50
+    rows = [(node, int(n % 6 == 0), n / 1e4, parts[n]) for n, node in enumerate(labels)]
+    write_rows("labels.csv", [("id", "fraud", "rate", "split"), *rows])
+    with_auc = run(f"{TRAIN} --epochs 1 --label-column fraud --metric auc")
+    assert "the loss alone picks the epoch" in with_auc.err
+    assert "No test score: AUC is undefined" in with_auc.out and "Average" not in with_auc.out
+    assert "0.00433" in run(f"{TRAIN} --epochs 1 --label-column rate --task regression").out
+
+
 def test_a_set_of_tables_trains_predicts_and_embeds(run):
     pytest.importorskip("yaml")
     data = typed_graph()
@@ -116,7 +136,7 @@ def test_the_model_is_saved_before_the_baselines_run(run, monkeypatch):
         raise MemoryError
 
     monkeypatch.setattr(NodeTask, "baselines", out_of_memory)
-    run(f"{TRAIN} --out model.sage", 1)
+    assert "Saved the model" in run(f"{TRAIN} --out model.sage", 1).err
     assert TrainedModel.load("model.sage").report["test"] > 0.8
 
 
