@@ -1,18 +1,16 @@
 """The entry point: one line for bad input, and an exit status."""
 
 import os
-import signal
 import sys
-import threading
 import time
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 from pyg_sage_ext.cli import commands
 from pyg_sage_ext.cli.arguments import parser, with_flags
 from pyg_sage_ext.cli.console import INTERRUPTED, rank, say
+from pyg_sage_ext.train.interrupts import signals_as_ctrl_c
 
 _BAD_INPUT = (ValueError, TypeError, IndexError, OSError, FloatingPointError, MemoryError)
 _SECONDS_FOR_RANK_0 = 10
@@ -22,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs `pyg-sage`. PYG_SAGE_DEBUG=1 turns its one-line errors back into tracebacks."""
     arguments = parser().parse_args(argv)
     try:
-        with warnings.catch_warnings(), _sigterm_as_ctrl_c():
+        with warnings.catch_warnings(), signals_as_ctrl_c():
             warnings.showwarning = _show_warning
             warnings.filterwarnings("ignore", "Sparse (CS. tensor support|invariant checks)")
             status = getattr(commands, arguments.command)(arguments)
@@ -44,19 +42,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             who += f" (rank {rank()})"
         print(f"{who}: error: {_one_line(error)}", file=sys.stderr)
         return 1
-
-
-@contextmanager
-def _sigterm_as_ctrl_c() -> Iterator[None]:
-    """A scheduler's SIGTERM then saves the best model, and removes the temporary files too."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
 
 
 def _full(error: Exception) -> bool:

@@ -19,7 +19,8 @@ from pyg_sage_ext.ops.transfer import host_by_default
 from pyg_sage_ext.tasks.registry import make_task
 from pyg_sage_ext.tasks.task import Task, TaskSettings
 from pyg_sage_ext.train.checkpoint import Checkpoint
-from pyg_sage_ext.train.loop import OnEpoch, deferred_interrupt, train
+from pyg_sage_ext.train.interrupts import deferred_interrupt
+from pyg_sage_ext.train.loop import OnEpoch, train
 from pyg_sage_ext.train.ranks import Ranks, joined
 from pyg_sage_ext.train.run import Run
 from pyg_sage_ext.train.settings import Settings

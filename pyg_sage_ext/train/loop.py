@@ -1,10 +1,8 @@
 """The training loop: for any task, in one process or many."""
 
-import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -51,28 +49,3 @@ def train(
         network.load_state_dict(state.best_weights)
     network.eval().zero_grad()
     return state, interrupted
-
-
-@contextmanager
-def deferred_interrupt() -> Iterator[threading.Event]:
-    """Turns the first Ctrl-C into an event, so that it never lands inside a step or a write. The
-    same goes for SIGTERM, if the program treats it as Ctrl-C."""
-    stop = threading.Event()
-    main = threading.current_thread() is threading.main_thread()
-    deferred = [
-        number
-        for number in (signal.SIGINT, signal.SIGTERM)
-        if main and signal.getsignal(number) is signal.default_int_handler
-    ]
-
-    def defer(number: int, _: object) -> None:
-        stop.set()
-        signal.signal(number, signal.default_int_handler)
-
-    for number in deferred:
-        signal.signal(number, defer)
-    try:
-        yield stop
-    finally:
-        for number in deferred:
-            signal.signal(number, signal.default_int_handler)

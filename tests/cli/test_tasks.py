@@ -1,7 +1,9 @@
 """The command on tables as they are: regression, rare classes, dates and several node types."""
 
 import json
+import os
 import signal
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -140,17 +142,24 @@ def test_the_model_is_saved_before_the_baselines_run(run, monkeypatch):
     assert TrainedModel.load("model.sage").report["test"] > 0.8
 
 
-def test_sigterm_is_as_ctrl_c(run):
+@pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
+@pytest.mark.parametrize(
+    ("name", "handler", "epochs"),
+    [("SIGTERM", signal.SIG_DFL, 3), ("SIGHUP", signal.SIG_DFL, 3), ("SIGHUP", signal.SIG_IGN, 8)],
+)
+def test_a_signal_to_end_is_as_ctrl_c_unless_it_is_ignored(run, request, name, handler, epochs):
     write_graph()
-    steps, before = [], signal.getsignal(signal.SIGTERM)
+    steps, number = [], signal.Signals[name]
+    request.addfinalizer(partial(signal.signal, number, signal.signal(number, handler)))
 
     def terminate(*_):
         steps.append(1)
-        if len(steps) == 3:
-            signal.raise_signal(signal.SIGTERM)
+        if len(steps) == 3:  # Both the sender and a launcher in between may deliver it.
+            signal.raise_signal(number)
+            signal.raise_signal(number)
 
     with register_optimizer_step_post_hook(terminate):
-        run(f"{TRAIN} --out model.sage", 130)
+        run(f"{TRAIN} --out model.sage", 130 if epochs < 8 else 0)
     report = TrainedModel.load("model.sage").report
-    assert report["interrupted"] and report["epochs"] == 3
-    assert signal.getsignal(signal.SIGTERM) is before
+    assert (report["interrupted"], report["epochs"]) == (epochs < 8, epochs)
+    assert signal.getsignal(number) is handler
