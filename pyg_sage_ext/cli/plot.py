@@ -105,14 +105,16 @@ def _draw_estimates(axes: Any, trained: TrainedModel, task: Regression) -> None:
         mean, scale = truth.new_tensor(task.head.mean), truth.new_tensor(task.head.scale)
         truth, found = (truth - mean) / scale, (found - mean) / scale
         unit = ", in standard deviations"
-    for column, (name, colour) in enumerate(zip(names, _COLOURS, strict=False)):
-        points = truth[:, column].numpy(), found[:, column].numpy()
-        axes.scatter(*points, s=7, c=colour, alpha=0.5, linewidths=0, label=str(name)[:24])
+    handles = [
+        axes.scatter(x.numpy(), y.numpy(), s=7, c=colour, alpha=0.5, linewidths=0)
+        for x, y, colour in zip(truth.T, found.T, _COLOURS, strict=False)
+    ]
     axes.axline([float(truth.nanmean())] * 2, slope=1, color="0.4", linewidth=1)
     axes.set(title=f"Prediction against truth, {len(nodes):,} test nodes")
     axes.set(xlabel=f"truth{unit}", ylabel=f"prediction{unit}")
     if len(names) > 1:
-        axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+        shown = [str(name)[:24] for name in names[: len(handles)]]
+        axes.legend(handles, shown, loc="upper left", bbox_to_anchor=(1, 1), markerscale=2)
 
 
 def _draw_precision(axes: Any, trained: TrainedModel, task: Classification) -> None:
@@ -122,7 +124,7 @@ def _draw_precision(axes: Any, trained: TrainedModel, task: Classification) -> N
     values, hits, false = ranked(scores, truth)
     recall, precision = (hits / hits[-1]).numpy(), (hits / (hits + false)).numpy()
     label = f"average precision {number(trained.report['scores']['test']['ap'])}"
-    axes.step(recall, precision, where="pre", color=_COLOURS[0], label=label)
+    axes.step([0, *recall], [precision[0], *precision], where="pre", color=_COLOURS[0], label=label)
     axes.axhline(precision[-1], color="0.4", linestyle=":", label=f"chance {precision[-1]:.3f}")
     if above := int((values > head.threshold).sum()):
         label = f"threshold {number(head.threshold)}"
@@ -136,7 +138,7 @@ def _draw_precision(axes: Any, trained: TrainedModel, task: Classification) -> N
 def _draw_map(axes: Any, trained: TrainedModel, task: Task) -> None:
     nodes = at_most(torch.arange(task.graph.num_nodes[task.head.node_type]), _MOST_POINTS, key=0)
     points = _two_dimensions(trained.embed(task.data, nodes))
-    colours, handles, names = ["0.75"] * len(nodes), [], []
+    colours, handles, names = [_COLOURS[0]] * len(nodes), [], []
     if isinstance(task, Classification) and not task.head.multilabel:
         labels = task.labels
         y = labels.y[nodes]
