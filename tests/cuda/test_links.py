@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from pyg_sage_ext.train import tables
-from tests.links.graphs import friends, link_fit, shop
+from tests.tasks.link_graphs import friends, link_fit, shop
 
 
 @pytest.mark.parametrize("graph", [shop, friends])

@@ -5,7 +5,7 @@ from torch_geometric.data import Data
 from pyg_sage_ext.sampling.sampler import Sampler
 from pyg_sage_ext.tasks.link import K
 from pyg_sage_ext.train import tables
-from tests.links.graphs import BOUGHT, BUYS, as_set, friends, link_fit, shop
+from tests.tasks.link_graphs import BOUGHT, BUYS, as_set, friends, link_fit, shop
 from tests.train.helpers import same_weights, task_of, weights
 
 

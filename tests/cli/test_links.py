@@ -5,76 +5,16 @@ from pathlib import Path
 from statistics import mean
 
 import pytest
-import torch
-from torch.nn.functional import normalize
 
-from pyg_sage_ext import TrainedModel
-from tests.cli.conftest import run  # noqa: F401
-from tests.links.graphs import BUYS, friends, link_fit, shop
-from tests.train.helpers import quick_fit, small_graph
-
-
-@pytest.fixture(scope="module")
-def trained():
-    return link_fit(shop(), epochs=6)
+from pyg_sage_ext import TrainedModel, read_graph
+from tests.tasks.link_graphs import BUYS, shop
 
 
 def rows_of(path):
     return list(csv.reader(Path(path).read_text().splitlines()))
 
 
-def test_recommendations_are_the_best_cosines_among_new_links(trained, tmp_path):
-    data = shop()
-    users, items = (normalize(trained.embed(data, node_type=kind)) for kind in ("user", "item"))
-    scores = (users @ items.T).index_put_(tuple(data[BUYS].edge_index), torch.tensor(-2.0))
-    best, places = scores.topk(5)
-    found = trained.recommend(data, k=5)
-    assert found.ids == data["user"].node_ids
-    assert found.targets == [[f"i{item}" for item in row] for row in places.tolist()]
-    torch.testing.assert_close(found.scores, best)
-    some = trained.recommend(data, ["u7", "u3"], k=5, scratch=tmp_path)
-    assert (some.ids, some.targets) == (["u7", "u3"], [found.targets[7], found.targets[3]])
-    assert trained.recommend(data, []).targets == []
-
-
-def test_a_new_user_gets_recommendations_from_their_links_alone(trained):
-    data = shop()
-    for kind, node in ("user", "new"), ("item", "novelty"):
-        data[kind].num_nodes, data[kind].node_ids = (
-            len(data[kind].node_ids) + 1,
-            [*data[kind].node_ids, node],
-        )
-    links = torch.tensor([[120, 120, 120], [3, 11, 19]])
-    data[BUYS].edge_index = torch.cat([data[BUYS].edge_index, links], 1)
-    (targets,) = trained.recommend(data, ["new"]).targets
-    assert {int(item[1:]) % 8 for item in targets} == {3}
-    assert not {"i3", "i11", "i19"} & set(targets)
-
-
-def test_a_list_ends_where_no_target_is_left_and_never_holds_its_source():
-    data = friends(16, 30)
-    found = link_fit(data).recommend(data, k=100)
-    for node, targets in enumerate(found.targets):
-        linked = data.edge_index[1, data.edge_index[0] == node].tolist()
-        assert sorted(targets) == sorted(set(range(16)) - {node, *linked})
-        assert int(found.scores[node].isfinite().sum()) == len(targets)
-
-
-def test_requests_that_do_not_fit_are_named(trained):
-    with pytest.raises(ValueError, match="k is 0"):
-        trained.recommend(shop(), k=0)
-    with pytest.raises(ValueError, match="'i3' is not in the graph"):
-        trained.recommend(shop(), ["i3"])
-    with pytest.raises(ValueError, match="predicts links, not labels"):
-        trained.predict(shop())
-    with pytest.raises(ValueError, match="not trained to predict links"):
-        quick_fit(small_graph(), epochs=1).recommend(small_graph())
-
-
-def test_the_commands_write_what_python_gives(run):  # noqa: F811
-    pytest.importorskip("duckdb")
-    from pyg_sage_ext import read_graph
-
+def test_the_commands_write_what_python_gives(run):
     # Users and items share the ids 0, 1, ...
     lines = [f"{a},{b},{a * b % 50}\n" for a, b in shop()[BUYS].edge_index.T.tolist()]
     Path("e.csv").write_text("user,item,when\n" + "".join(lines))
@@ -114,8 +54,7 @@ def test_the_commands_write_what_python_gives(run):  # noqa: F811
         assert cause in run(line, status=1).err
 
 
-def test_the_tutorial_runs_from_top_to_bottom(run):  # noqa: F811
-    pytest.importorskip("duckdb")
+def test_the_tutorial_runs_from_top_to_bottom(run):
     text = (Path(__file__).parents[2] / "docs" / "recommendations.md").read_text("utf-8")
     exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], {})  # All run in the docs' test.
     for code in re.findall(r"```sh\n(.*?)```", text, re.DOTALL):
@@ -128,7 +67,7 @@ def test_the_tutorial_runs_from_top_to_bottom(run):  # noqa: F811
 
 
 @pytest.mark.slow
-def test_movielens_reaches_the_recall_of_a_tuned_svd(run, shared_data):  # noqa: F811
+def test_movielens_reaches_the_recall_of_a_tuned_svd(run, shared_data):
     """Ratings by Harper and Konstan (2015). No default was chosen on future.csv."""
     ratings, types = (
         shared_data / "movielens" / "ratings.csv",

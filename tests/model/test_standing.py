@@ -7,7 +7,7 @@ from torch_geometric.data import Data
 from torch_geometric.utils import coalesce
 
 from pyg_sage_ext import read_graph
-from tests.links.graphs import BUYS, friends, link_fit, shop
+from tests.tasks.link_graphs import BUYS, friends, link_fit, shop
 from tests.train.helpers import changed, quick_fit, small_graph
 
 close = torch.testing.assert_close
