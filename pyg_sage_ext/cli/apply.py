@@ -71,10 +71,10 @@ class Job:
             results.write_recommendations(self.out, chunks, self._ids(target))
 
     def score_pairs(self) -> None:
-        source, target = ends(linker_of(self.network).relation)
+        relation = linker_of(self.network).relation
+        source, target = ends(relation)
         self._read()
-        stores = store_of(self.data, source), store_of(self.data, target)
-        pairs = read_pairs(self.arguments.pairs, *stores)
+        pairs = read_pairs(self.arguments.pairs, self.data, relation)
         with self._working(counted(pairs.size(1), "pair")) as (scorer, view):
             runs = pair_scores(scorer, view, pairs)
             chunks = ((self._ids(source, a), self._ids(target, b), out) for (a, b), out in runs)

@@ -1,10 +1,11 @@
 """Which column holds what: the one an option names, else one with a usual name, else the first."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 from pyg_sage_ext.io.options import COLUMNS, Options, Remembered, tables_of
-from pyg_sage_ext.io.table import Table
+from pyg_sage_ext.io.table import Table, fold
 
 # Folded names, the most telling first.
 ID = ("nodeid", "id", "node", "vertex", "name", "index")
@@ -131,6 +132,24 @@ def end_columns(table: Table, options: Options) -> tuple[int, int]:
     if by_position and free and not options.weighted:
         _doubt_edge_ids(table, source, target, free[0])
     return source, target
+
+
+def id_names(node_type: str) -> list[str]:
+    """The folded names of a column that is called after a type."""
+    return [fold(node_type) + ending for ending in ("id", "")]
+
+
+def with_typed_ends(table: Table, options: Options, titles: Sequence[str] = ("", "")) -> Options:
+    """A column that is called after a type holds that type, wherever it stands. So does one with
+    the title that the graph's own table of edges gives to that end."""
+    named = []
+    for kind, title in zip((options.source_type, options.target_type), titles, strict=True):
+        own = {fold(title)} - {"", *SOURCE, *TARGET}
+        named.append(table.named([*id_names(kind), *own], table.columns) if kind else None)
+    if named[0] == named[1] or options.source_column or options.target_column:
+        return options
+    source, target = (None if c is None else (table.names or [])[c] for c in named)
+    return replace(options, source_column=source, target_column=target)
 
 
 def _holds_edge_ids(table: Table, column: int) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.io.columns import ID, applicable, end_columns
+from pyg_sage_ext.io.columns import ID, end_columns, with_typed_ends
 from pyg_sage_ext.io.database import Database, database
 from pyg_sage_ext.io.formats import load_table
 from pyg_sage_ext.io.header import find_headers, top_rows
@@ -55,19 +55,21 @@ def read_nodes(source: Any, data: Any) -> Tensor:
         return torch.from_numpy(_known(table, column, _index(db, data), advice))
 
 
-def read_pairs(source: Any, sources: Any, targets: Any, options: Options | None = None) -> Tensor:
+def read_pairs(source: Any, data: Any, relation: tuple[str, str, str] | None = None) -> Tensor:
     """The rows of a table of edges as positions [2, pairs], in order and with their repeats.
-
-    `sources` and `targets` are each a graph, or the store of one node type. `options` may name
-    the two columns."""
+    In a graph of several types, they are pairs of that `relation`."""
+    sources, targets, options, titles = data, data, Options(), ("", "")
+    if relation is not None:
+        sources, targets = data[relation[0]], data[relation[2]]
+        options = Options(source_type=relation[0], target_type=relation[2])
+        titles = getattr(data[relation], "summary", {}).get("ends", titles)
     with database(source) as db:
         indices = [_index(db, sources), _index(db, targets)]
-        options = options or Options()
         tables = {"edges": load_table(db, source, "edges", options)}
         # The graph's ids tell a header from a pair.
         find_headers(tables, replace(options, features=sources), indices[0].as_column(db))
         table = tables["edges"]
-        ends = end_columns(table, applicable(options, tables))
+        ends = end_columns(table, with_typed_ends(table, options, titles))
         advice = " If this is a header, name the columns source and target."
         pairs = [_known(table, *end, advice) for end in zip(ends, indices, strict=True)]
     for doubt in table.doubts:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch_geometric.data import HeteroData
 
-from pyg_sage_ext.io.columns import applicable, end_columns, id_column
+from pyg_sage_ext.io.columns import applicable, end_columns, id_column, id_names, with_typed_ends
 from pyg_sage_ext.io.database import Database
 from pyg_sage_ext.io.description import (
     EDGE_KEYS,
@@ -102,18 +102,8 @@ def _node_reader(db: Database, options: Options) -> NodeReader:
 def _edges(db: Database, options: Options, sources: NodeReader | None) -> _Edges:
     table = load_table(db, options.edges, "edges", options)
     find_headers({"edges": table}, options, sources.listed if sources else None)
-    options = applicable(options, {"edges": table})
-    types = str(options.source_type), str(options.target_type)
-    named = [table.named(_id_names(name), table.columns) for name in types]
-    if named[0] != named[1] and not (options.source_column or options.target_column):
-        # A column that is called after a type holds that type, wherever it stands.
-        source, target = (None if c is None else (table.names or [])[c] for c in named)
-        options = replace(options, source_column=source, target_column=target)
+    options = with_typed_ends(table, applicable(options, {"edges": table}))
     return _Edges(table, end_columns(table, options), options)
-
-
-def _id_names(node_type: str) -> list[str]:
-    return [fold(node_type) + ending for ending in ("id", "")]
 
 
 def _described_type(reader: NodeReader, relation: Relation, edges: _Edges) -> str:
@@ -125,7 +115,7 @@ def _described_type(reader: NodeReader, relation: Relation, edges: _Edges) -> st
     for table in reader.tables.values():
         node = id_column(table, reader.options)
         for name, end in zip(types, edges.ends, strict=True):
-            words = _id_names(name) + ([fold(names[end])] if names else [])
+            words = id_names(name) + ([fold(names[end])] if names else [])
             if table.named(words, [node]) is not None:
                 found[name] = table
     if len(found) > 1:
@@ -183,7 +173,8 @@ def _add_relation(
 ) -> None:
     source, _, target = relation
     store, targets = data[relation], None if source == target else readers[target].nodes
-    store.summary = {}
+    names = edges.table.names
+    store.summary = {"ends": [names[end] for end in edges.ends]} if names else {}
     add_edges(store, edges.table, edges.ends, readers[source].nodes, edges.options, targets)
     for reverse in stored_as(relation, edges.options)[1:]:
         data[reverse].edge_index, data[reverse].directed = store.edge_index.flip(0), False

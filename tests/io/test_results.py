@@ -169,7 +169,7 @@ def test_a_line_break_in_a_cell_never_starts_a_row(mark):
 @pytest.mark.parametrize("header", ["", "source,target\n", "who,whom\n"])
 def test_pairs_keep_their_order_and_repeats(header):
     data = read()
-    pairs = read_pairs(saved("pairs.csv", f"{header}c,a\na,b\nc,a\n"), data, data)
+    pairs = read_pairs(saved("pairs.csv", f"{header}c,a\na,b\nc,a\n"), data)
     assert pairs.tolist() == [[2, 0, 2], [0, 1, 0]]
     with pytest.raises(ValueError, match="node 'z' is not in the graph"):
-        read_pairs(saved("pairs.csv", f"{header}c,a\na,z\n"), data, data)
+        read_pairs(saved("pairs.csv", f"{header}c,a\na,z\n"), data)
