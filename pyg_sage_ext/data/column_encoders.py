@@ -4,6 +4,7 @@ An encoder's fields are saved in the model file, so a change to them needs a new
 """
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -11,7 +12,17 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from pyg_sage_ext.io.cells import CATEGORY, FLAGS, TEXT, Column, is_gap, items_of, loose, words_of
+from pyg_sage_ext.io.cells import (
+    CATEGORY,
+    TEXT,
+    Column,
+    is_gap,
+    items_of,
+    loose,
+    number_of,
+    text_of,
+    words_of,
+)
 from pyg_sage_ext.io.dates import DAY, date_seconds, shown_order
 
 MOST_TOKENS = 10_000  # for each column
@@ -159,7 +170,7 @@ class Vectors:
     def _parsed(self, cell: str) -> np.ndarray:
         if is_gap(cell):
             return np.full(self.width, np.nan)
-        parts = cell.strip("[]()").translate(str.maketrans(",;|", "   ")).split()
+        parts = cell.strip("[](){}").translate(str.maketrans(",;|", "   ")).split()
         values = Column.of_texts(CATEGORY, parts).numbers()
         if len(values) != self.width or np.isnan(values).any():
             raise ValueError(f"{cell[:60]!r} is not a vector of {self.width} numbers.")
@@ -200,8 +211,12 @@ class Tokens:
         if self.kind == TEXT:
             return exact
         twins = {loose(token): place for token, place in reversed(exact.items())}
-        # A table whose few rows hold only yes and no arrives as ones and zeros.
-        return {FLAGS[token]: twins[token] for token in twins if token in FLAGS} | twins | exact
+        # A table whose few rows hold only cells such as yes or 5% arrives as numbers.
+        numbers = {}
+        for token, place in reversed(exact.items()):
+            with suppress(ValueError):
+                numbers[text_of(number_of(token))] = place
+        return numbers | twins | exact
 
     def _known(self, cell: str) -> list[int]:
         places, tokens = self._places, _tokens(self.kind, cell)

@@ -22,6 +22,7 @@ MARKS = ("n/a", "#n/a", "none", "?", "-", "\u2013", "\u2014")
 YES, NO = ("true", "yes", "t", "y"), ("false", "no", "f", "n")
 FLAGS = dict.fromkeys(YES, "1") | dict.fromkeys(NO, "0")
 UNITS = "$€£¥₹%"
+TYPESET = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2011\u2013\u2014\u2212", "''\"\"-----")
 
 _GAPS = frozenset(BLANKS + MARKS)
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # In Chinese and Japanese, each character is a word.
@@ -122,22 +123,25 @@ def words_of(cell: str) -> list[str]:
     return _WORD.findall(unicodedata.normalize("NFKC", cell).casefold())
 
 
+def is_bracketed(cell: str) -> bool:
+    return cell[:1] + cell[-1:] in ("[]", "{}")
+
+
 def items_of(cell: str) -> list[str]:
-    """The parts of ``a|b``, or of a Python or JSON list that was saved as text."""
-    bracketed = cell[:1] + cell[-1:] == "[]"
-    parts = map("".join, _ITEM.findall(cell[1:-1])) if bracketed else cell.split("|")
+    """The parts of ``a|b``, or of a list or a set that was saved as text."""
+    parts = map("".join, _ITEM.findall(cell[1:-1])) if is_bracketed(cell) else cell.split("|")
     return list(filter(None, map(str.strip, parts)))
 
 
 def loose(cell: str) -> str:
     """A category without what saving or typing it again may change: letter case, Unicode form,
-    runs of spaces, invisible marks, and zeros around a number."""
+    runs of spaces, invisible marks, curly quotes, dashes, and zeros around a number."""
     if not cell.isascii():
-        cell = unicodedata.normalize("NFKC", cell)
+        cell = unicodedata.normalize("NFKC", cell).translate(TYPESET)
         cell = "".join(letter for letter in cell if unicodedata.category(letter) != "Cf")
     cell = " ".join(cell.casefold().split())
-    if number := re.fullmatch(r"0*(\d+)(?:(\.\d*[1-9])0*|\.0*)?", cell):
-        return number[1] + (number[2] or "")
+    if number := re.fullmatch(r"(-?)0*(\d+)(?:(\.\d*[1-9])0*|\.0*)?", cell):
+        return "".join(number.groups(""))
     return cell
 
 

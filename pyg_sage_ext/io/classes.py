@@ -6,10 +6,11 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from pyg_sage_ext.io.options import Options
-from pyg_sage_ext.io.table import MISSING, SPREADSHEET_ERROR, Table, quoted
+from pyg_sage_ext.io.table import MISSING, SPREADSHEET_ERROR, Table, fold, quoted
 
 LIST_SEPARATOR = "\x1f"
 MANY_CLASSES = 50
+_NO_CLASS = ("unknown", "unlabeled", "unlabelled", "nolabel", "missing")
 _NUMBER = re.compile(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?")
 
 
@@ -57,17 +58,22 @@ def name_classes(table: Table, uses: Counter[str]) -> dict[str, str]:
             table.doubt(f"took {quoted(alike)} for one class.")
     if dotted := sorted(name for name in classes if f"{name}." in classes):
         table.doubt(f"took {dotted[0]!r} and {dotted[0] + '.'!r} for two classes.")
-    if "-1" in classes.values() and "0" in classes.values():
-        table.doubt("took -1 for a class. If it means no label, give it as `missing_label`.")
     return classes
 
 
-def doubt_words(table: Table, names: Sequence[str]) -> None:
-    """A word or two among numbered classes, such as "unknown", is likely a mark for no label."""
+def doubt_marks(table: Table, names: Sequence[str]) -> None:
+    """Likely marks for no label: a word or two among numbered classes, a lone negative number
+    unless the classes are -1 and 1, and "unknown" anywhere."""
     words = [name for name in names if not _NUMBER.fullmatch(name)]
+    negative = [name for name in names if re.fullmatch(r"-\d+", name)]
+    marks = [word for word in words if fold(word) in _NO_CLASS]
     if 0 < len(words) <= min(2, len(names) - 2):
+        marks = words
+    if len(negative) == 1 and (len(names) > 2 or "0" in names):
+        marks += negative
+    if marks:
         table.doubt(
-            f"took {quoted(words)} for a class, though the others are numbers. If it means no "
+            f"took {marks[0] if marks == negative else quoted(marks)} for a class. If it means no "
             "label, give it as `missing_label`."
         )
 

@@ -1,5 +1,6 @@
 """Which column holds what: the one an option names, else one with a usual name, else the first."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -130,7 +131,7 @@ def end_columns(table: Table, options: Options) -> tuple[int, int]:
     source, target = (free.pop(0) if end is None else end for end in ends)
     table.check_ids(source, target)
     if by_position and free and not options.weighted:
-        _doubt_edge_ids(table, source, target, free[0])
+        _doubt_ends(table, source, target, free)
     return source, target
 
 
@@ -165,20 +166,33 @@ def _holds_edge_ids(table: Table, column: int) -> bool:
     return True
 
 
-def _doubt_edge_ids(table: Table, source: int, target: int, third: int) -> None:
-    """In txn,payer,payee the first column never repeats, and the third is more like the second."""
-    cells = ", ".join(
-        f"{table.text(c)} AS {name}" for name, c in zip("abc", (source, target, third), strict=True)
+def _doubt_ends(table: Table, source: int, target: int, rest: list[int]) -> None:
+    """In txn,payer,payee the first column never repeats, and the third is more like the second.
+    In date,payer,payee it does repeat, but shares no ids with the second as the third does."""
+    columns = [source, target, *rest[:8]]
+    select = ", ".join(f"{table.text(column)} AS v{column}" for column in columns)
+    sample = table.arrays(f"SELECT {select} FROM {table.relation} LIMIT 50000")
+    cells = dict(zip(columns, sample, strict=True))
+    ids = {column: set(cells[column]) for column in columns}
+
+    def overlap(pair: tuple[int, ...]) -> float:
+        shared = len(ids[pair[0]] & ids[pair[1]])
+        # Two columns of ratings share a few values, and a copy of a column shares them all.
+        many = shared >= max(10, min(len(ids[source]), len(ids[target])) / 2)
+        apart = (cells[pair[0]] != cells[pair[1]]).mean() > 0.5
+        return shared / len(ids[pair[0]] | ids[pair[1]]) if many and apart else 0
+
+    rows, fraction = len(sample[0]), re.compile(r"|\{\}|-?\d*[.,]\d+([eE].*)?")
+    first, third = (sum(c in ids[target] for c in cells[column]) for column in (source, rest[0]))
+    counter = len(ids[source]) == rows > 1 and third >= first and (third or rows > 2)
+    best = max(itertools.combinations(columns, 2), key=overlap)
+    if counter and not any(map(fraction.fullmatch, ids[rest[0]])):
+        cause = "the first never repeats, so it may hold the edges' own ids"
+    elif overlap(best) > max(0.2, 3 * overlap((source, target))):
+        cause = f"the columns {table.titles(best)} have more ids in common"
+    else:
+        return
+    table.doubt(
+        f"read edges from {table.title(source)} to {table.title(target)}, but {cause}. Name the "
+        "ends with `source_column` and `target_column`."
     )
-    [(rows, distinct, first, last, fractions)] = table.rows(
-        f"WITH sample AS (SELECT {cells} FROM {table.relation} LIMIT 100000) "
-        "SELECT count(*), count(DISTINCT a), count_if(a IN (SELECT b FROM sample)), "
-        "count_if(c IN (SELECT b FROM sample)), "
-        r"bool_or(regexp_full_match(c, '|\{\}|-?\d*[.,]\d+([eE].*)?')) FROM sample"
-    )
-    if distinct == rows > 1 and not fractions and last >= first and (last or rows > 2):
-        table.doubt(
-            f"read edges from {table.title(source)} to {table.title(target)}, but the first never "
-            "repeats, so it may hold the edges' own ids. Name the ends with `source_column` and "
-            "`target_column`."
-        )

@@ -10,7 +10,7 @@ import numpy as np
 DAY = 86_400
 
 _TIME = re.compile(
-    r"(?:T|,?\s+)(\d\d?):(\d\d)(?::(\d\d(?:[.,]\d+)?))?\s*([AP]M)?"
+    r"(?:T|,?\s+)([01]?\d|2[0-4]):([0-5]\d)(?::(\d\d(?:[.,]\d+)?))?\s*([AP]M)?"
     r"\s*(?:Z|UTC|GMT)?(?:([-+])(\d\d):?(\d\d)?)?$",
     re.IGNORECASE,
 )
@@ -70,9 +70,10 @@ def _day(cell: str, day_first: bool) -> float | None:
 
 @lru_cache(maxsize=1 << 16)  # Parsing is slow, and a column of times has few distinct days.
 def _midnight(day: str, day_first: bool) -> float | None:
+    day = re.sub(r",|(?<=\d)(st|nd|rd|th)\b", "", day)
     for layout in (*_PLAIN, *_ORDERED[day_first]):
         try:
-            parsed = datetime.strptime(day.replace(",", ""), layout)
+            parsed = datetime.strptime(day, layout)
         except ValueError:
             continue
         return (parsed - datetime(1970, 1, 1)).total_seconds()

@@ -4,16 +4,20 @@ import re
 
 import numpy as np
 
-from pyg_sage_ext.io.columns import SOURCE, TARGET
-from pyg_sage_ext.io.table import Table, counted, usual
+from pyg_sage_ext.io.table import Table, counted
 
 _SAMPLE = 100_000
-_ID_WORDS = {"id", "ids", "idx", "index", "key", "no", "num", "number", "code"}
-# Beginnings of words that name an end's part in an edge, and not what kind of thing it is.
+_ID_WORDS = {"id", "ids", "idx", "index", "key", "no", "num", "number", "code", "node"}
+# Beginnings of words that name an end's part in an edge, and not what kind of thing it is. The
+# sides do so only in pairs: student,subject and drug,target are two kinds.
+_SIDES = (
+    *("source", "src", "from", "orig", "start", "head", "left", "first", "subj"),
+    *("target", "dst", "dest", "to", "sink", "end", "tail", "right", "second", "obj"),
+)
 _PARTS = (
-    *("start", "end", "head", "tail", "left", "right", "first", "second", "other", "subj", "obj"),
-    *("parent", "child", "friend", "follow", "neighb", "partner", "contact", "alter", "who"),
-    *("send", "receiv", "recipient", "orig", "cit", "ref", "trust", "link", "peer", "manager"),
+    *("parent", "child", "friend", "follow", "neighb", "partner", "contact", "alter", "other"),
+    *("send", "receiv", "recipient", "cite", "citing", "citation", "ref", "trust", "link", "peer"),
+    *("manager", "who"),
 )
 
 
@@ -22,9 +26,11 @@ def doubt_two_kinds(table: Table, ends: tuple[int, int], shared: int) -> None:
     if not (shared and table.names):
         return
     first, second = (_words(table.names[end]) for end in ends)
+    sides = [{word for word in words if word.startswith(_SIDES)} for words in (first, second)]
+    if all(sides):
+        first, second = first - sides[0], second - sides[1]
     alike = any(a[:4] == b[:4] or a in b or b in a for a in first for b in second)
-    parts = any(word in (*SOURCE, *TARGET) or word.startswith(_PARTS) for word in first | second)
-    if not (first and second) or alike or parts or usual(table.names[ends[0]]) in SOURCE:
+    if not (first and second) or alike or any(word.startswith(_PARTS) for word in first | second):
         return
     # Names that occur at both ends are the same things, but any two kinds may count from 1.
     sample = f"(FROM {table.relation} LIMIT {_SAMPLE})"
@@ -42,13 +48,28 @@ def _words(name: str) -> set[str]:
     return {word for word in words if len(word) > 1} - _ID_WORDS
 
 
+def doubt_lists(table: Table, ends: tuple[int, int]) -> None:
+    """A row for each node, with all its neighbours in one cell."""
+    source, target = map(table.text, ends)
+    listed = r"regexp_matches({}, '^\[|[,;|]|^\d+ \d')"
+    [(found, cell)] = table.rows(
+        f"SELECT count(DISTINCT {source}) = count(*) AND NOT bool_or({listed.format(source)}) AND "
+        f"avg({listed.format(target)}::INT) >= 0.5, arg_max({target}, length({target})) "
+        f"FROM (FROM {table.relation} LIMIT 1000)"
+    )
+    if found:
+        table.doubt(
+            f"took {cell[:60]!r} for one id. An adjacency list is a format that is not read: write "
+            "one edge in each row."
+        )
+
+
 def doubt_times(table: Table, column: int, weight: np.ndarray) -> None:
-    """A third column without a name may be years, dates, or seconds that only ever grow."""
+    """A third column without a name may be years, months, dates, or seconds since some start."""
     low, high = weight.min(), weight.max()
     growing = (np.diff(weight) >= 0).all() and (np.diff(weight) > 0).sum() >= 20
-    if low >= 1e7 or (
-        (weight == weight.round()).all() and (growing or 1800 <= low <= high <= 2200)
-    ):
+    usual, whole = np.median(weight), (weight == weight.round()).all()
+    if usual >= 1e7 or (whole and (usual >= 1e5 or growing or 1800 <= low <= high <= 2200)):
         table.doubt(
             f"took {table.title(column)} for weights, though values such as "
             f"{table.at(0, column)[1]} may be times. If so, give it as `time_column` or give "

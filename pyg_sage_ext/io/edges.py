@@ -5,7 +5,7 @@ import torch
 from torch_geometric.data import Data
 
 from pyg_sage_ext.io.columns import WEIGHT, data_columns
-from pyg_sage_ext.io.doubts import doubt_times, doubt_two_kinds
+from pyg_sage_ext.io.doubts import doubt_lists, doubt_times, doubt_two_kinds
 from pyg_sage_ext.io.index import Index, first_of_each
 from pyg_sage_ext.io.numbers import read_numbers
 from pyg_sage_ext.io.options import Options
@@ -14,6 +14,7 @@ from pyg_sage_ext.io.times import read_times
 
 Values = dict[str, np.ndarray]  # One for each edge, by the name of their attribute.
 _NO_WEIGHTS = "To read the edges without weights, give `weighted=False`."
+_MAYBE_TIMES = "If the column holds times, give `time_column`. "
 
 
 def add_edges(
@@ -34,6 +35,7 @@ def add_edges(
         at_ends = np.zeros((2, nodes.count), bool)
         at_ends[0, source] = at_ends[1, target] = True
         doubt_two_kinds(table, ends, int(at_ends.all(0).sum()))
+    doubt_lists(table, ends)
 
     if both_ways:
         source, target = np.minimum(source, target), np.maximum(source, target)
@@ -71,7 +73,7 @@ def _distinct(
     if clash is not None:
         (row, first), (_, second) = (table.at(clash, end) for end in ends)
         advice = "If each direction has its own, give `directed`. " if both_ways else ""
-        advice += "" if table.names else "If they are times, give `time_column`. "
+        advice += "" if table.names else _MAYBE_TIMES
         raise table.error(
             row,
             f"the edge from {first!r} to {second!r} is listed above with another weight. Add them "
@@ -97,7 +99,8 @@ def _values(table: Table, ends: tuple[int, int], options: Options) -> Values:
         note += f", times in {table.title(column)}"
         rest = [other for other in rest if other != column]
     if (weighing := _weight_column(table, ends, rest, options)) is not None:
-        weight = read_numbers(table, [weighing], options.decimal, _NO_WEIGHTS)[:, 0]
+        advice = _NO_WEIGHTS if table.names else _MAYBE_TIMES + _NO_WEIGHTS
+        weight = read_numbers(table, [weighing], options.decimal, advice)[:, 0]
         values["edge_weight"] = weight
         if not (table.names or options.weighted or options.weight_column):
             doubt_times(table, weighing, weight)
@@ -109,7 +112,8 @@ def _values(table: Table, ends: tuple[int, int], options: Options) -> Values:
     if nameless and len(rest) > 1 and not (options.source_column or options.weight_column):
         table.doubt(
             f"left out the columns {table.titles(rest)}. Each row must be one edge; "
-            "`weight_column` names its weight."
+            "`weight_column` names its weight. An adjacency matrix or list is a format that is not "
+            "read."
         )
     return values
 

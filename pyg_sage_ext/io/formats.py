@@ -14,22 +14,24 @@ from pyg_sage_ext.io.options import Options
 from pyg_sage_ext.io.parquet import read_parquet
 from pyg_sage_ext.io.paths import opened, start_of
 from pyg_sage_ext.io.table import Table, typed_table
-from pyg_sage_ext.io.text import read_text
+from pyg_sage_ext.io.text import MATRIX_MARKET, read_text
 
 # Formats that are not read: their endings, and a pattern for their first bytes.
 _UNREAD = {
     "a spreadsheet": (".xlsx .xls .ods", rb"\xd0\xcf\x11\xe0"),
-    "an archive or a PyTorch file": (".npz .pt", rb"PK\x03\x04"),
+    "an archive or a PyTorch file": (".npz .pt .tar .tgz", rb"PK\x03\x04|7z\xbc\xaf"),
+    "packed with bzip2, xz or zstd": ("", rb"BZh\d1AY&SY|\xfd7zXZ|\x28\xb5\x2f\xfd"),
+    "a file of R, Stata or SQLite": (".rds .rda .rdata .dta", rb"SQLite format 3"),
     "a pickle": (".pkl .gpickle", rb"\x80[\x02-\x05]"),
     "a MATLAB or HDF5 file": (".mat .h5", rb"MATLAB \d.*MAT-file|\x89HDF"),
-    "an Arrow file": (".arrow .feather", rb"ARROW1"),
+    "an Arrow, Avro or ORC file": (".arrow .feather .orc", rb"ARROW1|Obj\x01"),
     "JSON Lines": (".jsonl .ndjson", None),
     "GraphML, GEXF or other XML": (".graphml .gexf", rb"\s*<(\?xml|graphml|gexf)"),
     "GML": (".gml", rb'(Creator ".*\s+)?(Version .*\s+)?graph\s+\[\s'),
     "Pajek": (".paj", rb"(?i:\*(vertices +\d|network ))"),
-    "Graphviz DOT": (".gv", rb"(strict )?(di)?graph[^\n,;]*\{\s"),
+    "Graphviz DOT": (".gv .dot", rb"(strict )?(di)?graph[^\n,;]*\{\s"),
     "DIMACS": ("", rb"(c( .*)?\r?\n)*p (edge|col|sp|max) \d+ \d"),
-    "GDF, LEDA or UCINET": (".gdf .leda", rb"nodedef>|LEDA\.GRAPH|(?i:dl\s+n ?=)"),
+    "GDF, TGF, LEDA or UCINET": (".gdf .tgf .leda", rb"nodedef>|LEDA\.GRAPH|(?i:dl\s+n ?=)"),
     "graph6 or sparse6": (".g6 .s6", rb">>(graph|sparse)6<<"),
 }
 
@@ -89,7 +91,7 @@ def load_table(db: Database, source: Any, role: str, options: Options | None = N
             )
     table = read_text(db, path, role, options)
     if table.comments and table.comments[0][1].startswith("%%MatrixMarket"):
-        table.doubt("read it as a plain table. For Matrix Market, end its name in .mtx.")
+        table.doubt(f"read it as a plain table. {MATRIX_MARKET}")
     if role == "edges" and kind in (".adjlist", ".adj", ".metis", ".graph"):
         table.doubt("read each row as one edge. An adjacency list is a format that is not read.")
     return table

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Sequence
 
+from pyg_sage_ext.io.columns import ID
 from pyg_sage_ext.io.guess import Head, first_row, looks_like_names
 from pyg_sage_ext.io.options import Options, Remembered
 from pyg_sage_ext.io.table import Table, counted, is_number, quoted
-from pyg_sage_ext.io.text import split
+from pyg_sage_ext.io.text import MATRIX_MARKET, split
 
 _TOP = 30
 
@@ -28,7 +29,7 @@ def find_headers(
     for head in own:
         if not head.table.first("true"):
             raise ValueError(f"{head.table.origin} has no rows of data.")
-        if options.row_ids and head.role != "edges" and not head.table.is_array:
+        if options.row_ids and head.role != "edges" and not (head.table.is_array or _has_ids(head)):
             _number_rows(head)
 
 
@@ -133,6 +134,8 @@ def _check_width(head: Head, width: int, named: bool) -> None:
 
 
 def _advice(head: Head, values: Sequence[str], width: int, named: bool) -> str:
+    if any(line.startswith("%%MatrixMarket") for _, line in head.table.comments):
+        return MATRIX_MARKET
     advice = "Fill in or remove the row, or start it with '# ' if it is a comment."
     if len(values) > width:
         advice = f"Put a cell in double quotes if it holds {head.table.delimiter!r}."
@@ -143,6 +146,21 @@ def _advice(head: Head, values: Sequence[str], width: int, named: bool) -> str:
     if 2 * sum(len(cells) == len(values) for _, cells in head.rows) >= len(head.rows):
         advice += " If the rows above are titles, give `skip_rows`."
     return advice
+
+
+def _has_ids(head: Head) -> bool:
+    """`row_ids` is one flag for two tables, of which one may have ids after all."""
+    table, options = head.table, head.options
+    ignored = map(table.find, options.ignore_columns if head.role == "features" else ())
+    column = table.named(ID[:3], sorted(set(table.columns) - set(ignored)))
+    if column is None:
+        return False
+    if table.cells(table.text(column)).tolist() != [*map(str, range(table.count()))]:
+        table.doubt(
+            f"took the ids from {table.title(column)}, and not from the order of the rows as "
+            "`row_ids` asks. If row i is node i here too, leave that column out."
+        )
+    return True
 
 
 def _number_rows(head: Head) -> None:

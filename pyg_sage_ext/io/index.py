@@ -4,11 +4,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pyg_sage_ext.io.cells import TYPESET
 from pyg_sage_ext.io.database import Database, literal
 from pyg_sage_ext.io.table import Table
 
-_NARROW = "".join(map(chr, range(0x21, 0x7F)))
-_WIDE = "".join(map(chr, range(0xFF01, 0xFF5F)))  # The same, as East Asian keyboards type them.
+# ASCII, and the same as East Asian keyboards and word processors type it.
+_NARROW = "".join(map(chr, [*range(0x21, 0x7F), *TYPESET.values()]))
+_WIDE = "".join(map(chr, [*range(0xFF01, 0xFF5F), *TYPESET]))
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ class Index:
             table.doubt(f"ids are text, so {twins[0]!r} and {twins[1]!r} are two nodes.")
         [(count, word)] = table.rows(
             f"SELECT count(*), min(id) FROM {self.relation} "
-            "WHERE NOT coalesce(isfinite(TRY_CAST(id AS DOUBLE)), false)"
+            "WHERE NOT coalesce(isfinite(TRY_CAST(id AS DOUBLE)), false) OR contains(id, 'e+')"
         )
         if 0 < count <= min(4, self.count // 3):
             table.doubt(f"all ids but {count} are numbers. Is {word!r} a node?")

@@ -22,6 +22,7 @@ from pyg_sage_ext.io.cells import (
     YES,
     YES_NO,
     Column,
+    is_bracketed,
     is_gap,
     items_of,
     twins,
@@ -35,11 +36,21 @@ from pyg_sage_ext.io.table import Table, counted
 _COLUMNS_AT_ONCE = 128
 _NUMBER_TYPES = r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|FLOAT|DOUBLE|DECIMAL\(.*\)"
 _SPACES = " \u00a0\u202f"
-_UNIT = f"[{_SPACES}]?[{UNITS}][{_SPACES}]?"
-_DIGITS = rf"\d*[.,]?\d+|\d{{1,3}}(([,'{_SPACES}]\d{{3}})+(\.\d*)?|([.{_SPACES}]\d{{3}})+(,\d*)?)"
+_UNIT = rf"^([-+\x{{2212}}]?)[{UNITS}][{_SPACES}]?|[{_SPACES}]?[{UNITS}]$"
+_DIGITS = (
+    r"\d*[.,]?\d+|\d{1,3}"
+    + rf"(([,'\x{{2019}}{_SPACES}]\d{{3}})+(\.\d*)?|([.{_SPACES}]\d{{3}})+(,\d*)?)"
+)
 _WRITTEN = rf"[-+\x{{2212}}]?({_DIGITS})([eE][-+]?\d+)?"
 _PART = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
-_VECTOR = rf"\[\s*{_PART}\s*\]|[\[(]?\s*{_PART}([\s,;]+{_PART})+\s*[\])]?"
+_PARTS = "|".join(rf"({mark}{_PART})+" for mark in (r"\s*,\s*", r"\s*;\s*", r"\s*\|\s*", r"\s+"))
+_OPENING = r"(tensor|array)?[\[({]+\s*"
+_VECTOR = rf"\[\s*{_PART}\s*\]|({_OPENING})?{_PART}({_PARTS})\s*[\])}}]*"
+# Fractions in brackets or in a row, with a point or a comma, whether or not they can be read.
+_NEARLY_VECTOR = (
+    rf"^({_OPENING}([\w.]+\()?-?\d*\.\d|-?\d+\.\d+[,; ]+-?\d+\.\d|-?\d+,\d+[;| ]+-?\d+,\d)"
+)
+_LETTERS = [word for word in YES + NO if len(word) == 1]
 _SAMPLE = 5000  # distinct cells
 
 
@@ -79,17 +90,21 @@ class ColumnReader:
             if bad.sum() > sort["empty"] + sort["blank"] + sort["mark"]:
                 bad &= ~table.cells(_among(table, column, BLANKS + MARKS))
                 self.strays[column] = int(bad.argmax()), "a finite number"
+            elif sort["number"] and _flags(sort) and not np.isin(values[~bad], (0, 1)).all():
+                # Among amounts, an F or a "yes" is a word. A spreadsheet does count TRUE as 1.
+                if (words := table.cells(_among(table, column, YES[1:] + NO[1:]))).any():
+                    self.strays[column] = int(words.argmax()), "a finite number"
             elif sort["mark"]:
                 _, mark = table.first(_among(table, column, MARKS), table.text(column)) or (0, "")
                 rows = counted(sort["mark"], "row")
                 table.doubt(f"took {mark!r} in {table.title(column)} for an empty cell, in {rows}.")
-            flags = sort["flag"] and not sort["number"]
+            flags = _flags(sort) and not sort["number"]
             found[column] = Column(YES_NO if flags else NUMBER, values)
         return found
 
     def _other(self, column: int, kind: str | None) -> Column:
         table = self.table
-        if kind in (None, VECTOR) and (vectors := read_vectors(table, column)):
+        if kind in (None, VECTOR) and (vectors := read_vectors(table, column, kind == VECTOR)):
             return vectors
         text = table.text(column)
         if table.is_list(column):
@@ -111,8 +126,8 @@ class ColumnReader:
         if kind is None and found.kind in (CATEGORY, TEXT) and _are_amounts(cells):
             table.doubt(
                 f"took {table.title(column)}, with cells such as {cells[1][:60]!r}, for "
-                f"{found.kind}. If it holds numbers, remove their units. If not, name it in "
-                "`categorical` or `text`."
+                f"{found.kind}. If it holds numbers, remove their units and other marks. If not, "
+                "name it in `categorical` or `text`."
             )
         return found
 
@@ -153,6 +168,7 @@ def _sort(table: Table, column: int) -> str:
         "empty": f"{text} = ''",
         "blank": _among(table, column, BLANKS),
         "mark": _among(table, column, MARKS),
+        **{letter: _among(table, column, [letter]) for letter in _LETTERS},
         "flag": _among(table, column, YES + NO),
     }
     cases = " ".join(f"WHEN {condition} THEN '{sort}'" for sort, condition in sorts.items())
@@ -164,7 +180,16 @@ def _sort(table: Table, column: int) -> str:
 
 
 def _holds_numbers(sorts: Counter[str]) -> bool:
-    return sorts["number"] + sorts["unit"] >= sorts["word"]
+    numbers = sorts["number"] + sorts["unit"]
+    if not numbers and ((sorts["t"] and sorts["y"]) or (sorts["f"] and sorts["n"])):
+        return False  # Two letters for one answer are codes for different things.
+    if not (numbers or _flags(sorts)) and (sorts["blank"] or sorts["mark"]):
+        return False  # To a model that knows the column, NA may be a category.
+    return numbers >= sorts["word"]
+
+
+def _flags(sorts: Counter[str]) -> int:
+    return sum(sorts[sort] for sort in ("flag", *_LETTERS))
 
 
 def _among(table: Table, column: int, words: Iterable[str]) -> str:
@@ -172,7 +197,7 @@ def _among(table: Table, column: int, words: Iterable[str]) -> str:
 
 
 def _without_unit(text: str) -> str:
-    return f"regexp_replace({text}, {literal(_UNIT)}, '')"
+    return f"regexp_replace({text}, {literal(_UNIT)}, '\\1')"
 
 
 def _tidied(table: Table, column: int) -> str:
@@ -190,6 +215,8 @@ def _kind_of(stored_as: str, cells: list[str], places: np.ndarray) -> str:
         return LIST
     uses = zip(cells, np.bincount(places).tolist(), strict=True)
     filled = sorted((cell, count) for cell, count in uses if not is_gap(cell))
+    if not filled:
+        return CATEGORY
     sample = filled[:: len(filled) // _SAMPLE + 1]  # Sorted, so the order of rows does not count.
     texts, counts = [cell for cell, _ in sample], [count for _, count in sample]
 
@@ -198,7 +225,7 @@ def _kind_of(stored_as: str, cells: list[str], places: np.ndarray) -> str:
 
     if mean(map(is_date, texts)) >= 0.5:
         return DATE
-    if mean("|" in cell or cell[0] + cell[-1] == "[]" for cell in texts) >= 0.05:
+    if mean("|" in cell or is_bracketed(cell) for cell in texts) >= 0.05:
         parts = mean(len(words_of(cell)) / max(len(items_of(cell)), 1) for cell in texts)
         if parts <= 3:
             return LIST
@@ -208,14 +235,16 @@ def _kind_of(stored_as: str, cells: list[str], places: np.ndarray) -> str:
 
 
 def _are_amounts(cells: list[str]) -> bool:
-    """Whether `cells` are many, and most are like ``12.5 kg``."""
-    amounts = (re.fullmatch(r"[-+]?[\d.,]+ ?[^\d\s]{1,6}", cell) for cell in cells)
+    """Whether `cells` are many, and most are like ``12.5 kg``, ``09:30`` or ``'12``."""
+    pattern = re.compile(r"[-+]?[\d.,]+ ?[^\d\s]{1,6}|[^\w]*\d[\d\W]*")
+    amounts = map(pattern.fullmatch, cells)
     return len(cells) > 30 and 2 * sum(map(bool, amounts)) > len(cells)
 
 
-def read_vectors(table: Table, column: int) -> Column | None:
+def read_vectors(table: Table, column: int, stated: bool = False) -> Column | None:
     """The column as vectors, if its cells are lists of numbers and have one length. Lists of
-    several lengths hold ids, unless they have fractions."""
+    several lengths hold ids, unless they have fractions. 3|7 and {3, 7} are more often lists, so
+    they also need fractions or repeats, unless a model has `stated` that they are vectors."""
     text, parts = table.text(column), f"c{column}"
     if table.is_list(column):
         if not re.fullmatch(_NUMBER_TYPES, table.types[column].rsplit("[", 1)[0]):
@@ -225,14 +254,25 @@ def read_vectors(table: Table, column: int) -> Column | None:
         filled = f"NOT {_among(table, column, BLANKS + MARKS)}"
         parts = f"regexp_extract_all({text}, '{_PART}')"
         fits = f"regexp_full_match({text}, '{_VECTOR}')"
-        if table.first(f"{filled} AND NOT {fits}"):
-            return None
-    [(length, lengths, fractions)] = table.rows(
+        if stray := table.first(f"{filled} AND NOT {fits}", text):
+            nearly = table.count(f"regexp_matches({text}, '{_NEARLY_VECTOR}')")
+            if 2 * nearly <= table.count(filled):
+                return None
+            raise table.error(
+                stray[0],
+                f"{table.title(column)} holds vectors, but {stray[1][:60]!r} is not one such as "
+                "[0.5, 1.5]. Correct or empty such cells, or name the column in `categorical`, "
+                "`text` or `ignore_columns`.",
+            )
+    [(length, lengths, fractions, barred, repeats)] = table.rows(
         f"SELECT mode(len({parts})), count(DISTINCT len({parts})), "
-        f"bool_or(regexp_matches({text}, '\\.\\d*[1-9]|\\de-')) FROM {table.relation} "
-        f"WHERE {filled}"
+        f"bool_or(regexp_matches({text}, '\\.\\d*[1-9]|\\de-')), "
+        f"bool_or(regexp_matches({text}, '[|{{]')), bool_or(list_unique({parts}) < len({parts})) "
+        f"FROM {table.relation} WHERE {filled}"
     )
     if not length or (lengths > 1 and not fractions):
+        return None
+    if barred and not stated and (lengths > 1 or not (fractions or repeats)):
         return None
     if odd := table.first(f"{filled} AND len({parts}) <> {length}", f"len({parts})"):
         raise table.error(

@@ -13,7 +13,7 @@ from pyg_sage_ext.io.classes import (
     LIST_SEPARATOR,
     MANY_CLASSES,
     doubt_amounts,
-    doubt_words,
+    doubt_marks,
     in_order,
     missing_cells,
     name_classes,
@@ -265,7 +265,7 @@ class LabelReader:
         if several is None and self.options.task != "classification":
             doubt_amounts(table, column, names)
         if self.options.missing_label is None:
-            doubt_words(table, names)
+            doubt_marks(table, names)
         number = {name: place for place, name in enumerate(names)}
 
         if several is None:

@@ -1,6 +1,7 @@
 """The nodes of one type, with their features and labels."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +18,7 @@ from pyg_sage_ext.io.formats import is_array, is_path, load_table, origin_of
 from pyg_sage_ext.io.ids import ids_of, read_ids
 from pyg_sage_ext.io.index import Index
 from pyg_sage_ext.io.kinds import ColumnReader
-from pyg_sage_ext.io.labels import LabelReader
+from pyg_sage_ext.io.labels import LabelReader, mask_columns
 from pyg_sage_ext.io.matrix import read_matrix
 from pyg_sage_ext.io.options import NEEDS, Options
 from pyg_sage_ext.io.table import Table, fold
@@ -43,11 +44,13 @@ class NodeReader:
         self.features, self.labels = self.tables.get("features"), self.tables.get("labels")
         self.x = read_matrix(options.features) if matrix else None
         self.listed: tuple[Table, int] | None = None  # The column that lists the nodes' ids.
+        self.in_edges: list[tuple[Table, int]] = []
         if self.x is not None:
             self.nodes, self.listed = _matrix_rows(db, len(self.x), options)
 
     def number(self, in_edges: list[tuple[Table, int]]) -> Index:
         """The nodes are the rows of the features, or else the ids in the columns `in_edges`."""
+        self.in_edges = in_edges
         _check_id_column(list(self.tables.values()), self.options)
         if self.features:
             self.listed = self.features, id_column(self.features, self.options)
@@ -73,6 +76,7 @@ class NodeReader:
             node = self.listed[1]
             answers = _answers(features, reader) + _split_columns(features, node)
             add_features(store, features, node, nodes, options, answers, vocabulary)
+            _doubt_flags_of_a_split(features, answers, options)
             if reader and reader.split is None and not reader.masks:
                 self._add_masks(store, features, node)
         if reader:
@@ -82,7 +86,7 @@ class NodeReader:
 
     def _add_masks(self, store: Any, table: Table, node: int) -> None:
         """The split that the features hold, for labels that have none."""
-        masks = _mask_columns(table, table.columns)
+        masks = mask_columns(table, table.columns)
         read = ColumnReader(table, dict.fromkeys(masks.values(), YES_NO), None).read()
         for part, column in masks.items():
             chosen = self.nodes.positions(table, node)[read[column].values == 1]
@@ -99,14 +103,23 @@ class NodeReader:
         try:
             yield
         except ValueError as error:
-            table, options = self.features, self.options
-            if not table or options.id_column or options.row_ids or not _lacks_ids(table):
+            if not (cause := self._absent_ids()):
                 raise
-            raise ValueError(
-                f"{table.origin}: {table.title(0)} was taken for the ids, but does not look like "
-                "ids. If row i of the table is node i, give `row_ids`; if another column holds "
-                f"the ids, `id_column`. As it was read: {error}"
-            ) from error
+            raise ValueError(f"{cause} As it was read: {error}") from error
+        if self.features and self.options.fill_features and (cause := self._absent_ids()):
+            self.features.doubts.append(cause)
+
+    def _absent_ids(self) -> str | None:
+        table, options = self.features, self.options
+        if not table or options.id_column or options.row_ids:
+            return None
+        if not _lacks_ids(table, self.in_edges):
+            return None
+        return (
+            f"{table.origin}: {table.title(0)} was taken for the ids, but does not look like ids. "
+            "If row i of the table is node i, give `row_ids`; if another column holds the ids, "
+            "`id_column`."
+        )
 
 
 def same_table(first: Any, second: Any) -> bool:
@@ -115,17 +128,21 @@ def same_table(first: Any, second: Any) -> bool:
     return first is second
 
 
-def _lacks_ids(table: Table) -> bool:
+def _lacks_ids(table: Table, in_edges: list[tuple[Table, int]]) -> bool:
     if table.named(ID, table.columns) is not None:
         return False
     fractions = table.first(rf"regexp_full_match({table.text(0)}, '[-+]?\d*[.,]\d*[1-9].*')")
     # A long table repeats its ids too, but has three columns at most.
-    return bool(fractions) or (len(table.columns) > 3 and table.distinct(0) < 0.9 * table.count())
-
-
-def _mask_columns(table: Table, among: list[int]) -> dict[str, int]:
-    found = {part: table.named([f"{part}mask"], among) for part in ("train", "val", "test")}
-    return {part: column for part, column in found.items() if column is not None}
+    if fractions or (len(table.columns) > 3 and table.distinct(0) < 0.9 * table.count()):
+        return True
+    ends = " UNION ".join(f"SELECT {t.text(c)} AS id FROM {t.relation}" for t, c in in_edges)
+    # Or the edges' ids could all be row numbers, and most are not in the first column.
+    return bool(ends) and bool(
+        table.rows(
+            f"SELECT bool_and(coalesce(TRY_CAST(id AS UINTEGER) < {table.count()}, false)) AND "
+            f"avg((id IN (SELECT {table.text(0)} FROM {table.relation}))::INT) <= 0.5 FROM ({ends})"
+        )[0][0]
+    )
 
 
 def _split_columns(table: Table, node: int) -> list[int]:
@@ -134,9 +151,22 @@ def _split_columns(table: Table, node: int) -> list[int]:
     split = table.named(SPLIT, rest)
     worded = split is not None and table.first(f"lower({table.text(split)}) LIKE 'train%'")
     return [
-        *_mask_columns(table, rest).values(),
+        *mask_columns(table, rest).values(),
         *([split] if split is not None and worded else []),
     ]
+
+
+def _doubt_flags_of_a_split(table: Table, left_out: list[int], options: Options) -> None:
+    """Such as is_train and is_test, or train_mask_0 and test_mask_0."""
+    left_out = [*left_out, *(table.require(n, "ignore_columns") for n in options.ignore_columns)]
+    pattern = r"(is|in|mask)?(train|val|valid|validation|test)(ing)?(mask|set|split)?\d*"
+    names = {c: fold(table.names[c]) for c in table.columns if table.names and c not in left_out}
+    found = [column for column, name in names.items() if re.fullmatch(pattern, name)]
+    if len(found) > 1 and any("train" in names[column] for column in found):
+        table.doubt(
+            f"took {table.titles(found)} for features. If they are a split, call them train_mask, "
+            "val_mask and test_mask, or name them in `ignore_columns`."
+        )
 
 
 def _answers(features: Table, labels: LabelReader | None) -> list[int]:

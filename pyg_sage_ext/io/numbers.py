@@ -71,11 +71,11 @@ def _plain(table: Table, column: int, decimal: str) -> str:
         return f"c{column}"
     other = "," if decimal == "." else "."
     cell = f"replace({table.text(column)}, '\u2212', '-')"
-    separator = f"[{other} \u00a0\u202f]"
+    separator = f"[{other} \u00a0\u202f'\u2019]"
     grouped = literal(rf"[-+]?[1-9]\d{{0,2}}({separator}\d{{3}})+([{decimal}]\d*)?")
     return (
         f"replace(CASE WHEN lower({cell}) = 'true' THEN '1' WHEN lower({cell}) = 'false' THEN '0' "
         f"WHEN regexp_full_match({cell}, {grouped}) "
-        f"THEN regexp_replace({cell}, '{separator}', '', 'g') "
+        f"THEN regexp_replace({cell}, {literal(separator)}, '', 'g') "
         f"WHEN NOT regexp_matches({cell}, '[{other}_]') THEN {cell} END, ',', '.')"
     )

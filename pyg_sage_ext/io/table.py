@@ -186,7 +186,8 @@ class Table:
             f"regexp_full_match({text}, '{_WHOLE_FLOAT}') AND {number} = round({number}) "
             f"AND abs({number}) < pow(10, least({digits}, 15))"
         )
-        return self.types[column] == "VARCHAR" and not self.first(f"({whole}) IS NOT TRUE")
+        spelt = self.types[column].startswith(("VARCHAR", "DECIMAL"))
+        return spelt and not self.first(f"({whole}) IS NOT TRUE")
 
     def _refuse_bad_ids(self, column: int) -> None:
         text, kind = self.text(column), self.types[column]

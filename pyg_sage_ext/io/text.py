@@ -20,6 +20,7 @@ from pyg_sage_ext.io.options import Options
 from pyg_sage_ext.io.paths import not_text, opened, plain_name
 from pyg_sage_ext.io.table import Table, trimmed
 
+MATRIX_MARKET = "For Matrix Market, end its name in .mtx."
 _CHUNK = 1 << 22
 _END = "\x02"
 _BOM = "\ufeff"

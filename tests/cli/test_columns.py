@@ -48,9 +48,9 @@ def test_each_kind_of_column_can_be_learned_from(column, tmp_path, monkeypatch):
 
 def test_a_saved_model_reads_a_few_new_rows_as_it_read_its_own(run):
     rows = write_nodes(list(SIGNALS))
-    out = run(f"train {FILES} --labels nodes.csv --categorical zip --epochs 2 --out m.sage").out
-    assert "number: 'amount' (30 empty), 'serial' (30 empty)" in out
-    assert "category: 'zip'" in out
+    err = run(f"train {FILES} --labels nodes.csv --categorical zip --epochs 2 --out m.sage").err
+    assert "number: 'amount' (30 empty), 'serial' (30 empty)" in err
+    assert "category: 'zip'" in err
     run(f"predict m.sage {FILES} --out all.csv")
     expected = read_rows("all.csv")[:4]
 

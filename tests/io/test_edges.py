@@ -111,6 +111,8 @@ def test_a_cell_that_is_no_time_is_refused(first, second):
     {
         "seconds": "1 2 1289241912\n1 3 1289241999\n",
         "dates": "1,2,20240131\n1,3,20231201\n",
+        "months": "1,2,202401\n1,3,201912\n",
+        "seconds, one of them unknown": "1 2 0\n1 3 1289241999\n2 3 1289241912\n",
         "years": "1,2,1999\n1,3,2017\n",
         "seconds from the start": "".join(f"0 {i} {i * i}\n" for i in range(30)),
     }
@@ -124,7 +126,13 @@ def test_unnamed_weights_that_may_be_times_are_pointed_out(text):
 NUMBERED = "\n1,2\n2,1\n1,1\n3,2\n"
 
 
-@pytest.mark.parametrize("names", ["userId,movieId", "student,course", "DRUG_ID,GENE_ID"])
+@pytest.mark.parametrize(
+    "names",
+    [
+        *("userId,movieId", "student,subject", "DRUG_ID,TARGET_ID", "user,city"),
+        *("source_user,target_item", ":START_ID(User),:END_ID(Movie)"),
+    ],
+)
 def test_ends_named_for_two_things_whose_ids_overlap_are_pointed_out(names):
     read(names + NUMBERED, warns="different things, but have 2 ids in common.*`source_type`")
     read(names + "\n1,7\n2,7\n")
@@ -132,7 +140,11 @@ def test_ends_named_for_two_things_whose_ids_overlap_are_pointed_out(names):
 
 
 @pytest.mark.parametrize(
-    "names", ["txId1,txId2", "user_id,friend_id", "payer,payee", "citing,cited", "i,j", "src,dst"]
+    "names",
+    [
+        *("txId1,txId2", "user_id,friend_id", "payer,payee", "citing,cited", "i,j", "src,dst"),
+        *("FromNodeId,ToNodeId", "subject,object", ":START_ID(User),:END_ID(User)"),
+    ],
 )
 def test_ends_named_for_their_part_in_an_edge_are_not(names):
     assert read(names + NUMBERED).num_nodes == 3
@@ -149,6 +161,33 @@ def test_ends_named_for_their_part_in_an_edge_are_not(names):
 def test_a_first_column_that_never_repeats_is_pointed_out(text):
     read(text, header=True, warns="never repeats.*`source_column`")
     assert read(text, header=True, source_column=2, target_column=3).num_nodes <= 4
+
+
+@cases(
+    {
+        "a date first": ("date,payer,payee", "2024-01-0{kind},p{one},p{other}"),
+        "a relation between": ("entity1,relation,entity2", "p{one},r{kind},p{other}"),
+        "the ends last": ("kind,block,from_address,to_address", "k{kind},b{one},p{one},p{other}"),
+    }
+)
+def test_columns_that_share_more_ids_than_the_ends_are_pointed_out(text, expected):
+    rows = [expected.format(kind=row % 3, one=row % 20, other=row % 19) for row in range(60)]
+    read("\n".join([text, *rows]), header=True, warns="have more ids in common.*`source_column`")
+
+
+def test_two_ratings_of_one_scale_are_not_taken_for_ends():
+    rows = "".join(f"u{row % 20},i{row % 19},{row % 5},{row % 4}\n" for row in range(60))
+    assert read(f"user,item,food,service\n{rows}", header=True).num_nodes == 39
+
+
+@cases({"commas": "a\tb,c\nb\tc,d\nc\td\n", "brackets": 'from,to\na,"[b, c]"\nb,[c]\n'})
+def test_all_of_a_nodes_neighbours_in_one_cell_are_pointed_out(text):
+    read(text, header="from" in text, warns="for one id. An adjacency list")
+
+
+def test_unnamed_dates_in_place_of_weights_name_the_time_column():
+    with pytest.raises(ValueError, match=r"'2020-01-01'.*`time_column`"):
+        read("1 2 2020-01-01\n2 3 2020-01-02\n")
 
 
 @pytest.mark.parametrize(
@@ -180,6 +219,10 @@ def test_ids_that_were_saved_as_floats_are_whole_numbers(form):
     assert labels_of(data) == {"101": "2", "0": "10"}
 
 
+def test_an_id_that_r_wrote_with_an_exponent_is_pointed_out():
+    read("source,target\n99999,1e+05\n1e+05,100001\n", warns=r"Is '1e\+05' a node")
+
+
 def test_ids_that_only_look_like_floats_stay_as_typed():
     assert read("source,target\n1,2.0\n2,1.0\n").node_ids == ["1", "2"]
     data = read("source,target\n1.0,1.10\n2.0,1.0\n", labels="id,y\n2.0,x\n")
@@ -194,3 +237,9 @@ def test_ids_that_only_look_like_floats_stay_as_typed():
 )
 def test_ids_that_differ_in_slight_marks_are_pointed_out(twin):
     read(f"source,target\nAnn Lee,b\n{twin},b\n", warns="are two nodes")
+
+
+@cases({"apostrophe": ("O'Neil", "O\u2019Neil"), "dash": ("Ann-Marie", "Ann\u2013Marie")})
+def test_ids_that_a_word_processor_has_retyped_are_pointed_out(text, expected):
+    read(f"source,target\n{text},b\n{expected},b\n", warns="are two nodes")
+    read(features=f'{{"a": ["{text}"], "b": ["{expected}", "c"], "c": []}}', warns="two features")

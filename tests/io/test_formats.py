@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 from dataclasses import fields
+from decimal import Decimal
 from pathlib import Path
 
 import duckdb
@@ -300,6 +301,10 @@ def test_matrix_market_holds_edges_or_features_with_ids_from_zero():
     [
         ("g.mat", b"MATLAB 5.0 MAT-file\0", "MATLAB"),
         ("g.dat", b"PK\x03\x04\0", "archive"),
+        ("g.csv.xz", b"\xfd7zXZ\0", "xz"),
+        ("g.tar.gz", b"\x1f\x8b", "archive"),
+        ("g.rds", b"\x1f\x8b", "of R"),
+        ("g.tgf", "1 Ann\n2 Bob\n#\n1 2\n", "TGF"),
         ("g.net", '*Vertices 2\n1 "a"\n2 "b"\n*Edges\n1 2\n', "Pajek"),
         ("g.dot", "digraph g {\na -> b\n}\n", "DOT"),
         ("g.xml", '<?xml version="1.0"?>\n<graphml/>\n', "XML"),
@@ -313,6 +318,17 @@ def test_matrix_market_holds_edges_or_features_with_ids_from_zero():
 def test_another_format_is_named_as_one_that_is_not_read(name, content, named):
     with pytest.raises(ValueError, match=f"{named}.* a format that is not read"):
         read(saved(name, content))
+
+
+def test_matrix_market_under_another_name_is_named():
+    with pytest.raises(ValueError, match=r"For Matrix Market, end its name in \.mtx"):
+        read("%%MatrixMarket matrix coordinate pattern general\n3 3 2\n2 1\n3 2\n")
+
+
+def test_ids_from_a_databases_decimal_column_are_whole_numbers():
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame({"source": [Decimal("1.00"), Decimal("2.00")], "target": [2, 3]})
+    assert read(frame).node_ids == ["1", "2", "3"]
 
 
 def test_the_ranks_of_one_machine_share_its_threads_and_memory(monkeypatch):

@@ -26,6 +26,8 @@ def numbers(data, name="v"):
         "nothing at all": (("", "", ""), "number"),
         "yes and no": (("Yes", "no", ""), "yes/no"),
         "yes, no and maybe": (("yes", "no", "maybe"), "category"),
+        "letters that are codes": (("f", "n", "t"), "category"),
+        "NA alone": (("NA", "NA", ""), "category"),
         "names": (("Rome", "New York", "New York"), "category"),
         "ranges": (("18-25", "18-25", "26-35", "26-35", "65"), "category"),
         "sentences": (("It rained all day long", "It rained all day long", ""), "text"),
@@ -33,9 +35,12 @@ def numbers(data, name="v"):
         "Chinese": (("今天下雨了", "明天是晴天", ""), "text"),
         "bars": (("a|b", "b", ""), "list"),
         "Python lists": (("['a', 'b']", "[]", "['c']"), "list"),
+        "Python sets": (("{'a', 'b'}", "{'b'}", ""), "list"),
+        "pairs of ids": (("3|7", "1|7", "2|5"), "list"),
+        "lists of sizes": (("7.5|8|9", "8.5|9.5", "7|8"), "list"),
         "lists of ids": (("[1, 5]", "[2]", "[]"), "list"),
         "a bar in a sentence": (("Home of the best tea | and of very good cake", "", ""), "text"),
-        "dates": (("2024-01-31", "", "1 Feb 2024"), "date"),
+        "dates": (("2024-01-31", "May 3rd, 2021", "1 Feb 2024"), "date"),
         "vectors": (("[0.1, 0.2]", "", "[1, 2]"), "vector"),
     }
 )
@@ -95,6 +100,7 @@ def test_one_message_names_every_column_with_a_stray_word():
 @cases(
     {
         "money": (("$1,200.50", "-$3", "7 €"), [1200.5, -3, 7]),
+        "Swiss": (("1'200", "2\u2019300.5", "7"), [1200, 2300.5, 7]),
         "percentages": (("50%", "12.5 %", "0.25"), [0.5, 0.125, 0.25]),
         "decimal commas": (("0,5", "NA", "1.234,5"), [0.5, None, 1234.5]),
         "flags": (("TRUE", "n", "null"), [1, 0, None]),
@@ -102,6 +108,12 @@ def test_one_message_names_every_column_with_a_stray_word():
 )
 def test_numbers_are_read_as_people_write_them(text, expected):
     assert numbers(read(features=table(*text))) == expected
+
+
+@pytest.mark.parametrize("word", ["F", "yes", "1$2"])
+def test_a_word_among_amounts_is_no_zero_or_one(word):
+    with pytest.raises(ValueError, match=f"row 4: column 'v' holds '{word[0]}"):
+        read(features=table("3", "5", word))
 
 
 def test_a_typed_mark_is_an_empty_cell_and_is_pointed_out():
@@ -114,9 +126,10 @@ def test_a_first_row_of_empty_cells_is_kept():
     assert numbers(data, "#2") == [None, 4, 6]
 
 
-def test_numbers_with_units_are_not_taken_for_categories_in_silence():
-    rows = "".join(f"n{row},{row}kg\n" for row in range(40))
-    read("source,target\nn0,n1\n", features=f"id,mass\n{rows}", warns="'0kg'.*remove their units")
+@pytest.mark.parametrize("form", ["{}kg", "'{}", "9:{:02}", "{}:0.5"])
+def test_numbers_with_units_are_not_taken_for_categories_in_silence(form):
+    rows = "".join(f"n{row},{form.format(row)}\n" for row in range(40))
+    read("source,target\nn0,n1\n", features=f"id,mass\n{rows}", warns="'mass'.*remove their units")
 
 
 def test_the_summary_names_each_feature_with_its_kind():
@@ -139,6 +152,9 @@ def test_a_repeated_row_may_have_gaps_but_must_agree():
         "no header": "a\t0,1,0,1\nb\t1,1,0,0\nc\t0,0,0,2\n",
         "named feature": "node_id\tfeature\na\t0,1,0,1\nb\t1,1,0,0\nc\t0,0,0,2\n",
         "brackets": 'id,x\na,"[0, 1.0, 0, 1]"\nb,"[1, 1, 0, 0]"\nc,"[0, 0, 0, 2e0]"\n',
+        "bars": "id,x\na,0|1|0|1\nb,1|1|0|0\nc,0|0|0|2\n",
+        "PostgreSQL": "id\tx\na\t{0,1,0,1}\nb\t{1,1,0,0}\nc\t{0,0,0,2}\n",
+        "tensors": "id;x\na;tensor([0, 1, 0, 1])\nb;tensor([1, 1, 0, 0])\nc;array([[0,0,0,2]])\n",
         "NumPy's text": "id,x\na,[0. 1. 0. 1.]\nb,[1. 1. 0. 0.]\nc,[0. 0. 0. 2.]\n",
     }
 )
@@ -152,10 +168,23 @@ def test_a_vector_of_another_length_is_refused():
         read(features=table("[0.5, 1]", "[1, 2, 3]", "[1, 2]"))
 
 
-@pytest.mark.parametrize("labels", ["features.csv", "labels.csv"])
-def test_mask_columns_are_the_split_and_not_features(labels):
+@pytest.mark.parametrize("cell", ["error", "[0.5, nan]", "[0.5 ... 0.7]", "0,5;1,5"])
+def test_a_stray_cell_does_not_turn_vectors_into_words(cell):
+    with pytest.raises(ValueError, match="row 3: column 'v' holds vectors, but"):
+        read(features=table("[0.5, 1]", cell, "[1.5, 2]"))
+
+
+@pytest.mark.parametrize("names", ["is_train,is_test", "train_mask_0,val_mask_0"])
+def test_other_flags_of_a_split_are_pointed_out(names):
+    text = f"id,p,{names}\na,1,1,0\nb,2,0,1\nc,3,1,0\n"
+    read(features=text, warns="for features. If they are a split")
+    assert read(features=text, ignore_columns=names.split(",")).feature_names == ["p"]
+
+
+@pytest.mark.parametrize("labels, val", [("features.csv", "val"), ("labels.csv", "valid")])
+def test_mask_columns_are_the_split_and_not_features(labels, val):
     saved("labels.csv", "id,label\na,x\nb,y\nc,x\n")
-    text = "node_id,train_mask,val_mask,test_mask,f,label\n"
+    text = f"node_id,train_mask,{val}_mask,test_mask,f,label\n"
     text += "c,False,False,True,3,x\na,True,False,False,1,x\nb,False,True,False,2,y\n"
     warns = "'label'" if labels == "labels.csv" else None
     data = read(features=text, labels=saved("features.csv", text).with_name(labels), warns=warns)
@@ -168,10 +197,21 @@ def test_a_split_is_no_category_even_without_labels():
     assert read(features=table("train", "val", "test", name="split")).feature_names == ["p"]
 
 
-@cases({"fractions": "0.5,0.25\n0.75,1.5\n0.1,2\n", "flags": "0,1,0,1\n1,1,0,0\n0,0,0,1\n"})
+@cases(
+    {
+        "fractions": "0.5,0.25\n0.75,1.5\n0.1,2\n",
+        "flags": "0,1,0,1\n1,1,0,0\n0,0,0,1\n",
+        "whole numbers": "12,1\n45,0\n33,1\n",
+        "a header": "age,city\n31,Rome\n45,Oslo\n28,Rome\n",
+    }
+)
 def test_a_table_without_ids_is_blamed_and_its_option_named(text):
-    with pytest.raises(ValueError, match=r"^features\.csv: column 1 .*`row_ids`"):
+    with pytest.raises(ValueError, match=r"^features\.csv: column .* taken for the ids.*`row_ids`"):
         read("0,1\n1,2\n", features=text)
+
+
+def test_filling_features_does_not_hide_that_they_have_no_ids():
+    read("0,1\n1,2\n", features="12,1\n45,0\n33,1\n", fill_features=True, warns="`row_ids`")
 
 
 @cases(

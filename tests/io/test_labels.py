@@ -148,6 +148,13 @@ def test_a_word_among_numbered_classes_is_pointed_out(word):
     assert read(labels=text, missing_label=word).y.tolist() == [0, 1, -1]
 
 
+@pytest.mark.parametrize("cells", ["licit illicit Unknown", "1 2 -1", "0 1 -999"])
+def test_another_likely_mark_for_no_label_is_pointed_out(cells):
+    text = "id,y\na,{}\nb,{}\nc,{}\n".format(*cells.split())
+    read(labels=text, warns=f"took '?{cells.split()[2]}'? for a class.*`missing_label`")
+    assert read(labels="id,y\na,-1\nb,1\n").class_names == ["-1", "1"]
+
+
 @cases(
     {
         "empty cell": ("id,y\nb,-1\nc,\na,20240101.5\n", {}),

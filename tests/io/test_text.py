@@ -311,6 +311,16 @@ def test_row_ids_make_row_i_node_i(text, expected):
     assert labels_of(data) == {"0": "x", "1": "y", "2": "x"}
 
 
+def test_row_ids_do_not_override_the_ids_that_one_table_has():
+    options = {"edges": "0,1\n1,2\n", "features": "1,2\n4,5\n7,8\n", "row_ids": True}
+    data = read(labels="id,label\n2,x\n0,y\n1,y\n", warns="ids from column 'id'", **options)
+    assert labels_of(data) == {"0": "y", "1": "y", "2": "x"}
+    options["features"] = "id,p\n0,5\n1,6\n2,7\n"
+    assert features_of(read(**options)) == {"0": [5], "1": [6], "2": [7]}
+    options["features"] = "id,p\n2,5\n1,6\n0,7\n"
+    assert features_of(read(ignore_columns="id", **options)) == {"0": [5], "1": [6], "2": [7]}
+
+
 @pytest.mark.parametrize("text, nodes", [("5\n\n7\n", "02"), ('""\n5\n7\n', "12")])
 def test_an_empty_row_shifts_no_row_id(text, nodes):
     data = read("0,1\n1,2\n", labels=text, row_ids=True, warns="1 row without data")
