@@ -17,6 +17,9 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from pyg_sage_ext.kernels.interface import Backend
+from pyg_sage_ext.kernels.private_names import check_names
+
+check_names("torch")
 
 NAMES = ("auto", "scatter", "torch_scatter", "numba", "triton")
 _HAS_TRITON = importlib.util.find_spec("triton") is not None

@@ -12,6 +12,10 @@ from typing import Any
 import llvmlite.binding
 import numba
 
+from pyg_sage_ext.kernels.private_names import check_names
+
+check_names("numba")
+
 _FEATURES = numba.config.CPU_FEATURES
 if _FEATURES is None:
     _FEATURES = llvmlite.binding.get_host_cpu_features().flatten()
