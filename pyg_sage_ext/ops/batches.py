@@ -24,7 +24,7 @@ class BatchReader:
             )
         self.caller, self.is_typed = caller, isinstance(batch, HeteroData)
         self.sample: Sample | None = getattr(batch, "_sample", None)
-        whole = {None: batch.stores[0]}
+        whole: dict[Any, Any] = {None: batch.stores[0]}
         self.nodes: dict[NodeType, Any] = dict(batch.node_items()) if self.is_typed else whole
         self.relations: dict[EdgeType, Any] = dict(batch.edge_items()) if self.is_typed else whole
 
@@ -129,8 +129,9 @@ class BatchReader:
         if self.is_resampled():
             return self._as_drawn(depth)
         edges = {
-            name: whole_block(given, *map(self.num_nodes, ends(name)), flipped)
+            name: whole_block(given, self.num_nodes(source), self.num_nodes(target), flipped)
             for name, given in self.edges().items()
+            for source, target in [ends(name)]
         }
         if not edges:
             raise ValueError("The batch has neither an edge_index nor an adj_t.")

@@ -90,7 +90,7 @@ class _Dense(torch.autograd.Function):
         return out, h if factors and is_apart else None
 
     @staticmethod
-    def backward(ctx: Any, grad: Any, grad_kept: Tensor | None) -> Any:
+    def backward(ctx: Any, grad: Any, grad_kept: Any) -> Any:
         h, bias, weight, shift, *factors = ctx.saved_tensors
         needs, epilogue = ctx.needs_input_grad, _with_norm(ctx.form.epilogue, weight, shift)
         if grad is None and grad_kept is None:

@@ -55,7 +55,7 @@ class Pending:
             return Pending(self.terms, self.bias, addend, tail)  # as in norm(conv(x) + x)
         if mine and new[0] <= mine[-1]:
             return Pending.of(self.value()).then(tail)
-        joined = Tail(*(tail[step] if step in new else self.tail[step] for step in _STEPS))
+        joined = Tail._make(tail[step] if step in new else self.tail[step] for step in _STEPS)
         return Pending(self.terms, self.bias, self.addend, joined, self.is_shared)
 
     def plus(self, other: "Pending") -> "Pending":
