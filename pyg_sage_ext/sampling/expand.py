@@ -155,24 +155,23 @@ def _draw(
 ) -> tuple[NDArray, NDArray]:
     """Add one hop to `edges`. Returns its sources, still as node ids, and its target rows."""
     replace = replace and fanout > 0
-    count = np.empty_like(degree)
-    total, longest = count_draws(degree, fanout, replace, count)
-    source, target, position = edges.add_hop(total)
-    draw = (degree, count, first, np.uint64(key), replace)
+    pointers = np.empty(len(degree) + 1, np.int64)
+    total, longest = count_draws(degree, fanout, replace, pointers)
+    source, target, position = hop = edges.add_hop(total)
+    draw = (degree, pointers, first, np.uint64(key), replace)
     col = relation.col.numpy()
     if relation.weight is None:
-        draw_uniform(start, *draw, col, np.zeros(longest, np.bool_), source, target, position)
+        draw_uniform((start, *draw), longest, col, hop)
         if gaps is None:
             return source, target
         gaps.open(position)
     elif gaps is None:
-        draw_weighted(start, *draw, array(relation.weight), np.empty(2 * longest), target, position)
+        draw_weighted((start, *draw), longest, array(relation.weight), hop)
     else:
         packed = np.cumsum(degree) - degree  # the kernel reads each row's weights side by side
         kept = np.repeat(start - packed, degree) + np.arange(degree.sum())
         gaps.open(kept)
-        weight = array(relation.weight)[kept]
-        draw_weighted(packed, *draw, weight, np.empty(2 * longest), target, position)
+        draw_weighted((packed, *draw), longest, array(relation.weight)[kept], hop)
         position[:] = kept[position]
     gather(col, position, source)
     return source, target

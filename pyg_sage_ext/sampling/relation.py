@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -82,9 +81,7 @@ class Relation:
 
     def spans(self, targets: NDArray) -> tuple[NDArray, NDArray]:
         """The first position and the number of edges of each of `targets`."""
-        start, degree = np.empty(len(targets), np.int64), np.empty(len(targets), np.int64)
-        find_spans(self.rowptr.numpy(), targets, start, degree)
-        return start, degree
+        return find_spans(self.rowptr.numpy(), targets)
 
     def share_memory(self) -> None:
         for value in vars(self).values():

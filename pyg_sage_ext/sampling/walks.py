@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pyg_sage_ext.kernels.numba.sampling.draws import draw_uniform
+from pyg_sage_ext.kernels.numba.sampling.draws import count_draws, draw_uniform
 from pyg_sage_ext.sampling.keys import derive, generator
 from pyg_sage_ext.sampling.limits import check_batch
 from pyg_sage_ext.sampling.relation import Relation
@@ -64,12 +64,11 @@ class RandomWalks:
         pairs, nodes = [], starts
         for step in range(self._length - 1):
             start, degree = self._relation.spans(nodes)
-            count = np.minimum(degree, 1)
-            position, walk, nodes = np.empty((3, count.sum()), np.int64)
-            draw = (start, degree, count, 0, np.uint64(derive(key, step)), True)
-            draw_uniform(
-                *draw, self._relation.col.numpy(), np.empty(0, np.bool_), nodes, walk, position
-            )
+            pointers = np.empty(len(degree) + 1, np.int64)
+            total, _ = count_draws(degree, 1, True, pointers)
+            nodes, walk, position = np.empty((3, total), np.int64)
+            draw = (start, degree, pointers, 0, np.uint64(derive(key, step)), True)
+            draw_uniform(draw, 0, self._relation.col.numpy(), (nodes, walk, position))
             starts = starts[walk]
             pairs.append(np.stack([starts, nodes]).compress(starts != nodes, axis=1))
         return np.concatenate(pairs, axis=1)

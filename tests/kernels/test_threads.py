@@ -2,12 +2,14 @@
 
 import pytest
 import torch
+from torch_geometric.data import Data
 
-from pyg_sage_ext import aggregate
+from pyg_sage_ext import NeighborLoader, aggregate, use_backend
 from pyg_sage_ext.kernels import scatter
 from pyg_sage_ext.kernels.interface import Epilogue, LayerNorm
 from pyg_sage_ext.kernels.numba import adjacency, aggregation, epilogue, launchers, outer_sums
 from pyg_sage_ext.kernels.numba import threads as module
+from pyg_sage_ext.ops.adjacency import Adjacency
 
 COUNTS = (1, 3, 8, 64)
 needs_torchs_team = pytest.mark.skipif(not module._torch_team(), reason="Numba's pool cannot grow")
@@ -52,6 +54,34 @@ def test_grouping_edges(threads, nodes, is_sorted):
         return side.survey(source, target), rowptr, col, order, unordered, transposed
 
     torch.testing.assert_close(same_bits(threads, lambda: run(launchers)), run(scatter))
+
+
+@pytest.mark.parametrize("mode", ["plain", "replace", "weighted"])
+def test_sampling_a_batch(threads, mode):
+    data = Data(edge_index=with_hubs(20_000, 400_000), w=torch.rand(400_000), num_nodes=20_000)
+    options = {"replace": mode == "replace", "weight_attr": "w" if mode == "weighted" else None}
+    loader = NeighborLoader(data, [20, 20], batch_size=18_000, **options)
+
+    def run():
+        torch.manual_seed(0)
+        batch = next(iter(loader))
+        return batch.n_id, batch.edge_index, batch.e_id
+
+    n_id, edge_index, e_id = same_bits(threads, run)
+    assert torch.equal(n_id[edge_index], data.edge_index[:, e_id])
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_adding_self_edges_over_a_larger_matrix(threads, apart):
+    edges, rows = Adjacency.from_edge_index(with_hubs(900, 300_000), 900, 999), torch.randperm(2000)
+
+    def run():
+        both = edges.reading(rows[:900], 2000).with_self(rows[:999], apart)
+        return both.rowptr, both.col
+
+    got = same_bits(threads, run)
+    with use_backend("scatter"):
+        torch.testing.assert_close(got, run())
 
 
 def test_adopting_a_users_pointers(threads):

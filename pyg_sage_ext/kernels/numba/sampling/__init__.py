@@ -1,1 +1,1 @@
-"""The CPU sampler's kernels. They take NumPy arrays, and run on the calling thread."""
+"""The CPU sampler's kernels. They take NumPy arrays."""

@@ -1,7 +1,8 @@
 """Kernels that choose edges.
 
-Target i may draw from the positions `start[i]` to `start[i] + degree[i] - 1` and takes
-`count[i]` of them. It is row `first + i` of the batch, which keys its draws.
+Target i may draw from the positions `start[i]` to `start[i] + degree[i] - 1`, and fills the edges
+`pointers[i]` to `pointers[i + 1] - 1`. It is row `first + i` of the batch, which keys its draws, so
+threads can share the targets in any way.
 """
 
 import numpy as np
@@ -10,14 +11,25 @@ from numpy.typing import NDArray
 from pyg_sage_ext.kernels.numba.jit import inline, serial
 from pyg_sage_ext.kernels.numba.sampling.hashing import below, bits, fraction
 from pyg_sage_ext.kernels.numba.simd import prefetch
+from pyg_sage_ext.kernels.numba.threads import share, share_rows, thread_count, threaded
 
 AHEAD = 48  # how many edges before its use a scattered read is requested
+_SCATTERED = 4  # the work of one scattered read, in elements read in order
 
 
-@serial
-def find_spans(rowptr: NDArray, targets: NDArray, start: NDArray, degree: NDArray) -> None:
-    """Fill `start` and `degree` with the whole rows of `targets`."""
-    for i in range(len(targets)):
+def find_spans(rowptr: NDArray, targets: NDArray) -> tuple[NDArray, NDArray]:
+    """The `start` and the `degree` of the whole rows of `targets`."""
+    start, degree = np.empty(len(targets), np.int64), np.empty(len(targets), np.int64)
+    _find_spans(_SCATTERED * len(targets), rowptr, targets, start, degree)
+    return start, degree
+
+
+@threaded
+def _find_spans(
+    part: int, parts: int, rowptr: NDArray, targets: NDArray, start: NDArray, degree: NDArray
+) -> None:
+    low, high = share(len(targets), part, parts)
+    for i in range(low, high):
         prefetch(rowptr, targets[np.uint64(min(i + AHEAD, len(targets) - 1))])
         node = np.uint64(targets[i])
         start[i] = rowptr[node]
@@ -25,36 +37,54 @@ def find_spans(rowptr: NDArray, targets: NDArray, start: NDArray, degree: NDArra
 
 
 @serial
-def count_draws(degree: NDArray, fanout: int, replace: bool, count: NDArray) -> tuple[int, int]:
-    """Fill `count`. Returns its sum and the greatest degree."""
-    total = longest = 0
+def count_draws(degree: NDArray, fanout: int, replace: bool, pointers: NDArray) -> tuple[int, int]:
+    """Fill `pointers`. Returns the number of edges and the greatest degree."""
+    total = longest = pointers[0] = 0
     for i in range(len(degree)):
         size = degree[i]
-        count[i] = fanout if size > 0 and (replace or 0 <= fanout < size) else size
-        total, longest = total + count[i], max(longest, size)
+        total += fanout if size > 0 and (replace or 0 <= fanout < size) else size
+        pointers[i + 1], longest = total, max(longest, size)
     return total, longest
 
 
-@serial
-def draw_uniform(
+# `start`, `degree`, `pointers`, `first`, the key, and whether an edge may be drawn again.
+Draw = tuple[NDArray, NDArray, NDArray, int, np.uint64, bool]
+Edges = tuple[NDArray, NDArray, NDArray]  # to fill with sources, target rows and positions
+
+
+def draw_uniform(draw: Draw, longest: int, col: NDArray, edges: Edges) -> None:
+    """Fill `edges`. Unless edges may be drawn again, no degree is above `longest`."""
+    taken = np.zeros((thread_count(), longest), np.bool_)
+    _draw_uniform(2 * _SCATTERED * len(edges[0]), *draw, col, taken, *edges)
+
+
+@inline
+def _own_targets(pointers: NDArray, part: int, parts: int, scratch: NDArray) -> tuple[int, int]:
+    parts = min(parts, len(scratch))  # torch's thread count may have risen since that was made
+    return share_rows(pointers, part, parts) if part < parts else (0, 0)
+
+
+@threaded
+def _draw_uniform(
+    part: int,
+    parts: int,
     start: NDArray,
     degree: NDArray,
-    count: NDArray,
+    pointers: NDArray,
     first: int,
     key: np.uint64,
     replace: bool,
     col: NDArray,
-    taken: NDArray,
+    scratch: NDArray,
     source: NDArray,
     target: NDArray,
     position: NDArray,
 ) -> None:
-    """Fill `source`, `target` and `position`. `taken` is all False, and as long as any row."""
-    end = fetched = 0
-    for i in range(len(start)):
-        base, size, wanted = start[i], degree[i], count[i]
-        begin, end = end, end + wanted
-        row_key = bits(key, first + i)
+    low, high = _own_targets(pointers, part, parts, scratch)
+    taken, fetched = scratch[part % len(scratch)], pointers[low]
+    for i in range(low, high):
+        base, size, begin, end = start[i], degree[i], pointers[i], pointers[i + 1]
+        wanted, row_key = end - begin, bits(key, first + i)
         if replace:
             for j in range(wanted):
                 position[np.uint64(begin + j)] = base + below(bits(row_key, j), size)
@@ -75,7 +105,7 @@ def draw_uniform(
         for e in range(begin, end):
             target[np.uint64(e)] = first + i
             prefetch(col, position[np.uint64(e)])
-        ready = end if i == len(start) - 1 else end - AHEAD
+        ready = end if i == high - 1 else end - AHEAD
         while fetched < ready:
             source[np.uint64(fetched)] = col[np.uint64(position[np.uint64(fetched)])]
             fetched += 1
@@ -87,28 +117,33 @@ def _add_up(tree: NDArray, size: int) -> None:
         tree[np.uint64(node)] = tree[np.uint64(2 * node)] + tree[np.uint64(2 * node + 1)]
 
 
-@serial
-def draw_weighted(
+def draw_weighted(draw: Draw, longest: int, weight: NDArray, edges: Edges) -> None:
+    """Fill all but the sources of `edges`, each draw in proportion to the weights that are left."""
+    trees = np.empty((thread_count(), 2 * longest))
+    _draw_weighted(8 * _SCATTERED * len(edges[0]), *draw, weight, trees, *edges[1:])
+
+
+@threaded
+def _draw_weighted(
+    part: int,
+    parts: int,
     start: NDArray,
     degree: NDArray,
-    count: NDArray,
+    pointers: NDArray,
     first: int,
     key: np.uint64,
     replace: bool,
     weight: NDArray,
-    tree: NDArray,
+    trees: NDArray,
     target: NDArray,
     position: NDArray,
 ) -> None:
-    """As `draw_uniform`, each draw in proportion to the weights that are left.
-
-    `tree` has room for twice the longest row: the weights are its leaves, and each inner node
-    is the sum of its two children.
-    """
-    end = 0
-    for i in range(len(start)):
-        base, size, wanted = start[i], degree[i], count[i]
-        begin, end = end, end + wanted
+    """A row's weights are the leaves of a tree, whose inner nodes are their children's sums."""
+    low, high = _own_targets(pointers, part, parts, trees)
+    tree = trees[part % len(trees)]
+    for i in range(low, high):
+        base, size, begin, end = start[i], degree[i], pointers[i], pointers[i + 1]
+        wanted = end - begin
         for e in range(begin, end):
             target[e] = first + i
         if wanted == 0 or (wanted == size and not replace):
@@ -158,12 +193,16 @@ def drop_later(time: NDArray, start: NDArray, degree: NDArray, limit: NDArray) -
         degree[i] = low - start[i]
 
 
-@serial
 def gather(values: NDArray, position: NDArray, out: NDArray) -> None:
     """`out[:] = values[position]`, with many cache misses in flight at once."""
-    last = len(position) - 1
-    for e in range(len(position)):
-        prefetch(values, position[np.uint64(min(e + AHEAD, last))])
+    _gather(_SCATTERED * len(position), values, position, out)
+
+
+@threaded
+def _gather(part: int, parts: int, values: NDArray, position: NDArray, out: NDArray) -> None:
+    low, high = share(len(position), part, parts)
+    for e in range(low, high):
+        prefetch(values, position[np.uint64(min(e + AHEAD, high - 1))])
         out[e] = values[np.uint64(position[e])]
 
 
