@@ -79,10 +79,11 @@ class Adjacency:
 
     def reading(self, rows: Tensor, num_rows: int) -> "Adjacency":
         """The same edges over a larger matrix, in which source ``s`` is row ``rows[s]``."""
-        if rows.is_cuda and not torch.compiler.is_compiling():
-            return self._bounded(_Reading(self, rows, num_rows))
-        rows = rows.to(index_dtype(num_rows, self.num_edges, self.num_targets))
-        return Adjacency(self.rowptr, rows.index_select(0, self.col), num_rows, self.weight)
+        if rows.is_cpu:  # where narrow ids stay in the cache; on a GPU this would be a launch
+            rows = rows.to(index_dtype(num_rows, self.num_edges, self.num_targets))
+        if torch.compiler.is_compiling():
+            return Adjacency(self.rowptr, rows.index_select(0, self.col), num_rows, self.weight)
+        return self._bounded(_Reading(self, rows, num_rows))
 
     def compact(self) -> tuple[Tensor, "Adjacency"]:
         """The sources that have an edge, and the same edges over those alone."""
@@ -134,7 +135,7 @@ class Adjacency:
 
 
 class _Reading(Adjacency):
-    """What `reading` gives on a GPU. `with_self` mostly follows, and looks up the rows itself."""
+    """What `reading` gives. `with_self` mostly follows, and looks up the rows itself."""
 
     def __init__(self, edges: Adjacency, rows: Tensor, num_rows: int) -> None:
         self.rowptr, self.num_sources, self.weight = edges.rowptr, num_rows, edges.weight

@@ -127,15 +127,15 @@ def _sort_buckets(
         ends[:] = 0
         for at in range(starts[bucket], starts[bucket + 1]):
             ends[np.uint64(keys[at] - low)] += 1
-        for key in range(len(ends)):
-            ends[key], total = total, total + ends[key]
+        for place in range(len(ends)):
+            ends[place], total = total, total + ends[place]
         for at in range(starts[bucket], starts[bucket + 1]):
             key = np.uint64(keys[at] - low)
-            place = np.uint64(ends[key])
+            slot = np.uint64(ends[key])
             ends[key] += 1
-            grouped[place] = values[np.uint64(edges[at])]
+            grouped[slot] = values[np.uint64(edges[at])]
             if order is not None:
-                order[place] = edges[at]
+                order[slot] = edges[at]
 
 
 def _group(
@@ -161,7 +161,7 @@ def _group(
 
 
 @inline
-def _first_of(keys: Any, edge: int, num_keys: int) -> tuple[int, int]:
+def _first_of(keys: Any, edge: int, num_keys: int) -> tuple[Any, int]:
     """The key at `edge` of the sorted `keys`, and that key's first edge."""
     if edge == len(keys):
         return num_keys, edge
@@ -263,15 +263,48 @@ def transpose(rowptr: Tensor, col: Tensor, num_sources: int) -> Transposed:
 
 
 @threaded
-def _prepend(part: int, parts: int, rowptr: Any, col: Any, heads: Any, out: Any) -> None:
+def _insert_heads(
+    part: int,
+    parts: int,
+    rowptr: Any,
+    col: Any,
+    heads: Any,
+    through: Any,
+    apart: bool,
+    pointers: Any,
+    out: Any,
+) -> None:
     first, last = share_rows(rowptr, part, parts)
     for row in range(first, last):
-        out[rowptr[row] + row] = heads[row]
-        for edge in range(rowptr[row], rowptr[row + 1]):
-            out[np.uint64(edge + row + 1)] = col[np.uint64(edge)]
+        begin, end = rowptr[row], rowptr[row + 1]
+        out[begin + row] = row if heads is None else heads[row]
+        for edge in range(begin, end):
+            value = col[np.uint64(edge)]
+            out[np.uint64(edge + row + 1)] = value if through is None else through[np.uint64(value)]
+        if pointers is not None:
+            pointers[(1 + apart) * row + 1] = begin + row + 1
+            pointers[(1 + apart) * (row + 1)] = end + row + 1
 
 
 def prepend(rowptr: Tensor, col: Tensor, heads: Tensor) -> Tensor:
     out = empty((col.size(0) + heads.size(0),), col.dtype)
-    _prepend(out.size(0), array(rowptr), array(col), array(heads), array(out))
+    edges = array(rowptr), array(col), array(heads)
+    _insert_heads(out.size(0), *edges, None, False, None, array(out))
     return out
+
+
+def with_self(
+    rowptr: Tensor,
+    col: Tensor,
+    heads: Tensor | None,
+    through: Tensor | None,
+    num_sources: int,
+    apart: bool,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    num_rows = rowptr.size(0) - 1
+    pointers = empty(((1 + apart) * num_rows + 1,), torch.int64)
+    out, written = empty((num_rows + col.size(0),), dtype), array(pointers)
+    written[0], edges = 0, (array(rowptr), array(col), optional(heads), optional(through))
+    _insert_heads(out.size(0), *edges, apart, written, array(out))
+    return pointers, out

@@ -1,7 +1,14 @@
 """The Numba backend. It is not in `__init__`, so that its helpers can be imported alone."""
 
 from pyg_sage_ext.kernels.interface import Offers
-from pyg_sage_ext.kernels.numba.adjacency import adopt, compress, prepend, survey, transpose
+from pyg_sage_ext.kernels.numba.adjacency import (
+    adopt,
+    compress,
+    prepend,
+    survey,
+    transpose,
+    with_self,
+)
 from pyg_sage_ext.kernels.numba.aggregation import (
     edge_dots,
     reduce_rows,
@@ -33,8 +40,15 @@ __all__ = [
     "spread_winners",
     "survey",
     "transpose",
+    "with_self",
 ]
 
 offers = Offers(
-    adoption=True, edge_lists=True, winners=True, lstm=True, pieces=True, small_epilogues=False
+    adoption=True,
+    edge_lists=True,
+    winners=True,
+    lstm=True,
+    pieces=True,
+    self_edges=True,
+    small_epilogues=False,
 )
