@@ -89,12 +89,8 @@ def hold_out(data: AnyData, graph: Graph, name: EdgeType, key: int) -> tuple[Gra
     pairs, kept = _without_loops(graph, name)
     if undirected:
         pairs = pairs.sort(0).values
-    keys, link = _keys(graph, name, pairs).unique(return_inverse=True)
-    order = torch.randperm(len(keys), generator=draws)
-    if (time := _times(data, name, len(kept))) is not None:
-        first = time.new_empty(len(keys))  # A link exists from its first time on.
-        first.scatter_reduce_(0, link, time[kept], "amin", include_self=False)
-        order = order[first[order].argsort(stable=True)]
+    time = _times(data, graph, name)
+    keys, order = _ordered(_keys(graph, name, pairs), time if time is None else time[kept], draws)
     links = _pairs(graph, name, keys[order])
     owner, order = (links[0] * (not undirected)).sort(stable=True)
     links, counts = links[:, order], torch.bincount(owner)
@@ -117,8 +113,60 @@ def hold_out(data: AnyData, graph: Graph, name: EdgeType, key: int) -> tuple[Gra
     return graph.keeping(masks), val, test
 
 
-def _times(data: AnyData, name: EdgeType, count: int) -> Tensor | None:
-    time = getattr(store_of(data, name), "edge_time", None)
+class Timeline:
+    """The order in which the links of a relation came about. Equal times are ordered at random.
+
+    Attributes:
+        relations: Those that carry the links to their sources. There are none without times.
+    """
+
+    def __init__(self, data: AnyData, graph: Graph, name: EdgeType, key: int) -> None:
+        self._name, time = name, _times(data, graph, name)
+        self.relations = [] if time is None else mirrors(data, graph, name)
+        if self.relations:
+            edges = _keys(graph, name, graph.edges[name].index)
+            self._keys, order = _ordered(edges, time, generator(key))
+            self._ranks = order.argsort()
+
+    def sorted(self, graph: Graph) -> Graph:
+        """The whole graph or a part of it, with the edges of `relations` from first to last."""
+        orders = {}
+        for other in self.relations:
+            places = self._places(graph, graph.edges[other].index.flip(0))
+            orders[other] = self._ranks[places].argsort(stable=True)
+        return graph.keeping(orders) if orders else graph
+
+    def earlier(self, graph: Graph, links: Tensor) -> dict[EdgeType, Tensor]:
+        """For each of `links`, how many edges into its source precede it in a `sorted` graph."""
+        found = {}
+        for other in self.relations:
+            pairs = graph.edges[other].index.cpu().long().flip(0)
+            owner, order = pairs[0].sort(stable=True)
+            before = torch.arange(len(owner)) - torch.searchsorted(owner, owner)
+            least = torch.full_like(self._keys, len(owner))
+            least.scatter_reduce_(0, self._places(graph, pairs[:, order]), before, "amin")
+            found[other] = least[self._places(graph, links)]
+        return found
+
+    def _places(self, graph: Graph, pairs: Tensor) -> Tensor:
+        # A graph that only claims to be undirected may have an edge without its reverse.
+        places = torch.searchsorted(self._keys, _keys(graph, self._name, pairs))
+        return places.clamp_(max=len(self._keys) - 1)
+
+
+def _ordered(edges: Tensor, time: Tensor | None, draws: torch.Generator) -> tuple[Tensor, Tensor]:
+    """The distinct keys of `edges`, and their order: by `time`, and otherwise random."""
+    keys, link = edges.unique(return_inverse=True)
+    order = torch.randperm(len(keys), generator=draws)
+    if time is not None:
+        first = time.new_empty(len(keys))  # A link exists from its first time on.
+        first.scatter_reduce_(0, link, time, "amin", include_self=False)
+        order = order[first[order].argsort(stable=True)]
+    return keys, order
+
+
+def _times(data: AnyData, graph: Graph, name: EdgeType) -> Tensor | None:
+    time, count = getattr(store_of(data, name), "edge_time", None), graph.edges[name].index.size(1)
     return None if time is None else checked_times(time, count, f"edge_time{of_type(name)}")
 
 

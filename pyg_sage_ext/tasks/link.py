@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
 from pyg_sage_ext.data.graph import AnyData, Graph, of_type
-from pyg_sage_ext.data.links import Lists, distinct_links, hold_out, predicted_relation
+from pyg_sage_ext.data.links import Lists, Timeline, distinct_links, hold_out, predicted_relation
 from pyg_sage_ext.data.randomness import at_most, generator, subkey
 from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
 from pyg_sage_ext.sampling.topology import Topology
@@ -79,7 +79,11 @@ class _HeldOut(NamedTuple):
 
 class Link(Task):
     """Each link of a step competes in a softmax with the step's other targets and with uniform
-    negatives. The step's links are taken out of the graph that its neighbours are drawn from."""
+    negatives. The step's links are taken out of the graph that its neighbours are drawn from.
+
+    With times, a link's source also reads only its earlier links. That is how the model is used:
+    from what a source has done, it is to say what comes next.
+    """
 
     head: Linker
     updates_rows = True
@@ -98,6 +102,7 @@ class Link(Task):
         self._columns = np.full(self.sizes[1], -1, np.int32)  # of a step's candidates, or -1
         self.key = subkey(settings.seed_of_split, "held-out links")
         rest, val, test = hold_out(data, graph, relation, self.key)
+        self._timeline = Timeline(data, graph, relation, self.key)
         self._train_on(rest)
         if not self.links.size(1):
             raise ValueError(
@@ -109,7 +114,9 @@ class Link(Task):
         self.counts = {part: links.size(1) for part, links in parts.items()}
 
     def _train_on(self, graph: Graph) -> None:
-        self.train_graph, self.links = graph, distinct_links(graph, self.head.relation)
+        self.train_graph = self._timeline.sorted(graph)
+        self.links = distinct_links(graph, self.head.relation)
+        self._earlier = self._timeline.earlier(self.train_graph, self.links)
         self.known = Lists.by_source(self.links, *self.sizes)
         self.popularity = torch.bincount(self.links[1], minlength=self.sizes[1])
 
@@ -127,7 +134,7 @@ class Link(Task):
         return super().featureless(node_type)
 
     def fingerprint(self) -> list[Tensor]:
-        return [self.links]
+        return [self.links, *self._earlier.values()]
 
     def refit(self) -> "Link | None":
         if self.val is None and self.test is None:
@@ -149,7 +156,8 @@ class Link(Task):
             links = self.links[:, mine]
             candidates, offsets = self._candidates(links, draws)
             seeds = self.head.seeds(links[0], candidates)
-            yield Examples(seeds, offsets, weight, {self.head.relation: links})
+            earlier = {name: counts[mine] for name, counts in self._earlier.items()}
+            yield Examples(seeds, offsets, weight, {self.head.relation: links}, leading=earlier)
 
     def _candidates(self, links: Tensor, draws: torch.Generator) -> tuple[Tensor, Tensor]:
         """The targets that `links` choose among, their own first, and what to add to each logit.

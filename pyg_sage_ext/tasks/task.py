@@ -57,6 +57,7 @@ class Examples(NamedTuple):
     share: float = 1.0  # the weight of the mean loss
     hidden: dict[EdgeType, Tensor] | None = None  # links [2, L] that must carry no message
     total: int = 0  # the seeds of all processes, which a task with `fixed_shapes` must give
+    leading: dict[EdgeType, Tensor] | None = None  # how many of its first edges each seed may read
 
 
 class Outputs(Protocol):

@@ -48,7 +48,7 @@ class Batches:
         )
 
     def draw(self, examples: Examples, key: int) -> Batch:
-        minibatch = self.sampler.sample(examples.seeds, key, examples.hidden)
+        minibatch = self.sampler.sample(examples.seeds, key, examples.hidden, examples.leading)
         rows, x = dict(minibatch.rows), {}
         for kind in minibatch.rows:
             if kind not in self.in_place:

@@ -49,7 +49,9 @@ def test_a_random_graph_scores_chance_since_no_link_carries_its_own_message(
         store.x = torch.randn(1500, 8)
     if leaks:
         sample = Sampler.sample
-        monkeypatch.setattr(Sampler, "sample", lambda self, seeds, key, _: sample(self, seeds, key))
+        monkeypatch.setattr(
+            Sampler, "sample", lambda self, seeds, key, *_: sample(self, seeds, key)
+        )
     report = link_fit(data, epochs=3, patience=0, baselines=False, metric="recall").report
     last = report["history"][-1]
     chance = torch.tensor(1500.0).log()  # of a softmax over all targets, which the loss estimates
@@ -88,6 +90,37 @@ def test_with_times_the_latest_of_all_undirected_links_are_held_out():
         [*map(sum, part)] for part in (as_set(task.links), held_out(task.val), held_out(task.test))
     )
     assert max(train) <= min(val) <= max(val) <= min(test)
+
+
+@pytest.mark.parametrize("graph", [shop, friends])
+@pytest.mark.parametrize("resample", [False, True])
+def test_with_times_a_source_reads_exactly_its_earlier_links(graph, resample):
+    data = graph()
+    name, back, kind = (BUYS, BOUGHT, "user") if graph is shop else (None, None, None)
+    store, other = (data[BUYS], "item") if graph is shop else (data, None)
+
+    def when(one, other):  # the same both ways, and distinct among one node's links
+        return (one + other) * 101 % 1009
+
+    store.edge_index = store.edge_index[:, store.edge_index[0] != store.edge_index[1]].repeat(1, 2)
+    store.edge_time = when(*store.edge_index)
+    first = task_of(data, task="link")
+    for task in first, first.refit():
+        topology = task.train_graph.topology({})
+        step = next(task.examples(topology, 64, 0, lambda rows: (rows, 1.0)))
+        sampler = Sampler(topology, [-1, -1], resample=resample)
+        batch = sampler.sample(step.seeds, 0, step.hidden, step.leading)
+        hidden = as_set(step.hidden[name])
+        hidden |= {pair[::-1] for pair in hidden if graph is friends}
+        shown = as_set(task.links) - hidden
+        for block in (layer[back] for layer in batch.blocks):
+            for row, (source, target) in enumerate(step.hidden[name].T.tolist()):
+                read = batch.rows[other][block.col[block.rowptr[row] : block.rowptr[row + 1]]]
+                own = {b for a, b in shown if a == source}
+                assert batch.rows[kind][row] == source
+                assert {*read.tolist()} == {
+                    b for b in own if when(source, b) < when(source, target)
+                }
 
 
 def test_the_saved_model_has_learned_from_the_held_out_links():
