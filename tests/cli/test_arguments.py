@@ -74,7 +74,7 @@ def test_messages_spell_keywords_as_flags():
         ("train --labels labels.csv", 1, "--labels needs --edges"),
         (f"train {GRAPH}", 1, "Give --labels, or --unsupervised"),
         ("train --edges gone.csv --unsupervised", 1, "gone.csv: No such file"),
-        ("train --edges . --unsupervised", 1, ".: "),
+        ("train --edges . --unsupervised", 1, ". is a folder"),
         (f"train {GRAPH} --labels features.csv", 1, "Name it with --label-column"),
         ("train --graphsage-prefix gone", 1, "gone-G.json: No such file"),
         ("predict model.sage", 1, "Give the graph"),

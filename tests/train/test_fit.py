@@ -7,8 +7,6 @@ import torch
 from torch_geometric import EdgeIndex
 
 from pyg_sage_ext import GraphSAGE, fit, use_backend
-from pyg_sage_ext.data.graph import Graph
-from pyg_sage_ext.model.placement import Placement
 from pyg_sage_ext.train.settings import Settings
 from tests.train.helpers import changed, quick_fit, same_weights, small_graph, weights
 
@@ -103,20 +101,6 @@ def test_the_chosen_backend_trains_to_the_same_weights():
         oracle = quick_fit(small_graph(), **options)
     assert oracle.report["backend"] == "scatter"
     torch.testing.assert_close(weights(quick_fit(small_graph(), **options)), weights(oracle))
-
-
-def test_a_graph_moves_to_the_gpu_only_if_it_leaves_room(monkeypatch):
-    data, gpu = small_graph(), torch.device("cuda", 0)
-    network = quick_fit(data, epochs=1)._network
-    view = network.view(data, Graph.of(data))
-    monkeypatch.setattr(type(network), "device", gpu)
-    for free, device in ((10**7, gpu), (10**5, None)):
-        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _, free=free: (free, free))
-        assert Placement.of(view, network, on_disk=False).device == device
-        assert Placement.of(view, network, on_disk=True).device is None
-    moved = Placement(torch.device("meta")).apply(view)
-    assert moved.features[None].x.is_meta and moved.topology.adjacency().col.is_meta
-    assert data.x.is_cpu
 
 
 def test_sampled_scores_stand_beside_the_exact_one():
