@@ -129,7 +129,7 @@ class Classification(NodeTask):
             share = (y == 0).sum(0) if multilabel else len(y) / (counts > 0).sum()
             self.head.weight = share.clamp(min=1) / counts.clamp(min=1)
         what = "multi-label targets" if multilabel else f"{len(names):,} classes"
-        if wanted in (metric.name for metric in regression.METRICS):
+        if any(metric.name == wanted for metric in regression.METRICS):
             raise ValueError(
                 f"`metric` is {wanted!r}, which is for amounts. Give `task='regression'`, or for "
                 f"{what} choose from: {', '.join(offered)}."
