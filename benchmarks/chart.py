@@ -24,6 +24,7 @@ _STRIPS = {
     "sampler": "sampler",
     "step": "step",
     "heap": "step, heap kept",
+    "avx2": "step, heap kept, AVX2",
     "models": "own models",
     "models_heap": "own models, heap kept",
     "sparse": "step, sparse features",

@@ -20,7 +20,6 @@ from benchmarks.workloads import Workload
 STOCK, TRIMMED, EXPERT, COMPILED = "stock", "trimmed", "expert", "compiled"
 SWAPPED = "layer swapped"  # stock, with our layer in place of PyG's and nothing else
 NARROW = f"{OURS}, bfloat16"  # under autocast
-PEERS = (STOCK, COMPILED, TRIMMED, EXPERT)
 # Without pyg-lib, PyG cannot sample, or gives no per-hop counts to trim by.
 LOADER_NOTE = "" if WITH_PYG_LIB else "fed by our loader, as pyg-lib is not installed"
 
@@ -181,7 +180,7 @@ def narrow_step(workload: Workload, variant: str, x: Tensor, batches: Iterable[D
 def peer_step(
     name: str, workload: Workload, variant: str, ours: Step, batches: Iterable[Data]
 ) -> Step:
-    """One of `PEERS`, or `SWAPPED`, with a copy of our weights and on their device."""
+    """The named peer's step, with a copy of our weights and on their device."""
     model = {TRIMMED: Trimmed, EXPERT: Expert}.get(name, Stock)(workload, variant)
     copy_weights(ours.model, model)
     model.to(next(ours.model.parameters()).device)

@@ -2,12 +2,14 @@
 
 NAMES = (
     "machine",
+    "multiplication",
     "aggregation",
     "layer",
     "lstm",
     "sampler",
     "step",
     "heap",
+    "avx2",
     "models",
     "models_heap",
     "sparse",

@@ -6,7 +6,7 @@ import gc
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-import torch
+import llvmlite.binding
 from torch_geometric.data import Data
 
 from benchmarks import products
@@ -53,7 +53,7 @@ def compare(
         ours = peers.our_step(workload, variant, data.x, peers.our_loader(workload, data))
         return run.time(case, {OURS: ours}, _SECONDS)
     steps = checked_steps(workload, variant, [name for name in names if name != NARROW])
-    if NARROW in names and torch.ops.mkldnn._is_mkldnn_bf16_supported():
+    if NARROW in names and _has_bfloat16():
         steps[NARROW] = peers.narrow_step(workload, variant, data.x, loaders(workload)[0])
     batch = next(steps[OURS].batches)
     needed = products.step_products(workload, variant, batch)
@@ -105,6 +105,11 @@ def noted(rows: list[Row]) -> list[Row]:
         if _is_on_pygs_loader(row):
             row.note = peers.LOADER_NOTE
     return rows
+
+
+def _has_bfloat16() -> bool:
+    """Without these instructions oneDNN emulates the type, which is slower than float32."""
+    return "+avx512bf16" in llvmlite.binding.get_host_cpu_features().flatten()
 
 
 def _is_on_pygs_loader(row: Row) -> bool:
