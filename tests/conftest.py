@@ -2,6 +2,9 @@ import importlib.util
 import os
 from pathlib import Path
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # or idle threads spin on the other's core
+
 import pytest
 import torch
 

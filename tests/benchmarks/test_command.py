@@ -31,6 +31,7 @@ def test_bad_arguments_are_named(capsys, arguments, cause):
     assert cause in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_quick_run_fills_every_table_and_draws_the_chart(tmp_path):
     main(["--quick", "--out", str(tmp_path)])
     rows = results.read(tmp_path / "quick.csv")
