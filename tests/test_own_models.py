@@ -32,6 +32,8 @@ def train(model, predict, loader, seeds, epochs):
     """`seeds` picks the part of a batch that has the labels."""
     torch.manual_seed(1)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.005, weight_decay=5e-4)
+    # The two models draw other dropout masks, and at a constant rate accuracy swings by 0.04.
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
     with use_backend("numba"):
         for _ in range(epochs):
             for batch in loader:
@@ -39,6 +41,7 @@ def train(model, predict, loader, seeds, epochs):
                 labels = seeds(batch).y[: seeds(batch).batch_size]
                 F.cross_entropy(predict(batch)[: len(labels)], labels).backward()
                 optimizer.step()
+            schedule.step()
     model.eval()
 
 
@@ -56,8 +59,8 @@ def test_a_hand_written_model_on_photo(shared_data, tmp_path):
     model = copy.deepcopy(plain)
     fast = to_minibatch(model)
 
-    train(plain, lambda batch: plain(batch.x, batch.edge_index), loader, lambda batch: batch, 8)
-    train(model, fast, loader, lambda batch: batch, 8)
+    train(plain, lambda batch: plain(batch.x, batch.edge_index), loader, lambda batch: batch, 15)
+    train(model, fast, loader, lambda batch: batch, 15)
 
     with torch.no_grad():
         theirs, ours = (
