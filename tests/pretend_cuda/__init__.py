@@ -1,4 +1,6 @@
-"""A pretend ``cuda:0`` for a machine without a GPU: ``pytest -p tests.pretend_cuda tests/cuda``.
+"""A pretend ``cuda:0`` for a machine without a GPU.
+
+Run ``python -m pytest -p tests.pretend_cuda tests/cuda``.
 
 Tensors stay in host memory, but their storage is marked, and ``.device`` reports the mark. So the
 package takes its real CUDA branches, and these faults raise an error, as on a card or sooner:
