@@ -1,5 +1,7 @@
 """A result that is described but not yet computed, so that what follows it can join its pass."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -20,10 +22,11 @@ class Pending:
         terms: list[tuple[Tensor, Tensor]],
         bias: Tensor | None = None,
         addend: Tensor | None = None,
-        tail: Tail = NO_TAIL,
+        tail: Tail | None = None,  # torch 2.7 cannot compile a named tuple as a default
         is_shared: bool = False,
     ) -> None:
-        self.terms, self.bias, self.addend, self.tail = terms, bias, addend, tail
+        self.terms, self.bias, self.addend = terms, bias, addend
+        self.tail = NO_TAIL if tail is None else tail
         self.is_shared = is_shared  # `addend` is all there is, and must not be overwritten
 
     @staticmethod
@@ -55,7 +58,8 @@ class Pending:
             return Pending(self.terms, self.bias, addend, tail)  # as in norm(conv(x) + x)
         if mine and new[0] <= mine[-1]:
             return Pending.of(self.value()).then(tail)
-        joined = Tail._make(tail[step] if step in new else self.tail[step] for step in _STEPS)
+        fields: list[Any] = [tail[step] if step in new else self.tail[step] for step in _STEPS]
+        joined = Tail(*fields)  # torch 2.7 cannot compile `_make`
         return Pending(self.terms, self.bias, self.addend, joined, self.is_shared)
 
     def plus(self, other: "Pending") -> "Pending":
