@@ -83,7 +83,8 @@ def _settings(
     """The arguments of both kernels from `bias` on, and their constants."""
     weight, shift, eps = epilogue.norm or (None, None, 0.0)
     key, dropout, vector = epilogue.key, epilogue.dropout, vector_length(h)
-    columns = min(1 << max(h.size(1) - 1, 7).bit_length(), _TILE)
+    tile = _TILE // 2 if h.dtype == torch.float64 else _TILE  # each value takes two registers
+    columns = min(1 << max(h.size(1) - 1, 7).bit_length(), tile)
     settings = (
         *map(_contiguous, (bias, weight, shift)),
         h.size(0),
@@ -100,7 +101,7 @@ def _settings(
         "DROPOUT": dropout > 0,
         "SUM": sum_type(h.dtype),
         "VECTOR": vector,
-        "ROWS": _TILE // columns,
+        "ROWS": tile // columns,
         "COLUMNS": columns,
     }
 
