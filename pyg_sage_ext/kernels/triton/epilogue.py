@@ -29,6 +29,7 @@ from pyg_sage_ext.kernels.triton.launch import (
 # A whole number of vectors for each of 128 threads. In a smaller tile two threads would hold the
 # same element, and one could read it after the other has overwritten it.
 _TILE = 1024
+_DOUBLE_TILE = 256  # a vector holds two float64s, and a larger tile of them spills registers
 # Rows of partial sums for the vectors. Fixed, so that their order does not depend on the card.
 _STRIPS = 2048
 _FLOOR = tl.constexpr(NORM_FLOOR)
@@ -83,7 +84,7 @@ def _settings(
     """The arguments of both kernels from `bias` on, and their constants."""
     weight, shift, eps = epilogue.norm or (None, None, 0.0)
     key, dropout, vector = epilogue.key, epilogue.dropout, vector_length(h)
-    tile = _TILE // 2 if h.dtype == torch.float64 else _TILE  # each value takes two registers
+    tile = _DOUBLE_TILE if h.dtype == torch.float64 else _TILE
     columns = min(1 << max(h.size(1) - 1, 7).bit_length(), tile)
     settings = (
         *map(_contiguous, (bias, weight, shift)),
