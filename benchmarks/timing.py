@@ -1,5 +1,7 @@
 """Timing contenders side by side, once they are known to give the same result."""
 
+import ctypes
+import platform
 from collections.abc import Callable, Mapping
 from time import perf_counter
 
@@ -55,6 +57,12 @@ def measure_alone(step: Call, seconds: float, workers: int = 0) -> list[float]:
     for _ in range(2 + 2 * workers):
         step()
     return measure({"": step}, seconds, warm_up=False)[""]
+
+
+def release_heap() -> None:
+    """Make room for other processes. A forked worker would hold a second copy of a kept heap."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Mismatch(AssertionError):

@@ -16,6 +16,7 @@ from benchmarks import ROOT
 from benchmarks.peers.step import DROPOUT, Step
 from benchmarks.results import Row, fastest_row
 from benchmarks.run import Run, graph
+from benchmarks.timing import release_heap
 from benchmarks.workloads import Workload
 
 VARIANTS = ("mean", "gcn", "maxpool")
@@ -46,6 +47,7 @@ def dgl_rows(
         "seconds": run.budget(seconds),
     }
     rows = []
+    release_heap()
     with tempfile.TemporaryDirectory() as folder:
         torch.save(job, path := Path(folder, "job.pt"))
         for name, loader in LOADERS.items():

@@ -15,7 +15,7 @@ from benchmarks.peers.dgl import dgl_rows
 from benchmarks.peers.step import COMPILED, EXPERT, NARROW, STOCK, SWAPPED, TRIMMED, Step
 from benchmarks.results import OURS, PRODUCTS_ALONE, Row, fastest_row
 from benchmarks.run import Run, graph
-from benchmarks.timing import Call, measure_alone
+from benchmarks.timing import Call, measure_alone, release_heap
 from benchmarks.workloads import PRODUCTS, REDDIT, Workload
 
 # One fan-out for all hops: PyG's LSTM then pads nothing, so its values can equal ours.
@@ -75,6 +75,7 @@ def with_workers(
     for row in rows:
         times = {}
         for workers in run.workers if _is_on_pygs_loader(row) else ():
+            release_heap()
             options = {"num_workers": workers, "persistent_workers": True}
             loader = peers.peer_loader(
                 workload, graph(workload), neighbor_sampler=sampler, **options
