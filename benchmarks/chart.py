@@ -47,7 +47,7 @@ def draw(rows: list[Row], path: Path) -> None:
     for axes, key in zip(panels, steps, strict=False):
         _bars(axes, key[1], cases[key])
     lower.suptitle(
-        "Every case but start-up: the best peer's figure over ours (red: we lose)",
+        "Layers, samplers and steps: the best peer's figure over ours (red: we lose)",
         fontweight="bold",
     )
     _strips(lower.subplots(), cases)
