@@ -78,19 +78,21 @@ def test_files_give_what_memory_gives_and_leave_nothing_behind(tmp_path, options
 
 
 def _two_thousand_steps():
-    steps, sizes = iter(range(1, 2001)), {}
+    steps, sizes, objects = iter(range(1, 2001)), [], []
 
     def measure(*_):
-        if (step := next(steps)) in (500, 2000):
+        # The list of all objects takes megabytes itself, so it is not made between the two sizes.
+        if (step := next(steps)) in (499, 2000):
             gc.collect()
-            sizes[step] = scale.private_memory(), len(gc.get_objects())
+            objects.append(len(gc.get_objects()))
+        elif step in (500, 1999):
+            sizes.append(scale.private_memory())
 
     register_optimizer_step_post_hook(measure)
     quick_fit(small_graph(), batch_size=8, steps_per_epoch=10, epochs=200, patience=0)
-    (size, objects), (later_size, later_objects) = sizes[500], sizes[2000]
     # Keeping each batch's indices alone would add 30 MiB, and one object a step 1,500.
-    assert later_size - size < 4 * scale.MIB
-    assert later_objects - objects < 500
+    assert sizes[1] - sizes[0] < 4 * scale.MIB
+    assert objects[1] - objects[0] < 500
 
 
 def test_memory_stays_flat_over_2000_steps():
