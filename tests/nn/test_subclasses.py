@@ -62,7 +62,7 @@ def test_forward_batch_says_once_that_it_skips_a_subclasses_forward():
     torch.testing.assert_close(ext.to_minibatch(model)(batch), expected)
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_forward_that_calls_forward_batch_is_not_warned():
     class Sampled(ext.GraphSAGE):
         def forward(self, batch):
