@@ -125,9 +125,9 @@ def reduce_rows(
 ) -> tuple[Tensor, Tensor | None]:
     shape = (rowptr.size(0) - 1, x.size(1))
     winner = empty(shape, col.dtype) if keep_winner else None
-    if is_fresh(shape, dtype):  # In a sampled batch most rows, the last hop's, have no edges.
-        out, used = zeros(shape, dtype), int(np.searchsorted(array(rowptr), col.size(0)))
-        rowptr = rowptr[: used + 1]
+    # In a whole sampled batch most rows, the last hop's, have no edges.
+    if is_fresh(shape, dtype) and (used := array(rowptr).searchsorted(len(col))) < shape[0]:
+        out, rowptr = zeros(shape, dtype), rowptr[: used + 1]
         if winner is not None:
             winner[used:] = -1
     else:
