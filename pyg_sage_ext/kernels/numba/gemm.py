@@ -85,6 +85,8 @@ def _product(
             depth, onto = min(_DEPTH, len(b) - inner), adds or inner > 0
             for panel in range(panels):
                 left = first + panel * _LANES
+                if width - left < _LANES:  # stale bytes may be subnormal, which multiply slowly
+                    block[panel, :depth] = 0
                 _copy(b, inner, left, depth, min(_LANES, width - left), block[panel], lanes)
             for top in range(begin, end, _ROWS):
                 _copy(a, top, inner, min(_ROWS, end - top), depth, tile, lanes)
