@@ -65,6 +65,30 @@ def test_own_product_has_the_same_bits_on_any_number_of_threads(threads):
     assert torch.equal(*results)
 
 
+@pytest.mark.parametrize("nodes", [4096, 4097, 4607])
+@pytest.mark.parametrize("form", ["forward", "weight gradient"])
+@pytest.mark.parametrize("adds", [False, True])
+def test_bfloat16_split_into_grains_is_the_product(nodes, form, adds):
+    a = torch.randint(-1, 2, (nodes, 19)).bfloat16()
+    a, b = (a, torch.randint(-1, 2, (19, 7))) if form == "forward" else (a.t(), a[:, :7].roll(1, 0))
+    b = b.bfloat16()
+    a[-1, -1], b[0, 0] = torch.nan, torch.inf
+    out = torch.full((len(a), 7), 3 if adds else torch.nan, dtype=a.dtype)
+    expected = a.double() @ b.double() + 3 * adds  # whole numbers that bfloat16 holds exactly
+    assert products.matmul(a, b, out, adds) is out
+    torch.testing.assert_close(out.double(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_batches_of_about_one_size_multiply_bfloat16_in_the_same_shapes():
+    def shapes(nodes):
+        x = torch.ones(nodes, 8, dtype=torch.bfloat16)
+        with torch.profiler.profile(record_shapes=True) as profile:
+            products.matmul(x.t(), products.matmul(x, x[:8], None), None)
+        return [event.input_shapes for event in profile.events() if "mm" in event.name]
+
+    assert shapes(5000) == shapes(5100) != []
+
+
 @pytest.mark.parametrize(("inner", "addend"), [(63, None), (64, (4000, 63)), (64, (3999, 64))])
 def test_operands_that_do_not_fit_never_reach_our_product(monkeypatch, inner, addend):
     monkeypatch.setattr(products, "_IS_AMD_AVX512", True)

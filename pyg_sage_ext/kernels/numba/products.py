@@ -13,6 +13,7 @@ from pyg_sage_ext.kernels.numba.threads import thread_count
 _IS_AMD_AVX512 = IS_AMD and HAS_AVX512
 _LEAST_ROWS = 96  # per thread, each of which copies all of `b`
 _LEAST_WIDTH = 32
+_GRAIN, _LEAST_GRAINS = 256, 16
 _PIECE = 1 << 23  # bytes
 _PIECE_ROWS = 2048  # per thread; each piece's gradient of a weight is added to the total
 
@@ -30,13 +31,40 @@ def matmul(a: Tensor, b: Tensor, out: Tensor | None, adds: bool = True) -> Tenso
         if is_mostly_zero(a.t(), b):
             return skipping_zeros(a.t(), b)
         out, adds = empty((a.size(0), b.size(1)), a.dtype), False
+    dtype = a.dtype
+    if (dtype, dtype, a.size(1), *out.shape) != (b.dtype, out.dtype, len(b), len(a), b.size(1)):
+        return _by_torch(a, b, out, adds)
+    if dtype == torch.bfloat16 and max(a.shape) >= _LEAST_GRAINS * _GRAIN:
+        return _in_recurring_shapes(a, b, out, adds)
     if (
         _IS_AMD_AVX512
-        and a.dtype == b.dtype == out.dtype == torch.float32
+        and dtype == torch.float32
         and a.size(0) >= _LEAST_ROWS * thread_count()
         and min(b.shape) >= _LEAST_WIDTH
-        and (a.size(1), *out.shape) == (b.size(0), a.size(0), b.size(1))
     ):
         product(a, b, out, adds)
         return out
+    return _by_torch(a, b, out, adds)
+
+
+def _by_torch(a: Tensor, b: Tensor, out: Tensor, adds: bool) -> Tensor:
     return out.addmm_(a, b) if adds else torch.mm(a, b, out=out)
+
+
+def _in_recurring_shapes(a: Tensor, b: Tensor, out: Tensor, adds: bool) -> Tensor:
+    """Split the batch's nodes into whole grains and one padded grain.
+
+    Torch multiplies bfloat16 with oneDNN, which compiles and keeps a kernel for each new shape,
+    and every sampled batch has a new number of nodes.
+    """
+    whole, rest = max(a.shape) // _GRAIN * _GRAIN, max(a.shape) % _GRAIN
+    if len(a) >= len(b):
+        _by_torch(a[:whole], b, out[:whole], adds)
+        out[whole:] = _by_torch(_grain(a[whole:]), b, _grain(out[whole:]), adds)[:rest]
+        return out
+    _by_torch(_grain(a.t()[whole:]).t(), _grain(b[whole:]), out, adds)  # a weight's gradient
+    return out.addmm_(a[:, :whole], b[:whole])
+
+
+def _grain(rows: Tensor) -> Tensor:
+    return torch.nn.functional.pad(rows, (0, 0, 0, _GRAIN - len(rows)))
