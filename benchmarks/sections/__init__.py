@@ -10,6 +10,7 @@ NAMES = (
     "step",
     "heap",
     "avx2",
+    "bfloat16",
     "models",
     "models_heap",
     "sparse",

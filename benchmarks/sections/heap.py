@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from benchmarks.peers.step import EXPERT, NARROW, STOCK, SWAPPED, TRIMMED
+from benchmarks.peers.step import EXPERT, STOCK, SWAPPED, TRIMMED
 from benchmarks.results import FLOOR, Row
 from benchmarks.run import Run
 from benchmarks.sections import HEAP_KEPT
@@ -13,10 +13,10 @@ from benchmarks.workloads import PRODUCTS, REDDIT
 ENVIRONMENT = HEAP_KEPT
 
 _CASES = (
-    (PRODUCTS, "mean", (STOCK, EXPERT, SWAPPED, NARROW)),
+    (PRODUCTS, "mean", (STOCK, EXPERT, SWAPPED)),
     (PRODUCTS, "gcn", (EXPERT,)),
     (PRODUCTS, "maxpool", (EXPERT,)),
-    (REDDIT, "mean", (STOCK, TRIMMED, EXPERT, SWAPPED, NARROW)),
+    (REDDIT, "mean", (STOCK, TRIMMED, EXPERT, SWAPPED)),
     (REDDIT, "gcn", (EXPERT,)),
     (REDDIT, "meanpool", (EXPERT,)),
     (REDDIT, "maxpool", (EXPERT,)),

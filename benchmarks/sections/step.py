@@ -6,13 +6,12 @@ import gc
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-import llvmlite.binding
 from torch_geometric.data import Data
 
 from benchmarks import products
 from benchmarks.peers import step as peers
 from benchmarks.peers.dgl import dgl_rows
-from benchmarks.peers.step import COMPILED, EXPERT, NARROW, STOCK, SWAPPED, TRIMMED, Step
+from benchmarks.peers.step import COMPILED, EXPERT, STOCK, SWAPPED, TRIMMED, Step
 from benchmarks.results import OURS, PRODUCTS_ALONE, Row, fastest_row
 from benchmarks.run import Run, graph
 from benchmarks.timing import Call, measure_alone, release_heap
@@ -52,9 +51,7 @@ def compare(
     if not run.peers:
         ours = peers.our_step(workload, variant, data.x, peers.our_loader(workload, data))
         return run.time(case, {OURS: ours}, _SECONDS)
-    steps = checked_steps(workload, variant, [name for name in names if name != NARROW])
-    if NARROW in names and _has_bfloat16():
-        steps[NARROW] = peers.narrow_step(workload, variant, data.x, loaders(workload)[0])
+    steps = checked_steps(workload, variant, names)
     batch = next(steps[OURS].batches)
     needed = products.step_products(workload, variant, batch)
     calls: dict[str, Call] = {**steps, PRODUCTS_ALONE: products.alone(needed)}
@@ -106,11 +103,6 @@ def noted(rows: list[Row]) -> list[Row]:
         if _is_on_pygs_loader(row):
             row.note = peers.LOADER_NOTE
     return rows
-
-
-def _has_bfloat16() -> bool:
-    """Without these instructions oneDNN emulates the type, which is slower than float32."""
-    return "+avx512bf16" in llvmlite.binding.get_host_cpu_features().flatten()
 
 
 def _is_on_pygs_loader(row: Row) -> bool:
