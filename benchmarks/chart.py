@@ -51,7 +51,8 @@ def draw(rows: list[Row], path: Path) -> None:
         fontweight="bold",
     )
     _strips(lower.subplots(), cases)
-    lower.supxlabel("; ".join(dict.fromkeys(row.hardware for row in rows)), fontsize=8)
+    drawn = (row for row in rows if row.section in _STRIPS)
+    lower.supxlabel("; ".join(dict.fromkeys(row.hardware for row in drawn)), fontsize=8)
     chart.savefig(path, dpi=110, metadata={"Software": None})
 
 
