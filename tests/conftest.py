@@ -11,7 +11,13 @@ import torch
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it on import
 
+from torch_geometric.nn import SAGEConv as StockSAGEConv
+
 from pyg_sage_ext import use_backend
+
+# PyG generates a class's propagate from its first instance. After one with aggr="lstm", say, no
+# stock layer in the process would take a sparse matrix, and results would follow the tests' order.
+StockSAGEConv(1, 1)
 
 BACKENDS = [
     name
