@@ -158,6 +158,7 @@ def _install_nccl():
 
 
 def install():
+    torch.backends.cudnn.enabled = False  # or a CUDA build of torch hands it an LSTM's weights
     _install_cuda()
     _install_generator()
     _install_autocast()
