@@ -39,7 +39,7 @@ def fused_dense(
 ) -> Tensor:
     """`ops.dense.dense` for arguments that fit each other. The result has `dtype`.
 
-    Unless it `overwrites` the addend, there are no factors and the epilogue or residual has work.
+    Unless it `overwrites` the addend, there are no factors.
     """
     first = factors[0] if addend is None else addend
     bias = None if bias is None else bias.to(first.dtype)
@@ -75,7 +75,7 @@ class _Dense(torch.autograd.Function):
         keeps = keeps and form.learns and any(ctx.needs_input_grad)
         is_apart = keeps or form.dtype != h.dtype or not form.overwrites
         out = launchers.empty(h.shape, form.dtype, h.device) if is_apart else h
-        if bias is not None or residual is not None or not epilogue.is_empty:
+        if is_apart or bias is not None or residual is not None or not epilogue.is_empty:
             full = _with_norm(epilogue, weight, shift)
             launchers.finish(h, bias, full, residual, out if is_apart else None)
         if addend is not None and (factors or not is_apart):

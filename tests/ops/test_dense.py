@@ -155,6 +155,16 @@ def test_tail_alone_leaves_its_input_unchanged(backend, device, steps):
     torch.testing.assert_close(derivatives(out, inputs), derivatives(expected, inputs))
 
 
+@pytest.mark.parametrize("dtype", [F64, torch.int64, torch.bool])
+def test_residual_alone_that_no_kernel_adds_is_added_by_torch(backend, device, monkeypatch, dtype):
+    monkeypatch.setattr(module, "_FEW", 0)
+    (x,) = leaves([(7, 19)], device, torch.float32)
+    residual = torch.randint(2, (7, 19), device=device).to(dtype)
+    out = fused_tail(x, Tail(residual=residual))
+    torch.testing.assert_close(out, x + residual, rtol=0, atol=0)
+    assert torch.equal(torch.autograd.grad(out.sum(), x)[0], torch.ones_like(x))
+
+
 def test_addend_may_be_a_view(backend, device):
     h, x, weight = leaves([(9, 4), (5, 3), (4, 3)], device)
     out = dense([(x, weight)], None, (h * 2)[:5], Tail(act="gelu"))
