@@ -63,7 +63,7 @@ def forward_batch(
     if reader.is_resampled():
         minibatch = minibatch.to(rows.matrix.device)
         weight = None if weight is None else weight.to(rows.matrix.device)
-    if not (is_matrix(edges) and weighted and convs[0].fuse):  # else its values are the weights
+    if not (is_matrix(edges) and convs[0].fuse):  # else its values are the weights
         blocks = [{None: layer[None].weighted(weight)} for layer in minibatch.blocks]
         minibatch = replace(minibatch, blocks=blocks)  # type: ignore[arg-type]
     return run(stack, {None: rows}, Blocks(minibatch))[None]

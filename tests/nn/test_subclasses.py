@@ -87,6 +87,15 @@ def test_sampling_weights_need_not_scale_the_messages(options):
     assert torch.equal(plain, model.forward_batch(batch)) and not torch.equal(plain, weighted)
 
 
+@pytest.mark.parametrize("norm", [None, "batch_norm"])  # which needs all rows
+@pytest.mark.filterwarnings("ignore:forward_batch computes every row")
+def test_a_matrixs_values_stay_weights_without_edge_weight(norm):
+    x, model = graph().x, ext.GraphSAGE(W, 8, 2, norm=norm).double()
+    adj_t = torch.rand(300, 300, dtype=x.dtype).sub(0.98).relu().mul(100).to_sparse_csr()
+    found = model.forward_batch(Data(x, adj_t=adj_t, batch_size=SEEDS), use_edge_weight=False)
+    torch.testing.assert_close(found, model(x, adj_t)[:SEEDS])
+
+
 def test_inference_names_missing_features():
     loader = ext.NeighborLoader(Data(edge_index=graph().edge_index, num_nodes=300), [-1])
     with pytest.raises(ValueError, match=r"has no features \(x\)"):
