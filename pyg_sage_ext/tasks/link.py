@@ -103,6 +103,7 @@ class Link(Task):
         self.key = subkey(settings.seed_of_split, "held-out links")
         rest, val, test = hold_out(data, graph, relation, self.key)
         self._timeline = Timeline(data, graph, relation, self.key)
+        self.edges_in_order = bool(self._timeline.relations)
         self._train_on(rest)
         if not self.links.size(1):
             raise ValueError(

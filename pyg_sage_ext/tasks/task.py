@@ -103,6 +103,7 @@ class Task(ABC):
     head: Head
     metric: Metric
     fixed_shapes = False  # whether steps with equally many seeds compute the same shapes in `loss`
+    edges_in_order = False  # whether `examples` rely on the order of each node's edges
     updates_rows = False  # whether a step may leave alone the unread rows of a large node table
 
     def __init__(self, data: AnyData, graph: Graph, settings: TaskSettings) -> None:

@@ -28,6 +28,11 @@ def new_network(task: Task, given: Settings, version: int = VERSION) -> tuple[Ne
     data, settings = task.data, given.resolved()
     if settings.node_table and all(has_features(store_of(data, k)) for k in task.graph.num_nodes):
         raise ValueError("`node_table` is for graphs without features. Drop it, or drop them.")
+    if settings.neighbor_table and task.edges_in_order:
+        raise ValueError(
+            "A table of neighbours is drawn from all of a node's links, so it would show the model "
+            "later ones. Set `neighbor_table` to 0, or drop the links' times."
+        )
     nodes, moments = {}, {}
     for kind in task.graph.num_nodes:
         nodes[kind] = _inputs(task, kind, settings, encodes=version > 1)

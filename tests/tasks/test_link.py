@@ -123,6 +123,16 @@ def test_with_times_a_source_reads_exactly_its_earlier_links(graph, resample):
                 }
 
 
+@pytest.mark.parametrize("options", [{"neighbor_table": 20}, {"recipe": "authors"}])
+def test_a_neighbor_table_is_refused_where_it_would_show_later_links(options):
+    data = friends()
+    assert link_fit(data, epochs=1, **options).report["epochs"] == 1
+    data.edge_time = data.edge_index.sum(0)
+    with pytest.raises(ValueError, match="Set `neighbor_table` to 0"):
+        link_fit(data, epochs=1, **options)
+    assert link_fit(data, epochs=1, **options | {"neighbor_table": 0}).report["epochs"] == 1
+
+
 def test_the_saved_model_has_learned_from_the_held_out_links():
     data = shop(grouped=False)
     trained = link_fit(data, epochs=12, patience=0, hidden_channels=64)
