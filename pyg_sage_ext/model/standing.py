@@ -19,6 +19,7 @@ from pyg_sage_ext.model.inference import Scorer
 from pyg_sage_ext.model.network import View
 from pyg_sage_ext.model.recommend import Recommendation, checked_k, linker_of, to_unit_length
 from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
+from pyg_sage_ext.ops.transfer import host_by_default
 from pyg_sage_ext.tasks.link import Linker
 from pyg_sage_ext.tasks.ranking import best_targets
 
@@ -80,6 +81,7 @@ class StandingGraph:
             out = view.finite(self._scorer(view, everyone))
             self._targets = to_unit_length(out[head.target_type])
 
+    @host_by_default()
     def add(
         self,
         edges: EdgeList | Mapping[Any, EdgeList] = (),
@@ -111,6 +113,7 @@ class StandingGraph:
         with self._lock, torch.no_grad():
             self._take(checked_additions(edges, features, self._rules, self._nodes, self._incoming))
 
+    @host_by_default()
     def predict(self, nodes: Nodes = None) -> Any:
         """What `TrainedModel.predict` gives: each node's class or its estimated amounts.
 
@@ -132,6 +135,7 @@ class StandingGraph:
         results = self._trained._results(self._scorer, view, places)
         return head.prediction(ids, torch.cat(list(results)))
 
+    @host_by_default()
     def embed(self, nodes: Nodes = None, *, node_type: str | None = None) -> Tensor:
         """What `TrainedModel.embed` gives: embeddings ``[nodes, hidden_channels]``.
 
@@ -151,6 +155,7 @@ class StandingGraph:
             around = self._around(kind, self._nodes[kind].positions(nodes), embed=True)
         return self._embeddings(kind, *around)
 
+    @host_by_default()
     def recommend(self, nodes: Nodes = None, k: int = 10) -> Recommendation:
         """What `TrainedModel.recommend` gives for the sources `nodes`: their best `k` targets.
 

@@ -163,3 +163,20 @@ def test_default_device_may_be_cuda(request):
     found = trained(data, baselines=True)
     assert losses(found) == losses(expected)
     assert torch.equal(found.predict(data).probabilities, expected.predict(data).probabilities)
+
+
+def test_standing_graph_ignores_the_default_device(request):
+    data = labelled_graph()
+    classifier, linker = trained(data), trained(data, task="link")
+
+    def answers():
+        nodes, links = classifier.bind(data), linker.bind(data)
+        for live in nodes, links:
+            live.add([(60, 0), (0, 60)], features={60: [1.0] * 8})
+        return nodes.predict().probabilities, nodes.embed(), links.recommend(k=3).targets
+
+    expected = answers()
+    request.getfixturevalue("cuda_by_default")
+    found = answers()
+    torch.testing.assert_close(found[:2], expected[:2], rtol=0, atol=0)
+    assert found[2] == expected[2]
