@@ -17,10 +17,9 @@ from pyg_sage_ext.nn.calls import is_direct
 from pyg_sage_ext.nn.fused import fused
 from pyg_sage_ext.nn.inference import BATCH_SIZE, infer, sees_whole_graph
 from pyg_sage_ext.nn.layer import Activation, Channels, Layer
-from pyg_sage_ext.nn.plans import WholeGraph, run_minibatch
+from pyg_sage_ext.nn.plans import WholeGraph
 from pyg_sage_ext.nn.recipes import build_layer, check_choices, use_glorot
 from pyg_sage_ext.nn.stages import After, Stack, Stage, run
-from pyg_sage_ext.ops.blocks import MiniBatch
 from pyg_sage_ext.ops.rows import Rows
 
 
@@ -234,9 +233,6 @@ class GraphSAGE(torch_geometric.nn.GraphSAGE):
             >>> GraphSAGE(16, 32, num_layers=2).forward_batch(next(iter(loader)), data.x).shape
             torch.Size([8, 32])
         """
-        if isinstance(batch, MiniBatch):
-            assert x is not None
-            return run_minibatch(self, batch, {None: x})[None]
         stack = self._sage_stack()
         return batches.forward_batch(self, stack, GraphSAGE.forward, batch, x, use_edge_weight)
 

@@ -5,6 +5,7 @@ import torch
 from torch_geometric.sampler import NodeSamplerInput
 
 from pyg_sage_ext import GraphSAGE, NeighborLoader
+from pyg_sage_ext.nn.plans import run_minibatch
 from pyg_sage_ext.sampling.hidden import reverses
 from pyg_sage_ext.sampling.keys import keyed, next_key
 from pyg_sage_ext.sampling.sampler import Sampler
@@ -36,7 +37,7 @@ def test_a_minibatch_gives_what_the_loaders_batch_of_the_same_key_gives(replace,
     batch = sampler.sample({None: SEEDS}, key)
     assert torch.equal(batch.rows[None], out.node)
     expected = model.forward_batch(loader.filter_fn(out))
-    torch.testing.assert_close(model.forward_batch(batch, data.x), expected)
+    torch.testing.assert_close(run_minibatch(model, batch, {None: data.x})[None], expected)
 
 
 @pytest.mark.parametrize("resample", [False, True])
