@@ -69,6 +69,4 @@ class Drawn:
     def _up_to(self, whole: Block, name: EdgeType, hop: int) -> Block:
         source, target = ends(name)
         size = sum(self.edges[name].per_hop[: hop + 1])
-        rowptr = whole.rowptr[: self.known[target][hop] + 1]
-        weight = None if whole.weight is None else whole.weight[:size]
-        return Block(rowptr, whole.col[:size], self.known[source][hop + 1], weight)
+        return whole.first(self.known[target][hop], size, self.known[source][hop + 1])
