@@ -135,7 +135,7 @@ class BatchReader:
         }
         if not edges:
             raise ValueError("The batch has neither an edge_index nor an adj_t.")
-        return trim(edges, self.seeds(), depth, {})
+        return trim(edges, self.seeds(), depth)
 
     def _as_drawn(self, depth: int) -> MiniBatch:
         """With ``resample=True`` each layer has its own edges, the last layer's first."""

@@ -43,12 +43,7 @@ def first_targets(whole: Block, count: int) -> Block:
     return whole.first(count, *_on_host(list(_reach(whole, count))))
 
 
-def trim(
-    edges: dict[EdgeType, Block],
-    seeds: dict[NodeType, int],
-    depth: int,
-    rows: dict[NodeType, Tensor],
-) -> MiniBatch:
+def trim(edges: dict[EdgeType, Block], seeds: dict[NodeType, int], depth: int) -> MiniBatch:
     """The blocks that give the `seeds` after `depth` layers. On a device, this waits once."""
     needed: dict[NodeType, Count] = dict(seeds)
     reached: list[dict[EdgeType, tuple[Count, Count]]] = []
@@ -70,7 +65,7 @@ def trim(
             read[source] = max(read.get(source, 0), num_sources)
         sizes.append(read)
         blocks.append(layer)
-    return MiniBatch(rows, blocks[::-1], sizes[::-1])
+    return MiniBatch({}, blocks[::-1], sizes[::-1])
 
 
 def _reach(whole: Block, targets: Count) -> tuple[Count, Count]:

@@ -99,7 +99,7 @@ def test_blocks_by_hand_need_no_wait_and_sizing_other_blocks_needs_one():
     assert (len(x), len(seen)) == (6, 0)
     whole = trimming.whole_block(batch.edge_index.clone(), batch.num_nodes, batch.num_nodes)
     with waits() as seen:
-        trimming.trim({None: whole}, {None: 6}, 3, {})
+        trimming.trim({None: whole}, {None: 6}, 3)
     assert len(seen) == 1
 
 
