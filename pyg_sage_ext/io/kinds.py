@@ -29,7 +29,7 @@ from pyg_sage_ext.io.cells import (
     words_of,
 )
 from pyg_sage_ext.io.database import literal
-from pyg_sage_ext.io.dates import date_seconds, is_date, shown_order
+from pyg_sage_ext.io.dates import date_seconds, is_date
 from pyg_sage_ext.io.numbers import parse_numbers
 from pyg_sage_ext.io.table import Table, counted
 
@@ -113,12 +113,12 @@ class ColumnReader:
         cells, places = texts.texts()
         found = replace(texts, kind=kind or _kind_of(table.types[column], cells, places))
         if found.kind == DATE:
-            seconds = date_seconds(cells, shown_order(cells) or False)
+            seconds = date_seconds(cells, day_first=False)
             if (bad := np.isnan(seconds)[places] & ~found.gaps()).any():
                 self.strays[column] = int(bad.argmax()), "a date such as 2024-01-31"
         elif found.kind in (CATEGORY, LIST):
-            items = {item for cell in cells for item in items_of(cell)}
-            if pair := twins(items if found.kind == LIST else cells):
+            items = (item for cell in cells for item in items_of(cell))
+            if pair := twins(set(items) if found.kind == LIST else cells):
                 table.doubt(
                     f"{pair[0]!r} and {pair[1]!r} in {table.title(column)} are two values. If "
                     "they are one, spell them alike."

@@ -91,7 +91,9 @@ class NodeReader:
         for part, column in masks.items():
             chosen = self.nodes.positions(table, node)[read[column].values == 1]
             if len(chosen):
-                store[f"{part}_mask"] = torch.from_numpy(np.isin(range(self.nodes.count), chosen))
+                mask = np.zeros(self.nodes.count, bool)
+                mask[chosen] = True
+                store[f"{part}_mask"] = torch.from_numpy(mask)
         if masks:
             table.note(f"split in {table.titles(list(masks.values()))}")
         elif unused := _split_columns(table, node):
