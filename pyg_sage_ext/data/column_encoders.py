@@ -4,6 +4,7 @@ An encoder's fields are saved in the model file, so a change to them needs a new
 """
 
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -41,7 +42,7 @@ class Entries(NamedTuple):
     values: np.ndarray
 
 
-def near_unit_size(columns: list[np.ndarray]) -> bool:
+def near_unit_size(columns: Iterable[np.ndarray]) -> bool:
     """Whether numbers can be read as they are, like embeddings and bags of words, whose small
     columns are small on purpose."""
     size = 0.0
@@ -154,7 +155,7 @@ class Vectors:
         if not len(values):
             return Vectors(np.zeros(values.shape[1]), None)
         mean, spread = values.mean(0, np.float64), values.std(0, np.float64)
-        scale = not near_unit_size(list(values.T)) if standardize is None else standardize
+        scale = not near_unit_size(values.T) if standardize is None else standardize
         return Vectors(mean, np.where(spread > 0, spread, 1) if scale else None)
 
     def encode(self, column: Column) -> np.ndarray:

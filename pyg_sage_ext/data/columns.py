@@ -59,7 +59,7 @@ class Encoder:
         scale = standardize
         if scale is None:
             numeric = all(column.kind in NUMERIC for column in columns.values())
-            scale = not (numeric and near_unit_size([c.values[seen] for c in columns.values()]))
+            scale = not (numeric and near_unit_size(c.values[seen] for c in columns.values()))
         parts: list[Part] = []
         patterns: dict[bytes, int] = {}
         for place, (name, whole) in enumerate(columns.items()):
