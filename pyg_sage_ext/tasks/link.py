@@ -109,8 +109,9 @@ class Link(Task):
             raise ValueError(
                 f"The graph has no link{of_type(relation)} between two different nodes."
             )
-        self.val = self._held_out(val, self.links)
-        self.test = self._held_out(test, torch.cat([self.links, val], 1))
+        self.val = self._held_out(val, self.known)
+        before_test = Lists.by_source(torch.cat([self.links, val], 1), *self.sizes)
+        self.test = self._held_out(test, before_test)
         parts = {"train": self.links, "val": val, "test": test}
         self.counts = {part: links.size(1) for part, links in parts.items()}
 
@@ -121,12 +122,11 @@ class Link(Task):
         self.known = Lists.by_source(self.links, *self.sizes)
         self.popularity = torch.bincount(self.links[1], minlength=self.sizes[1])
 
-    def _held_out(self, links: Tensor, earlier: Tensor) -> _HeldOut | None:
+    def _held_out(self, links: Tensor, known: Lists) -> _HeldOut | None:
         if not links.size(1):
             return None
         sources = at_most(links[0].unique(), _MOST_SOURCES, self.key)
-        truth, known = (Lists.by_source(each, *self.sizes) for each in (links, earlier))
-        return _HeldOut(sources, truth.take(sources), known)
+        return _HeldOut(sources, Lists.by_source(links, *self.sizes).take(sources), known)
 
     def featureless(self, node_type: NodeType) -> str:
         # A source is known by its links alone, so one that training never saw needs nothing more.
