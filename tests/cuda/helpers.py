@@ -1,12 +1,13 @@
 import contextlib
 import sys
-import warnings
 
 import pytest
 import torch
 from torch_geometric.data import Data, HeteroData
 
 from pyg_sage_ext import fit
+from pyg_sage_ext.train import replay
+from tests.kernels.triton.waits import recorded_waits
 
 PRETENDING = "tests.pretend_cuda" in sys.modules
 
@@ -37,17 +38,18 @@ def logged():
     return work.logged()
 
 
-@contextlib.contextmanager
-def waits():
-    """Yields a list that gains an entry each time that the host waits for the device."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("ignore")
-        warnings.filterwarnings("always", ".*synchronizing CUDA operation")
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            yield caught
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
+def waits_per_epoch(monkeypatch):
+    """A list that gains the number of waits in each epoch of fixed shapes."""
+    counts, epoch = [], replay.PaddedSteps.epoch
+
+    def counted(*args):
+        with recorded_waits() as seen:
+            result = epoch(*args)
+        counts.append(len(seen))
+        return result
+
+    monkeypatch.setattr(replay.PaddedSteps, "epoch", counted)
+    return counts
 
 
 def interpreted():

@@ -13,7 +13,7 @@ from tests.cuda.helpers import (
     labelled_graph,
     losses,
     trained,
-    waits,
+    waits_per_epoch,
 )
 from tests.train.helpers import exit_codes
 
@@ -25,16 +25,10 @@ def _rank(folder, rank, pretending):
     from pyg_sage_ext.train import replay
 
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    device, counts, epoch = f"cuda:{0 if pretending else rank}", [], replay.PaddedSteps.epoch
+    device = f"cuda:{0 if pretending else rank}"
     dist.init_process_group("nccl", (folder / "store").as_uri(), rank=rank, world_size=2)
 
-    def counted(*args):
-        with waits() as seen:
-            result = epoch(*args)
-        counts.append(len(seen))
-        return result
-
-    replay.PaddedSteps.epoch = counted
+    counts = waits_per_epoch(pytest.MonkeyPatch())
     # The first rank's steps have 7, 7 and 6 seeds, and the second's all have 6.
     options = {"batch_size": 7, "clip": 0.05, "epochs": 3}
     replayed = trained(labelled_graph(), device, **options)

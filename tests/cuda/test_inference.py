@@ -7,7 +7,8 @@ import torch
 
 from pyg_sage_ext import GraphSAGE, NeighborLoader
 from pyg_sage_ext.nn.inference import infer
-from tests.cuda.helpers import graph, logged, of_kind, pretend_only, waits
+from tests.cuda.helpers import graph, logged, of_kind, pretend_only
+from tests.kernels.triton.waits import recorded_waits
 
 VARIANTS = [
     {},
@@ -48,7 +49,7 @@ def test_waits_do_not_grow_with_the_number_of_chunks(variant):
     data, model, counts = data.cuda(), model.cuda(), []
     read = data.x.__getitem__
     for batch_size in (60, 10):
-        with waits() as seen:
+        with recorded_waits() as seen:
             infer(model, data.x, data.edge_index, batch_size=batch_size)
             infer(model, data.x, data.edge_index, batch_size=batch_size, read_rows=read)
         counts.append(len(seen))

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from pyg_sage_ext import GraphSAGE, SAGEConv, aggregate
-from tests.cuda.helpers import graph, waits
+from tests.cuda.helpers import graph
+from tests.kernels.triton.waits import recorded_waits
 
 MODULES = {
     "layer": lambda: SAGEConv(8, 8, normalize=True, act="relu"),
@@ -38,7 +39,7 @@ def test_module_gives_the_cpus_gradients_and_waits_once_for_all_its_layers(name)
     data = graph()
     module = assert_like_the_cpu(MODULES[name](), data.x, data.edge_index)
     data = data.cuda()
-    with waits() as seen:
+    with recorded_waits() as seen:
         passes(module, data.x, data.edge_index)
     assert len(seen) == 1
 
@@ -53,7 +54,7 @@ def test_lstm_and_sparse_features_give_the_cpus_gradients():
 def test_aggregation_and_its_gradients_wait_once(reduce):
     data = graph().cuda()
     x, weight = data.x.requires_grad_(), torch.rand(300, device="cuda", requires_grad=True)
-    with waits() as seen:
+    with recorded_waits() as seen:
         aggregate(x, data.edge_index, reduce, edge_weight=weight).sum().backward()
     assert len(seen) == 1
 

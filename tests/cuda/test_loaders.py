@@ -5,7 +5,8 @@ import torch
 from torch_geometric.sampler import NegativeSampling
 
 from pyg_sage_ext import GraphSAGE, LinkNeighborLoader, NeighborLoader
-from tests.cuda.helpers import graph, typed_graph, waits
+from tests.cuda.helpers import graph, typed_graph
+from tests.kernels.triton.waits import recorded_waits
 
 MODES = [
     {},
@@ -68,7 +69,7 @@ def test_drawing_a_batch_waits_once_and_its_ids_index_host_tensors():
     data = weighted_graph()
     batches = iter(NeighborLoader(data.clone().cuda(), [3, 2], batch_size=7))
     next(batches)
-    with waits() as seen:
+    with recorded_waits() as seen:
         batch = next(batches)
     assert len(seen) == 1
     assert torch.equal(data.x[batch.n_id], batch.x.cpu())

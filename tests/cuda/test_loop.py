@@ -9,7 +9,8 @@ from torch.nn.functional import cross_entropy
 
 from pyg_sage_ext import GraphSAGE, LinkNeighborLoader, NeighborLoader, SAGEConv, to_blocks
 from pyg_sage_ext.ops import trimming
-from tests.cuda.helpers import graph, interpreted, logged, of_kind, pretend_only, waits
+from tests.cuda.helpers import graph, interpreted, logged, of_kind, pretend_only
+from tests.kernels.triton.waits import recorded_waits
 
 FANOUTS = [3, 2, 2]
 
@@ -36,7 +37,7 @@ def assert_like_the_cpu(model, change=lambda batch: None, weighted=False, **opti
     change(on_host), change(on_device)
     expected, model = gradients(model, on_host, data.x), copy.deepcopy(model).cuda()
     torch.testing.assert_close(gradients(model, on_device, there.x), expected, rtol=1e-4, atol=1e-4)
-    with waits() as seen:
+    with recorded_waits() as seen:
         model.forward_batch(on_device, there.x).sum().backward()
     return len(seen)
 
@@ -92,13 +93,13 @@ def test_saved_batch_loads_and_gives_the_same_output():
 
 def test_blocks_by_hand_need_no_wait_and_sizing_other_blocks_needs_one():
     batch, conv = first_batch(graph().cuda()), SAGEConv(8, 8).cuda()
-    with waits() as seen:
+    with recorded_waits() as seen:
         x = batch.x
         for block in to_blocks(batch):
             x = conv(x, block)
     assert (len(x), len(seen)) == (6, 0)
     whole = trimming.whole_block(batch.edge_index.clone(), batch.num_nodes, batch.num_nodes)
-    with waits() as seen:
+    with recorded_waits() as seen:
         trimming.trim({None: whole}, {None: 6}, 3)
     assert len(seen) == 1
 
@@ -120,7 +121,7 @@ def user_step(data, predict, model, fanouts=FANOUTS, batch_size=6):
 def test_step_waits_once():
     model = GraphSAGE(8, 16, 3, 3, dropout=0.5).cuda()
     step = user_step(graph().cuda(), model.forward_batch, model)
-    with waits() as seen:
+    with recorded_waits() as seen:
         step()
     assert len(seen) == 1
 

@@ -12,7 +12,6 @@ from pyg_sage_ext.data.features import Features
 from pyg_sage_ext.data.pinned import pinning
 from pyg_sage_ext.model.network import View
 from pyg_sage_ext.model.placement import Placement
-from pyg_sage_ext.train import replay
 from pyg_sage_ext.train.batches import Batches
 from tests.cuda.helpers import (
     assert_follows_the_cpu,
@@ -21,7 +20,7 @@ from tests.cuda.helpers import (
     labelled_graph,
     losses,
     trained,
-    waits,
+    waits_per_epoch,
 )
 
 # Bytes that are free, for a graph whose edges take 2 kB, its features 60 kB and inference 24 kB.
@@ -86,15 +85,7 @@ def test_blocks_that_torch_has_cached_count_as_free(free_bytes, monkeypatch):
 
 
 def test_pinned_features_are_gathered_ahead_with_no_wait(monkeypatch, free_bytes):
-    counts, epoch = [], replay.PaddedSteps.epoch
-
-    def counted(*args):
-        with waits() as seen:
-            result = epoch(*args)
-        counts.append(len(seen))
-        return result
-
-    monkeypatch.setattr(replay.PaddedSteps, "epoch", counted)
+    counts = waits_per_epoch(monkeypatch)
     free_bytes(NOT_FEATURES)
     options = {"batch_size": 8, "standardize": True}
     replayed = assert_follows_the_cpu(wide_graph(), **options)

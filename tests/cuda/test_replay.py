@@ -20,8 +20,9 @@ from tests.cuda.helpers import (
     of_kind,
     pretend_only,
     trained,
-    waits,
+    waits_per_epoch,
 )
+from tests.kernels.triton.waits import recorded_waits
 
 CASES = {
     "mean": {"clip": 0.05},
@@ -77,15 +78,7 @@ def watch_steps(monkeypatch):
 
 @pytest.mark.parametrize("home", ["cpu", "cuda"])
 def test_epoch_waits_only_at_its_end_for_the_loss(monkeypatch, home):
-    counts, epoch = [], replay.PaddedSteps.epoch
-
-    def counted(*args):
-        with waits() as seen:
-            result = epoch(*args)
-        counts.append(len(seen))
-        return result
-
-    monkeypatch.setattr(replay.PaddedSteps, "epoch", counted)
+    counts = waits_per_epoch(monkeypatch)
     trained(labelled_graph().to(home), batch_size=4, class_weight="balanced")
     assert counts == [1, 1]
 
@@ -150,7 +143,7 @@ def test_loss_that_is_not_finite_stops_the_epoch_and_names_its_step(watch_steps)
     data, messages = labelled_graph(), []
     data.x[7, 2] = torch.nan
     # Until the device has caught up, the host cannot see the loss.
-    steps = watch_steps(lambda: torch.cuda.synchronize() or waits())
+    steps = watch_steps(lambda: torch.cuda.synchronize() or recorded_waits())
     for device in ("cpu", "cuda"):
         with pytest.raises(FloatingPointError, match=r"step \d+ .* x\[7, 2\] is nan") as error:
             trained(data, device, batch_size=1, standardize=False)
@@ -166,7 +159,7 @@ def test_ctrl_c_stops_after_the_step(watch_steps, request):
     def interrupting():
         if len(steps) == 4:
             signal.raise_signal(signal.SIGINT)
-        return waits()
+        return recorded_waits()
 
     steps = watch_steps(interrupting)
     report = trained(labelled_graph(), epochs=5).report

@@ -7,8 +7,9 @@ import torch
 from torch_geometric.nn import GraphSAGE, to_hetero
 
 from pyg_sage_ext import NeighborLoader, to_minibatch
-from tests.cuda.helpers import graph, pretend_only, typed_graph, waits
+from tests.cuda.helpers import graph, pretend_only, typed_graph
 from tests.cuda.test_loop import calls_in_a_step, first_batch, user_step
+from tests.kernels.triton.waits import recorded_waits
 
 MODELS = {
     "plain": {"dropout": 0.5},
@@ -38,7 +39,7 @@ def test_untouched_batch_gives_the_cpus_gradients_with_no_wait(name, fetch):
     there, moved = copy.deepcopy(model).cuda(), data.clone().cuda()
     expected = gradients(model, first_batch(data, fetch_features=fetch), None if fetch else data.x)
     batch = first_batch(moved, fetch_features=fetch)
-    with waits() as seen:
+    with recorded_waits() as seen:
         found = gradients(there, batch, None if fetch else moved.x)
     assert_same(found, expected)
     assert len(seen) == 0
@@ -57,7 +58,7 @@ def test_model_of_several_node_types_gives_the_cpus_gradients():
 def test_step_waits_once():
     fast = to_minibatch(GraphSAGE(8, 16, 3, 3, dropout=0.5).cuda())
     step = user_step(graph().cuda(), fast, fast)
-    with waits() as seen:
+    with recorded_waits() as seen:
         step()
     assert len(seen) == 1
 
