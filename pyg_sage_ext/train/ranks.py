@@ -93,17 +93,20 @@ def joined(device_name: str) -> Iterator[Ranks]:
             backend = "nccl" if device.type == "cuda" else "gloo"
             store = dist.PrefixStore(prefix, store)
             dist.init_process_group(backend, store=store, rank=rank, world_size=size)
-            stack.callback(_leave)
+            stack.callback(leave)
         if dist.is_available() and dist.is_initialized():
             yield Ranks(device, dist.get_rank(), dist.get_world_size())
         else:
             yield Ranks(device)
 
 
-def _leave() -> None:
-    """Gloo's destructor in torch 2.7 joins its threads while it holds the interpreter lock, which
-    a thread that has only just finished may need to free its tensors. So the object outlives the
-    group, until the next job ends or the process does."""
+def leave() -> None:
+    """Destroys the process group, but keeps its object until the next job ends or the process does.
+
+    Gloo's destructor in torch 2.7 joins its threads while it holds the interpreter lock, which a
+    thread that has only just finished may need to free its tensors. A caller's group is never kept:
+    its store would live on too, and give the caller's next group the old addresses.
+    """
     _last_group[:] = [dist.group.WORLD]
     dist.destroy_process_group()
 

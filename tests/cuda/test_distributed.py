@@ -23,6 +23,7 @@ def _rank(folder, rank, pretending):
         import tests.pretend_cuda  # noqa: F401
     from pyg_sage_ext.tasks.nodes import NodeTask
     from pyg_sage_ext.train import replay
+    from pyg_sage_ext.train.ranks import leave
 
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     device = f"cuda:{0 if pretending else rank}"
@@ -52,7 +53,7 @@ def _rank(folder, rank, pretending):
     assert wrapped.report["steps"] == "eager"
     assert losses(replayed) == pytest.approx(losses(wrapped), rel=2e-3)
     torch.save(replayed.model.cpu().state_dict(), folder / f"{rank}.pt")
-    dist.destroy_process_group()
+    leave()
 
 
 @pytest.mark.skipif(not PRETENDING and torch.cuda.device_count() < 2, reason="needs two devices")

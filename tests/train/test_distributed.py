@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from pyg_sage_ext import TrainedModel
 from pyg_sage_ext.model import inference
-from pyg_sage_ext.train.ranks import Ranks
+from pyg_sage_ext.train.ranks import Ranks, leave
 from tests.train.helpers import (
     DEADLINE,
     exit_codes,
@@ -36,7 +36,7 @@ def _rank(job, folder, rank, size):
     os.environ.update(LOOPBACK)
     dist.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=size)
     job(folder, rank)
-    dist.destroy_process_group()
+    leave()
 
 
 def _launch(job, folder, size=2):

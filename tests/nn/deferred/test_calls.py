@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import pyg_sage_ext as ext
+from pyg_sage_ext.train.ranks import leave
 from tests.nn.deferred.common import (
     SEEDS,
     WRITES,
@@ -313,9 +314,8 @@ def test_distributed_data_parallel_wraps_it(tmp_path):
             shared(batch).sum().backward()
         with pytest.raises(TypeError, match="in that order"):
             ext.to_minibatch(shared)
-        del shared
     finally:
-        torch.distributed.destroy_process_group()
+        leave()
     torch.testing.assert_close([each.grad for each in model.parameters()], list(expected))
 
 
