@@ -147,6 +147,8 @@ class LinkNeighborLoader(Loader, pyg.LinkNeighborLoader):
         if isinstance(sampler, NeighborSampler):
             for kind, nodes in zip(ends(inputs.input_type), (inputs.row, inputs.col), strict=True):
                 sampler._check_inputs(kind, nodes, inputs.time, "link end")
+            if exclude_links:
+                sampler._index_links(inputs.input_type)
 
     @host_by_default()
     def collate_fn(self, index: Any) -> Any:

@@ -296,6 +296,12 @@ class NeighborSampler(pyg.NeighborSampler):
     def _check_inputs(self, kind: Any, nodes: Tensor, time: Any, name: str) -> None:
         self._seed_times(self._checked_seeds({kind: nodes}, name), {kind: time})
 
+    def _index_links(self, name: EdgeType) -> None:
+        """Builds what hiding links of `name` reads, or each new worker would build it again."""
+        no_links = torch.empty(2, 0, dtype=torch.int64)
+        for relation in both_directions({name: no_links}, self._graph.relations):
+            self._graph.by_source(relation)
+
     def _checked_seeds(self, seeds: dict[Any, Tensor], name: str = "seed") -> dict[Any, Tensor]:
         sizes = self._graph.num_nodes
         for kind in seeds.keys() - sizes.keys():

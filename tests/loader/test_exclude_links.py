@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from pyg_sage_ext import LinkNeighborLoader, NeighborSampler
+from pyg_sage_ext.sampling import topology
 from tests.loader.graphs import CITES, WRITES, WRITTEN, first, random_graph, typed_graph
 
 TIMES = {"time_attr": "edge_time", "edge_label_time": torch.full((12,), 7)}
@@ -67,3 +68,12 @@ def test_each_batch_loses_only_its_own_links_in_a_worker_too():
         drop(rest, torch.cat([links, links.flip(0)], dim=1))
         expected = rest.edge_weight[torch.isin(rest.edge_index[1], links)]
         assert sorted(batch.edge_weight.tolist()) == sorted(expected.tolist())
+
+
+@pytest.mark.parametrize("typed", [False, True])
+def test_workers_inherit_the_index_of_links(monkeypatch, typed):
+    data, links = (typed_graph(), WRITES) if typed else (random_graph(15, 60), None)
+    options = {"batch_size": 20, "num_workers": 1, "multiprocessing_context": "fork"}
+    loader = LinkNeighborLoader(data, [2], links, exclude_links=True, **options)
+    monkeypatch.setattr(topology, "transpose", lambda *_: 1 / 0)
+    assert len(list(loader)) == len(loader)
