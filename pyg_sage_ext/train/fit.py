@@ -103,6 +103,7 @@ def fit_task(
                 "history": state.history,
                 "seconds": time.perf_counter() - started,
             }
+            del state  # Adam's moments and the best weights would crowd a refit.
             trained = TrainedModel(run.network, report, writes=ranks.rank == 0)
             if not interrupted and (final := task.refit()):
                 _refit(trained, final, settings, ranks, stop)

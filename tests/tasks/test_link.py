@@ -1,5 +1,8 @@
+import weakref
+
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch_geometric.data import Data
 
 from pyg_sage_ext.sampling.sampler import Sampler
@@ -145,6 +148,19 @@ def test_the_saved_model_has_learned_from_the_held_out_links():
 
     assert trained.report["refitted"]
     assert mean_score(held_out(task.test)) > 0.9 * mean_score(as_set(task.links)) > 0.2
+
+
+def test_the_first_runs_optimizer_is_freed_before_the_refit():
+    alive, counts = weakref.WeakSet(), []
+
+    def count(optimizer, *_):
+        if isinstance(optimizer, torch.optim.Adam):
+            alive.add(optimizer)
+            counts.append(len(alive))
+
+    with register_optimizer_step_pre_hook(count):
+        assert link_fit(shop(), epochs=1).report["refitted"]
+    assert set(counts) == {1}
 
 
 def test_a_steps_size_does_not_follow_the_number_of_targets():
