@@ -32,6 +32,12 @@ class Tail(NamedTuple):
 
 
 NO_TAIL = Tail()
+STEPS = range(len(Tail._fields))
+
+
+def steps_of(tail: Tail) -> list[int]:
+    """The places of the fields that do something."""
+    return [step for step in STEPS if isinstance(tail[step], Tensor) or tail[step]]
 
 
 def draw_key() -> int:
@@ -110,7 +116,7 @@ class _SideBySide(torch.autograd.Function):
 
 def fused_tail(x: Tensor, tail: Tail) -> Tensor:
     """`tail` in one pass, as `dense` computes it, but leaving `x` unchanged."""
-    if all(not isinstance(step, Tensor) and not step for step in tail):
+    if not steps_of(tail):
         return x
     if is_sparse(x) or not x.is_floating_point() or x.dim() != 2:
         return apply_tail(x, tail)

@@ -6,7 +6,16 @@ import torch
 from torch import Tensor
 
 from pyg_sage_ext.ops.backend import needs_plain_torch
-from pyg_sage_ext.ops.dense import NO_TAIL, Tail, apply_tail, compute_dtype, dense, fused_tail
+from pyg_sage_ext.ops.dense import (
+    NO_TAIL,
+    STEPS,
+    Tail,
+    apply_tail,
+    compute_dtype,
+    dense,
+    fused_tail,
+    steps_of,
+)
 from pyg_sage_ext.ops.features import is_sparse
 
 
@@ -49,7 +58,7 @@ class Pending:
 
     def then(self, tail: Tail) -> "Pending":
         """This result, followed by `tail`."""
-        mine, new = _steps(self.tail), _steps(tail)
+        mine, new = steps_of(self.tail), steps_of(tail)
         if not new:
             return self
         residual = self.tail.residual
@@ -58,7 +67,7 @@ class Pending:
             return Pending(self.terms, self.bias, addend, tail)  # as in norm(conv(x) + x)
         if mine and new[0] <= mine[-1]:
             return Pending.of(self.value()).then(tail)
-        fields: list[Any] = [tail[step] if step in new else self.tail[step] for step in _STEPS]
+        fields: list[Any] = [tail[step] if step in new else self.tail[step] for step in STEPS]
         joined = Tail(*fields)  # torch 2.7 cannot compile `_make`
         return Pending(self.terms, self.bias, self.addend, joined, self.is_shared)
 
@@ -69,7 +78,7 @@ class Pending:
         if self._is_open() and other._is_open() and self._dtype() == other._dtype():
             bias, addend = _added(self.bias, other.bias), _added(self.addend, other.addend)
             return Pending(_merged(self.terms + other.terms), bias, addend)
-        if self.is_shared and not _steps(self.tail):
+        if self.is_shared and not steps_of(self.tail):
             self, other = other, self
         return self.then(Tail(residual=other.value()))
 
@@ -77,7 +86,7 @@ class Pending:
         return not self.is_shared and tensor.dtype == self._dtype() and not is_sparse(tensor)
 
     def _is_open(self) -> bool:
-        return not self.is_shared and not _steps(self.tail)
+        return not self.is_shared and not steps_of(self.tail)
 
     def _dtype(self) -> torch.dtype:
         return compute_dtype(self.terms[0][1]) if self.addend is None else self.addend.dtype
@@ -88,14 +97,6 @@ def total(parts: list[Pending]) -> Pending:
     for part in parts[1:]:
         out = out.plus(part)
     return out
-
-
-_STEPS = range(len(Tail._fields))
-
-
-def _steps(tail: Tail) -> list[int]:
-    """The places of the fields that do something."""
-    return [step for step in _STEPS if isinstance(tail[step], Tensor) or tail[step]]
 
 
 def _added(a: Tensor | None, b: Tensor | None) -> Tensor | None:
