@@ -9,6 +9,7 @@ from pyg_sage_ext.data.graph import AnyData, Graph, of_type, store_of
 from pyg_sage_ext.data.randomness import generator
 from pyg_sage_ext.ops.adjacency import Adjacency
 from pyg_sage_ext.ops.blocks import EdgeType, ends
+from pyg_sage_ext.ops.distinct import distinct
 from pyg_sage_ext.ops.features import row_entries
 from pyg_sage_ext.sampling.hidden import both_directions, reverses
 from pyg_sage_ext.sampling.limits import checked_times
@@ -67,7 +68,7 @@ def mirrors(data: AnyData, graph: Graph, name: EdgeType) -> list[EdgeType]:
         if other == name and directed is not None:
             is_mirror = not directed
         else:
-            keys = (_keys(graph, other, pairs).unique() for pairs in (index, turned))
+            keys = (_distinct_keys(graph, other, pairs) for pairs in (index, turned))
             is_mirror = torch.equal(index, turned) or torch.equal(*keys)
         if is_mirror:
             found.append(other)
@@ -76,7 +77,7 @@ def mirrors(data: AnyData, graph: Graph, name: EdgeType) -> list[EdgeType]:
 
 def distinct_links(graph: Graph, name: EdgeType) -> Tensor:
     """The pairs [2, L] that a relation joins, in order and on the host, without self-loops."""
-    return _pairs(graph, name, _keys(graph, name, _without_loops(graph, name)[0]).unique())
+    return _pairs(graph, name, _distinct_keys(graph, name, _without_loops(graph, name)[0]))
 
 
 def hold_out(data: AnyData, graph: Graph, name: EdgeType, key: int) -> tuple[Graph, Tensor, Tensor]:
@@ -181,6 +182,10 @@ def _keys(graph: Graph, name: EdgeType, pairs: Tensor) -> Tensor:
     """One number for each pair."""
     source, target = pairs.cpu().long()
     return source * graph.num_nodes[ends(name)[1]] + target
+
+
+def _distinct_keys(graph: Graph, name: EdgeType, pairs: Tensor) -> Tensor:
+    return torch.from_numpy(distinct(_keys(graph, name, pairs).numpy()))
 
 
 def _pairs(graph: Graph, name: EdgeType, keys: Tensor) -> Tensor:

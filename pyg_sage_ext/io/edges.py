@@ -11,6 +11,7 @@ from pyg_sage_ext.io.numbers import read_numbers
 from pyg_sage_ext.io.options import Options
 from pyg_sage_ext.io.table import Table, counted
 from pyg_sage_ext.io.times import read_times
+from pyg_sage_ext.ops.distinct import distinct
 
 Values = dict[str, np.ndarray]  # One for each edge, by the name of their attribute.
 _NO_WEIGHTS = "To read the edges without weights, give `weighted=False`."
@@ -67,8 +68,7 @@ def _distinct(
 ) -> tuple[np.ndarray, Values]:
     """Each edge's key once, in order, with its weight and the earliest of its times."""
     if not values:  # Sorting the keys is several times as fast as finding their order.
-        keys.sort()
-        return keys[np.append(True, keys[1:] != keys[:-1])], {}
+        return distinct(keys), {}
     kept, clash = first_of_each(keys, values.get("edge_weight"))
     if clash is not None:
         (row, first), (_, second) = (table.at(clash, end) for end in ends)

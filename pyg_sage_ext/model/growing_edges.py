@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pyg_sage_ext.data.links import Lists
 from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
+from pyg_sage_ext.ops.distinct import distinct
 from pyg_sage_ext.sampling.relation import Relation
 from pyg_sage_ext.sampling.topology import Topology
 
@@ -86,7 +87,7 @@ def spread(
         far, near = ends(name)[::-1] if forwards else ends(name)
         found[name] = relation.of(nodes[near])
         reached[far].append(found[name].others)
-    return {kind: _distinct(np.concatenate(parts)) for kind, parts in reached.items()}, found
+    return {kind: distinct(np.concatenate(parts)) for kind, parts in reached.items()}, found
 
 
 def neighbourhood(
@@ -94,7 +95,7 @@ def neighbourhood(
 ) -> tuple[ByType, Topology]:
     """The sorted nodes within `depth` hops of `seeds`, and the edges that `depth` layers read,
     between their places in that order."""
-    nodes = {kind: _distinct(seeds.get(kind, _NONE)) for kind in kinds}
+    nodes = {kind: distinct(seeds.get(kind, _NONE)) for kind in kinds}
     for _ in range(depth):
         inner, (nodes, found) = nodes, spread(edges, nodes)
     relations = {}
@@ -109,11 +110,3 @@ def neighbourhood(
         )
     sizes = {kind: len(some) for kind, some in nodes.items()}
     return nodes, Topology(sizes, relations, {}, torch.device("cpu"), torch.int64)
-
-
-def _distinct(nodes: NDArray) -> NDArray:
-    """`np.unique`, which from NumPy 2.3 on builds a hash table and takes several times as long."""
-    nodes = np.sort(nodes)
-    is_first = np.ones(len(nodes), np.bool_)
-    is_first[1:] = nodes[1:] != nodes[:-1]
-    return nodes[is_first]
