@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from pyg_sage_ext.ops.batches import to_blocks
     from pyg_sage_ext.train.fit import fit
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "GCNSAGEConv",
