@@ -12,9 +12,9 @@ from torch import Tensor
 from pyg_sage_ext.cli.console import say
 from pyg_sage_ext.cli.outputs import check_id_list, check_outputs
 from pyg_sage_ext.cli.sources import Source
-from pyg_sage_ext.data.graph import AnyData, store_of
-from pyg_sage_ext.data.nodes import ids_at
-from pyg_sage_ext.data.schema import Schema
+from pyg_sage_ext.graph.graph import AnyData, store_of
+from pyg_sage_ext.graph.nodes import ids_at
+from pyg_sage_ext.graph.schema import Schema
 from pyg_sage_ext.io import results
 from pyg_sage_ext.io.atomic import naming
 from pyg_sage_ext.io.ids import read_nodes, read_pairs

@@ -14,7 +14,7 @@ from pyg_sage_ext.train.settings import Settings
 
 if TYPE_CHECKING:
     from pyg_sage_ext.cli.apply import Job
-    from pyg_sage_ext.data.graph import AnyData
+    from pyg_sage_ext.graph.graph import AnyData
     from pyg_sage_ext.model.trained import TrainedModel
 
 _EDGE_COLUMNS = ("source_column", "target_column", "weight_column")

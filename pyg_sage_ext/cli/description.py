@@ -4,7 +4,7 @@ import textwrap
 from typing import Any
 
 from pyg_sage_ext.cli.flags import spelt
-from pyg_sage_ext.data.schema import NodeSchema
+from pyg_sage_ext.graph.schema import NodeSchema
 from pyg_sage_ext.io.table import counted, quoted
 from pyg_sage_ext.model.trained import TrainedModel
 from pyg_sage_ext.train.settings import Settings

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pyg_sage_ext.cli.report import number, title_of
-from pyg_sage_ext.data.randomness import at_most
+from pyg_sage_ext.graph.randomness import at_most
 from pyg_sage_ext.io.atomic import replacing
 from pyg_sage_ext.model.trained import TrainedModel
 from pyg_sage_ext.tasks.classification import Classification

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch_geometric.data import HeteroData
 
-from pyg_sage_ext.data.graph import AnyData, Store
+from pyg_sage_ext.graph.graph import AnyData, Store
 from pyg_sage_ext.io.table import counted, quoted
 
 _TITLES = {

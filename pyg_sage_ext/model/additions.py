@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from pyg_sage_ext.data.graph import of_type
+from pyg_sage_ext.graph.graph import of_type
 from pyg_sage_ext.model.growing_edges import GrowingEdges
 from pyg_sage_ext.model.growing_nodes import GrowingNodes, Name
 from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from pyg_sage_ext.data.schema import Schema
+from pyg_sage_ext.graph.schema import Schema
 from pyg_sage_ext.model.weighted import WeightedGraphSAGE
 from pyg_sage_ext.nn.model import GraphSAGE
 from pyg_sage_ext.nn.typed_model import TypedGraphSAGE

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.data.memory import check_fits
+from pyg_sage_ext.graph.memory import check_fits
 from pyg_sage_ext.io.atomic import replacing
 
 VERSION = 2

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from pyg_sage_ext.data.memory import check_fits
-from pyg_sage_ext.data.schema import Schema
+from pyg_sage_ext.graph.memory import check_fits
+from pyg_sage_ext.graph.schema import Schema
 from pyg_sage_ext.model import version1
 from pyg_sage_ext.model.architecture import Architecture
 from pyg_sage_ext.model.archive import packed, read_archive, unpacked, write_archive

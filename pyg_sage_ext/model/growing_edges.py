@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pyg_sage_ext.data.links import Lists
+from pyg_sage_ext.graph.links import Lists
 from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
 from pyg_sage_ext.ops.distinct import distinct
 from pyg_sage_ext.sampling.relation import Relation

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch_geometric.data import Data
 
-from pyg_sage_ext.data.features import Features, from_degrees
-from pyg_sage_ext.data.graph import Graph, Store, of_type
-from pyg_sage_ext.data.nodes import Nodes, positions
-from pyg_sage_ext.data.schema import names_of
+from pyg_sage_ext.graph.features import Features, from_degrees
+from pyg_sage_ext.graph.graph import Graph, Store, of_type
+from pyg_sage_ext.graph.nodes import Nodes, positions
+from pyg_sage_ext.graph.schema import names_of
 from pyg_sage_ext.io.table import quoted
 from pyg_sage_ext.model.network import Network
 from pyg_sage_ext.ops.blocks import NodeType

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from pyg_sage_ext.data.features import Features
-from pyg_sage_ext.data.graph import AnyData, Graph, of_type, store_of
-from pyg_sage_ext.data.randomness import Initialising
-from pyg_sage_ext.data.schema import Schema
+from pyg_sage_ext.graph.features import Features
+from pyg_sage_ext.graph.graph import AnyData, Graph, of_type, store_of
+from pyg_sage_ext.graph.randomness import Initialising
+from pyg_sage_ext.graph.schema import Schema
 from pyg_sage_ext.model.architecture import Architecture
 from pyg_sage_ext.nn.plans import run_minibatch
 from pyg_sage_ext.ops.blocks import MiniBatch, NodeType

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from pyg_sage_ext.data.features import Features
+from pyg_sage_ext.graph.features import Features
 from pyg_sage_ext.model.network import Network, View
 from pyg_sage_ext.ops.blocks import NodeType
 from pyg_sage_ext.ops.transfer import free_memory

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.data.graph import Graph
-from pyg_sage_ext.data.links import Lists
+from pyg_sage_ext.graph.graph import Graph
+from pyg_sage_ext.graph.links import Lists
 from pyg_sage_ext.model.inference import Scorer
 from pyg_sage_ext.model.network import Network, View
 from pyg_sage_ext.tasks.link import Linker

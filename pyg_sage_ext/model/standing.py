@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.data.features import Features
-from pyg_sage_ext.data.graph import AnyData, store_of
-from pyg_sage_ext.data.links import mirrors
-from pyg_sage_ext.data.nodes import Nodes
+from pyg_sage_ext.graph.features import Features
+from pyg_sage_ext.graph.graph import AnyData, store_of
+from pyg_sage_ext.graph.links import mirrors
+from pyg_sage_ext.graph.nodes import Nodes
 from pyg_sage_ext.model.additions import Additions, Rules, checked_additions
 from pyg_sage_ext.model.growing_edges import GrowingEdges, neighbourhood, spread
 from pyg_sage_ext.model.growing_nodes import GrowingNodes

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.data.graph import AnyData, Graph, store_of
-from pyg_sage_ext.data.nodes import Nodes, ids_at, positions
+from pyg_sage_ext.graph.graph import AnyData, Graph, store_of
+from pyg_sage_ext.graph.nodes import Nodes, ids_at, positions
 from pyg_sage_ext.model import version1
 from pyg_sage_ext.model.architecture import Model
 from pyg_sage_ext.model.archive import VERSION

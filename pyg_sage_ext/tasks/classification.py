@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
-from pyg_sage_ext.data.graph import AnyData, Graph, Store
-from pyg_sage_ext.data.labels import Labels, read_classes
+from pyg_sage_ext.graph.graph import AnyData, Graph, Store
+from pyg_sage_ext.graph.labels import Labels, read_classes
 from pyg_sage_ext.io.results import Destination, write_predictions
 from pyg_sage_ext.ops.blocks import NodeType
 from pyg_sage_ext.tasks import metrics, regression

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
-from pyg_sage_ext.data.graph import AnyData, Graph, of_type
-from pyg_sage_ext.data.links import Lists, Timeline, distinct_links, hold_out, predicted_relation
-from pyg_sage_ext.data.randomness import at_most, generator, subkey
+from pyg_sage_ext.graph.graph import AnyData, Graph, of_type
+from pyg_sage_ext.graph.links import Lists, Timeline, distinct_links, hold_out, predicted_relation
+from pyg_sage_ext.graph.randomness import at_most, generator, subkey
 from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
 from pyg_sage_ext.sampling.topology import Topology
 from pyg_sage_ext.tasks.ranking import best_targets, most_common_neighbours, ranking_scores

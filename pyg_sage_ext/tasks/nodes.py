@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.data.columns import order_column
-from pyg_sage_ext.data.graph import AnyData, Graph, Store, store_of
-from pyg_sage_ext.data.labels import Labels, labelled_types
-from pyg_sage_ext.data.randomness import shuffled
-from pyg_sage_ext.data.split import Split, make_split, split_in_order
+from pyg_sage_ext.graph.encoder import order_column
+from pyg_sage_ext.graph.graph import AnyData, Graph, Store, store_of
+from pyg_sage_ext.graph.labels import Labels, labelled_types
+from pyg_sage_ext.graph.randomness import shuffled
+from pyg_sage_ext.graph.split import Split, make_split, split_in_order
 from pyg_sage_ext.io.results import Destination
 from pyg_sage_ext.ops.blocks import NodeType
 from pyg_sage_ext.sampling.topology import Topology

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.data.randomness import at_most
+from pyg_sage_ext.graph.randomness import at_most
 
 MAX_WEIGHTS = 1 << 23  # L-BFGS keeps twenty copies of them.
 _MAX_ROWS = 20_000

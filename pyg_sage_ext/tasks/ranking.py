@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.data.links import Lists
+from pyg_sage_ext.graph.links import Lists
 
 _SOURCES_AT_ONCE = 256
 _SCORES_AT_ONCE = 1 << 22

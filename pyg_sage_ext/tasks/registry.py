@@ -1,7 +1,7 @@
 """The tasks by the name that `fit` takes, and their heads by the name in a model file."""
 
-from pyg_sage_ext.data.graph import AnyData, Graph
-from pyg_sage_ext.data.labels import labelled_types
+from pyg_sage_ext.graph.graph import AnyData, Graph
+from pyg_sage_ext.graph.labels import labelled_types
 from pyg_sage_ext.tasks.classification import Classification, Classifier
 from pyg_sage_ext.tasks.link import Link, Linker
 from pyg_sage_ext.tasks.nodes import NodeTask

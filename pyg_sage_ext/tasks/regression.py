@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.data.graph import AnyData, Graph, Store
-from pyg_sage_ext.data.labels import Labels, read_amounts
+from pyg_sage_ext.graph.graph import AnyData, Graph, Store
+from pyg_sage_ext.graph.labels import Labels, read_amounts
 from pyg_sage_ext.io.results import Destination, write_values
 from pyg_sage_ext.ops.blocks import NodeType
 from pyg_sage_ext.tasks import metrics

@@ -8,8 +8,8 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.data.features import Features
-from pyg_sage_ext.data.graph import AnyData, Graph
+from pyg_sage_ext.graph.features import Features
+from pyg_sage_ext.graph.graph import AnyData, Graph
 from pyg_sage_ext.ops.blocks import EdgeType, NodeType
 from pyg_sage_ext.sampling.topology import Topology
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from pyg_sage_ext.data.graph import AnyData, Graph
-from pyg_sage_ext.data.randomness import generator, subkey
+from pyg_sage_ext.graph.graph import AnyData, Graph
+from pyg_sage_ext.graph.randomness import generator, subkey
 from pyg_sage_ext.nn.loss import unsupervised_loss
 from pyg_sage_ext.ops.blocks import NodeType
 from pyg_sage_ext.sampling.negatives import DegreeNegatives

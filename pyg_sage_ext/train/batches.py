@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.data.pinned import Pinned, pinning
+from pyg_sage_ext.graph.pinned import Pinned, pinning
 from pyg_sage_ext.model.network import View
 from pyg_sage_ext.ops.blocks import MiniBatch, NodeType
 from pyg_sage_ext.sampling.sampler import Sampler

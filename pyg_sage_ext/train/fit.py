@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from pyg_sage_ext.data.graph import AnyData
+from pyg_sage_ext.graph.graph import AnyData
 from pyg_sage_ext.io.keywords import keywords_of
 from pyg_sage_ext.model.archive import VERSION
 from pyg_sage_ext.model.trained import TrainedModel

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from pyg_sage_ext.data.randomness import subkey
+from pyg_sage_ext.graph.randomness import subkey
 from pyg_sage_ext.train.checkpoint import Checkpoint
 from pyg_sage_ext.train.replay import make_steps
 from pyg_sage_ext.train.run import Run

@@ -9,9 +9,9 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.data.features import Features
-from pyg_sage_ext.data.graph import Graph
-from pyg_sage_ext.data.randomness import subkey
+from pyg_sage_ext.graph.features import Features
+from pyg_sage_ext.graph.graph import Graph
+from pyg_sage_ext.graph.randomness import subkey
 from pyg_sage_ext.model.inference import Scorer
 from pyg_sage_ext.model.network import Network, View
 from pyg_sage_ext.model.placement import Placement

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from pyg_sage_ext.data.columns import Encoder, has_columns
-from pyg_sage_ext.data.features import DEGREE_FEATURES, Features, scaling
-from pyg_sage_ext.data.graph import store_of
-from pyg_sage_ext.data.memory import check_fits
-from pyg_sage_ext.data.randomness import subkey
-from pyg_sage_ext.data.schema import NodeSchema, Schema, has_features, names_of, weight_unit
+from pyg_sage_ext.graph.encoder import Encoder, has_columns
+from pyg_sage_ext.graph.features import DEGREE_FEATURES, Features, scaling
+from pyg_sage_ext.graph.graph import store_of
+from pyg_sage_ext.graph.memory import check_fits
+from pyg_sage_ext.graph.randomness import subkey
+from pyg_sage_ext.graph.schema import NodeSchema, Schema, has_features, names_of, weight_unit
 from pyg_sage_ext.model.architecture import Architecture
 from pyg_sage_ext.model.archive import VERSION
 from pyg_sage_ext.model.network import Network

@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager, nullcontext
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.data.randomness import subkey
+from pyg_sage_ext.graph.randomness import subkey
 from pyg_sage_ext.ops.generators import seeded
 from pyg_sage_ext.train.batches import Batch
 from pyg_sage_ext.train.prefetch import prefetch

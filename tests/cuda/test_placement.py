@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from pyg_sage_ext.cli.report import score_lines
-from pyg_sage_ext.data.features import Features
-from pyg_sage_ext.data.pinned import pinning
+from pyg_sage_ext.graph.features import Features
+from pyg_sage_ext.graph.pinned import pinning
 from pyg_sage_ext.model.network import View
 from pyg_sage_ext.model.placement import Placement
 from pyg_sage_ext.train.batches import Batches

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from pyg_sage_ext import use_backend
-from pyg_sage_ext.data.features import Features
+from pyg_sage_ext.graph.features import Features
 from pyg_sage_ext.model.network import View
 from pyg_sage_ext.ops.backend import backend_name
 from pyg_sage_ext.sampling.topology import Topology

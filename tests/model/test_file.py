@@ -147,7 +147,7 @@ def test_weights_that_do_not_match_the_header_are_refused(path, change):
 
 
 def test_a_file_too_large_for_memory_is_refused_before_it_is_read(path, monkeypatch):
-    monkeypatch.setattr("pyg_sage_ext.data.memory.physical_memory", lambda: 1000)
+    monkeypatch.setattr("pyg_sage_ext.graph.memory.physical_memory", lambda: 1000)
     with pytest.raises(MemoryError, match=r"Loading .*model\.sage needs"):
         TrainedModel.load(path)
 

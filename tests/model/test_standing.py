@@ -197,7 +197,7 @@ def test_threads_see_each_addition_whole():
 
 
 def test_a_request_reads_only_its_neighbourhood(monkeypatch):
-    from pyg_sage_ext.data.features import Features
+    from pyg_sage_ext.graph.features import Features
 
     ring = torch.arange(5000)
     data = Data(torch.randn(5000, 8), torch.stack([ring, ring.roll(1)]))

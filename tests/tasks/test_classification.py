@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch_geometric.data import Data
 
-from pyg_sage_ext.data.labels import read_classes
-from pyg_sage_ext.data.split import make_split
+from pyg_sage_ext.graph.labels import read_classes
+from pyg_sage_ext.graph.split import make_split
 from pyg_sage_ext.tasks.metrics import of_labels, reciprocal_ranks
 from pyg_sage_ext.tasks.probe import fit_probe, probe_outputs
 from tests.train.helpers import quick_fit, same_weights, small_graph, task_of

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch_geometric.metrics import LinkPredMRR, LinkPredNDCG, LinkPredRecall
 
-from pyg_sage_ext.data.links import Lists
+from pyg_sage_ext.graph.links import Lists
 from pyg_sage_ext.tasks import ranking
 
 

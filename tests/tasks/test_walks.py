@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn.functional import softplus
 
-from pyg_sage_ext.data.graph import Edges, Graph
+from pyg_sage_ext.graph.graph import Edges, Graph
 from pyg_sage_ext.tasks.walks import hold_out
 from tests.train.helpers import changed, quick_fit, same_weights, small_graph
 

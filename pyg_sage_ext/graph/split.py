@@ -7,8 +7,8 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.data.graph import Store
-from pyg_sage_ext.data.randomness import shuffled, subkey
+from pyg_sage_ext.graph.graph import Store
+from pyg_sage_ext.graph.randomness import shuffled, subkey
 
 _MASKS = ("train_mask", "val_mask", "test_mask")
 

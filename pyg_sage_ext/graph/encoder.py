@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.data.column_encoders import (
+from pyg_sage_ext.graph.column_encoders import (
     Dates,
     Entries,
     Numbers,

@@ -8,8 +8,8 @@ import torch
 from torch_geometric.data import Data
 
 from pyg_sage_ext import read_graph
-from pyg_sage_ext.data import column_encoders
-from pyg_sage_ext.data.columns import Encoder, has_columns, order_column
+from pyg_sage_ext.graph import column_encoders
+from pyg_sage_ext.graph.encoder import Encoder, has_columns, order_column
 
 pytest.importorskip("duckdb")
 pandas = pytest.importorskip("pandas")

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.data.graph import Store
-from pyg_sage_ext.data.schema import positions_of
+from pyg_sage_ext.graph.graph import Store
+from pyg_sage_ext.graph.schema import positions_of
 from pyg_sage_ext.ops.features import check_range
 
 Nodes = Tensor | Sequence[str] | Sequence[int] | None

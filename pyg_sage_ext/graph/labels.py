@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.data.graph import AnyData, Graph, Store, store_of
-from pyg_sage_ext.data.schema import names_of
+from pyg_sage_ext.graph.graph import AnyData, Graph, Store, store_of
+from pyg_sage_ext.graph.schema import names_of
 from pyg_sage_ext.ops.blocks import NodeType
 
 MAX_CLASSES = 100_000

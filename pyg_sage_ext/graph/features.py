@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.data.column_encoders import UNIT_SIZE
-from pyg_sage_ext.data.graph import Graph
-from pyg_sage_ext.data.randomness import at_most
+from pyg_sage_ext.graph.column_encoders import UNIT_SIZE
+from pyg_sage_ext.graph.graph import Graph
+from pyg_sage_ext.graph.randomness import at_most
 from pyg_sage_ext.io.table import counted, places
 from pyg_sage_ext.ops.blocks import NodeType
 from pyg_sage_ext.ops.features import take_rows, to_csr

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch_geometric.data import Data
 
-from pyg_sage_ext.data.features import Features, scaling
-from pyg_sage_ext.data.graph import Edges, Graph
+from pyg_sage_ext.graph.features import Features, scaling
+from pyg_sage_ext.graph.graph import Edges, Graph
 from tests.train.helpers import changed, quick_fit, same_weights, small_graph, weights
 
 

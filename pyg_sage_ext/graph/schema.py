@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.data.columns import Encoder, has_columns
-from pyg_sage_ext.data.features import Features, degree_features
-from pyg_sage_ext.data.graph import AnyData, Graph, Store, of_type, store_of
+from pyg_sage_ext.graph.encoder import Encoder, has_columns
+from pyg_sage_ext.graph.features import Features, degree_features
+from pyg_sage_ext.graph.graph import AnyData, Graph, Store, of_type, store_of
 from pyg_sage_ext.ops.blocks import EdgeType, NodeType
 
 

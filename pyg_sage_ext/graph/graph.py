@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
-from pyg_sage_ext.data.memory import check_fits
-from pyg_sage_ext.data.randomness import generator
+from pyg_sage_ext.graph.memory import check_fits
+from pyg_sage_ext.graph.randomness import generator
 from pyg_sage_ext.ops.backend import index_backend
 from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
 from pyg_sage_ext.ops.checks import check_edge_index, check_edge_weight, check_ends

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.data.features import Features
+from pyg_sage_ext.graph.features import Features
 from pyg_sage_ext.ops.backend import backend_name, kernels
 
 _PORTABLE_AND_MAPPED = 3  # the flags of cudaHostRegister

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.data.graph import AnyData, Graph, of_type, store_of
-from pyg_sage_ext.data.randomness import generator
+from pyg_sage_ext.graph.graph import AnyData, Graph, of_type, store_of
+from pyg_sage_ext.graph.randomness import generator
 from pyg_sage_ext.ops.adjacency import Adjacency
 from pyg_sage_ext.ops.blocks import EdgeType, ends
 from pyg_sage_ext.ops.distinct import distinct
