@@ -51,7 +51,7 @@ _PER_ELEMENT = tuple(getattr(torch.nn, name) for name in _ACTIVATIONS.split())
 _LINEARS = (pyg.Linear, torch.nn.Linear)
 
 
-class Edges:
+class LazyBlocks:
     """An ``edge_index`` or a sparse matrix, compressed when a layer first needs it."""
 
     def __init__(self, given: Any, sizes: tuple[int, int], flipped: bool) -> None:
@@ -72,7 +72,7 @@ class Conv(Node):
     """A GraphSAGE layer. Its inputs are the sources and, if it reads them, the targets."""
 
     def __init__(
-        self, conv: Any, inputs: list[Node], edges: Edges, weight: Tensor | None, alone: bool
+        self, conv: Any, inputs: list[Node], edges: LazyBlocks, weight: Tensor | None, alone: bool
     ) -> None:
         super().__init__(inputs, edges.sizes[1], 2)
         self.conv, self.edges, self.weight, self.alone = conv, edges, weight, alone
@@ -155,7 +155,7 @@ def _deferred_conv(
 
     key = id(edge_index), version(edge_index), sizes, flipped
     if key not in trace.edges:
-        trace.edges[key] = Edges(edge_index, sizes, flipped)
+        trace.edges[key] = LazyBlocks(edge_index, sizes, flipped)
     reads_targets = conv.root_weight or flipped or fused(conv).averages_in_target()
     inputs = [source, target] if target is not None and reads_targets else [source]
     node = Conv(conv, inputs, trace.edges[key], edge_weight, not trace.is_typed)

@@ -12,7 +12,7 @@ from torch.utils import checkpoint
 
 from pyg_sage_ext.nn.deferred import errors, rules
 from pyg_sage_ext.nn.deferred.evaluation import evaluate
-from pyg_sage_ext.nn.deferred.layers import Conv, Edges
+from pyg_sage_ext.nn.deferred.layers import Conv, LazyBlocks
 from pyg_sage_ext.nn.deferred.nodes import Known, Mode, Node, version
 from pyg_sage_ext.nn.deferred.report import Report
 from pyg_sage_ext.nn.deferred.tensor import Deferred, current, mapped, tensors_in, unwrapped
@@ -30,7 +30,7 @@ class Trace:
         self.report = report
         self.waiting: list[Node] = []
         self.computed: list[Node] = []
-        self.edges: dict[Any, Edges] = {}  # each edge_index, compressed once for all layers
+        self.edges: dict[Any, LazyBlocks] = {}  # each edge_index, compressed once for all layers
         self.is_computing = False
         self._watches_functions = self.mode.grad and torch._C._is_fwd_grad_enabled()
 
