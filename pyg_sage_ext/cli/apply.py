@@ -15,10 +15,10 @@ from pyg_sage_ext.cli.sources import Source
 from pyg_sage_ext.graph.graph import AnyData, store_of
 from pyg_sage_ext.graph.nodes import ids_at
 from pyg_sage_ext.graph.schema import Schema
-from pyg_sage_ext.io import results
+from pyg_sage_ext.io import write
 from pyg_sage_ext.io.atomic import naming
 from pyg_sage_ext.io.ids import read_nodes, read_pairs
-from pyg_sage_ext.io.table import counted
+from pyg_sage_ext.io.messages import counted
 from pyg_sage_ext.model.inference import Scorer
 from pyg_sage_ext.model.network import View
 from pyg_sage_ext.model.recommend import linker_of, pair_scores, recommended
@@ -34,7 +34,7 @@ class Job:
         self.arguments, self.source, self.scratch = arguments, source, settings.get("scratch")
         self.out = out = None if arguments.out == "-" else arguments.out
         embeds = arguments.command == "embed"
-        self.files = [] if out is None else results.result_files(out, embeddings=embeds)
+        self.files = [] if out is None else write.result_files(out, embeddings=embeds)
         given = (arguments.model, arguments.nodes, getattr(arguments, "pairs", None))
         inputs = [Path(path).expanduser() for path in given if path]
         check_outputs(self.files, [*inputs, *source.files()], settings)
@@ -59,7 +59,7 @@ class Job:
             self.scratch = self.files[0].resolve().parent
         with self._working(counted(len(ids), "node")) as (scorer, view):
             found = view.finite(scorer(view, {kind: nodes}, embed=True))
-            results.write_embeddings(self.out, ids, found[kind])
+            write.write_embeddings(self.out, ids, found[kind])
 
     def recommend(self) -> None:
         source, target = ends(linker_of(self.network).relation)
@@ -68,7 +68,7 @@ class Job:
         with self._working(counted(len(nodes), "node")) as (scorer, view):
             runs = recommended(scorer, view, self.graph, nodes, self.arguments.top)
             chunks = ((self._ids(source, run.sources), run.targets, run.scores) for run in runs)
-            results.write_recommendations(self.out, chunks, self._ids(target))
+            write.write_recommendations(self.out, chunks, self._ids(target))
 
     def score_pairs(self) -> None:
         relation = linker_of(self.network).relation
@@ -78,7 +78,7 @@ class Job:
         with self._working(counted(pairs.size(1), "pair")) as (scorer, view):
             runs = pair_scores(scorer, view, pairs)
             chunks = ((self._ids(source, a), self._ids(target, b), out) for (a, b), out in runs)
-            results.write_scores(self.out, chunks)
+            write.write_scores(self.out, chunks)
 
     def _read(self) -> None:
         self.data = _as_in_training(self.source, self.network.schema)

@@ -5,7 +5,7 @@ from typing import Any
 
 from pyg_sage_ext.cli.flags import spelt
 from pyg_sage_ext.graph.schema import NodeSchema
-from pyg_sage_ext.io.table import counted, quoted
+from pyg_sage_ext.io.messages import counted, quoted
 from pyg_sage_ext.model.trained import TrainedModel
 from pyg_sage_ext.train.settings import Settings
 

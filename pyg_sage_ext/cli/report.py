@@ -6,7 +6,7 @@ import torch
 from torch_geometric.data import HeteroData
 
 from pyg_sage_ext.graph.graph import AnyData, Store
-from pyg_sage_ext.io.table import counted, quoted
+from pyg_sage_ext.io.messages import counted, quoted
 
 _TITLES = {
     "accuracy": "Accuracy",

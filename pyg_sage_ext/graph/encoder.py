@@ -35,7 +35,8 @@ from pyg_sage_ext.io.cells import (
     text_of,
     unnamed,
 )
-from pyg_sage_ext.io.table import counted, fold, quoted
+from pyg_sage_ext.io.messages import counted, quoted
+from pyg_sage_ext.io.names import fold
 
 Part = Numbers | Vectors | Tokens
 

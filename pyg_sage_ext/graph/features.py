@@ -11,7 +11,8 @@ from torch import Tensor
 from pyg_sage_ext.graph.column_encoders import UNIT_SIZE
 from pyg_sage_ext.graph.graph import Graph
 from pyg_sage_ext.graph.randomness import at_most
-from pyg_sage_ext.io.table import counted, places
+from pyg_sage_ext.io.messages import counted
+from pyg_sage_ext.io.names import places
 from pyg_sage_ext.ops.blocks import NodeType
 from pyg_sage_ext.ops.features import take_rows, to_csr
 

@@ -5,8 +5,10 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from pyg_sage_ext.io.messages import quoted
+from pyg_sage_ext.io.names import fold
 from pyg_sage_ext.io.options import Options
-from pyg_sage_ext.io.table import MISSING, SPREADSHEET_ERROR, Table, fold, quoted
+from pyg_sage_ext.io.table import MISSING, SPREADSHEET_ERROR, Table
 
 LIST_SEPARATOR = "\x1f"
 MANY_CLASSES = 50

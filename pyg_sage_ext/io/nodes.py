@@ -20,8 +20,9 @@ from pyg_sage_ext.io.index import Index
 from pyg_sage_ext.io.kinds import ColumnReader
 from pyg_sage_ext.io.labels import LabelReader, mask_columns
 from pyg_sage_ext.io.matrix import read_matrix
+from pyg_sage_ext.io.names import fold
 from pyg_sage_ext.io.options import NEEDS, Options
-from pyg_sage_ext.io.table import Table, fold
+from pyg_sage_ext.io.table import Table
 from pyg_sage_ext.io.times import add_times
 from pyg_sage_ext.io.wide import Vocabulary
 

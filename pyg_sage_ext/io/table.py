@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from pyg_sage_ext.io.database import Database, brief, literal
+from pyg_sage_ext.io.messages import quoted
+from pyg_sage_ext.io.names import fold
 
 SPREADSHEET_ERROR = r"#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!)"
 # "None" and "unknown" are not here: they are often real classes.
@@ -17,11 +19,6 @@ LINE_BREAKS = "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"  # Where `str.splitlines` s
 _EXPONENT = r"\d[.,]\d+[eE]\+\d+"  # What a spreadsheet makes of a long id.
 _WHOLE_FLOAT = r"-?(0|[1-9]\d*)\.0+|-?\d(\.\d+)?[eE]\+\d\d"
 _FLOATS = {"FLOAT": 2**24, "DOUBLE": 2**53}  # Whole numbers are exact below these.
-
-
-def fold(name: str) -> str:
-    """A column's name without what people vary: case, spaces and punctuation."""
-    return re.sub(r"[\W_]+", "", name).casefold()
 
 
 def usual(name: str) -> str:
@@ -36,29 +33,9 @@ def is_number(cell: str) -> bool:
     return bool(re.fullmatch(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", cell))
 
 
-def places(wanted: Sequence[str], names: Sequence[str]) -> list[int]:
-    """Where each of `wanted` is in `names`, exactly or else folded. Empty unless all are there."""
-    for same in (str, fold):
-        found = {same(name): place for place, name in enumerate(names)}
-        distinct = len(found) == len(names) and len(set(map(same, wanted))) == len(wanted)
-        if distinct and all(same(name) in found for name in wanted):
-            return [found[same(name)] for name in wanted]
-    return []
-
-
 def trimmed(cell: str) -> str:
     """SQL for a cell without the spaces and tabs around it. Naming them to `trim` is slow."""
     return f"trim(if(contains({cell}, chr(9)), trim({cell}, ' ' || chr(9)), {cell}))"
-
-
-def quoted(values: Sequence[Any], most: int = 8) -> str:
-    """A list for a message."""
-    shown = ", ".join(repr(str(value)[:60]) for value in values[:most])
-    return shown + (f" and {len(values) - most:,} more" if len(values) > most else "")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('s') else 's'}"
 
 
 @dataclass

@@ -21,9 +21,11 @@ from pyg_sage_ext.io.description import (
 from pyg_sage_ext.io.edges import add_edges
 from pyg_sage_ext.io.formats import load_table, origin_of
 from pyg_sage_ext.io.header import find_headers
+from pyg_sage_ext.io.messages import counted
+from pyg_sage_ext.io.names import fold
 from pyg_sage_ext.io.nodes import NodeReader, same_table
 from pyg_sage_ext.io.options import NEEDS, Options, Remembered
-from pyg_sage_ext.io.table import Table, counted, fold
+from pyg_sage_ext.io.table import Table
 
 
 @dataclass

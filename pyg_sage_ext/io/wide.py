@@ -10,8 +10,10 @@ import torch
 from pyg_sage_ext.io.cells import CATEGORY, DATE, NUMBER, NUMERIC, TEXT, VECTOR, Column, unnamed
 from pyg_sage_ext.io.index import Index, first_of_each
 from pyg_sage_ext.io.kinds import ColumnReader
+from pyg_sage_ext.io.messages import quoted
+from pyg_sage_ext.io.names import places
 from pyg_sage_ext.io.options import Options
-from pyg_sage_ext.io.table import Table, places, quoted
+from pyg_sage_ext.io.table import Table
 
 # What a model knows of its features: their names, or each name's kind.
 Vocabulary = Sequence[str] | Mapping[str, str] | None

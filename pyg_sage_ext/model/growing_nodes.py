@@ -16,7 +16,7 @@ from pyg_sage_ext.graph.features import Features, from_degrees
 from pyg_sage_ext.graph.graph import Graph, Store, of_type
 from pyg_sage_ext.graph.nodes import Nodes, positions
 from pyg_sage_ext.graph.schema import names_of
-from pyg_sage_ext.io.table import quoted
+from pyg_sage_ext.io.messages import quoted
 from pyg_sage_ext.model.network import Network
 from pyg_sage_ext.ops.blocks import NodeType
 from pyg_sage_ext.ops.features import to_csr

@@ -11,7 +11,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 from pyg_sage_ext.graph.graph import AnyData, Graph, Store
 from pyg_sage_ext.graph.labels import Labels, read_classes
-from pyg_sage_ext.io.results import Destination, write_predictions
+from pyg_sage_ext.io.write import Destination, write_predictions
 from pyg_sage_ext.ops.blocks import NodeType
 from pyg_sage_ext.tasks import metrics, regression
 from pyg_sage_ext.tasks.nodes import NodeHead, NodeTask, Scores

@@ -14,7 +14,7 @@ from pyg_sage_ext.graph.graph import AnyData, Graph, Store, store_of
 from pyg_sage_ext.graph.labels import Labels, labelled_types
 from pyg_sage_ext.graph.randomness import shuffled
 from pyg_sage_ext.graph.split import Split, make_split, split_in_order
-from pyg_sage_ext.io.results import Destination
+from pyg_sage_ext.io.write import Destination
 from pyg_sage_ext.ops.blocks import NodeType
 from pyg_sage_ext.sampling.topology import Topology
 from pyg_sage_ext.tasks.probe import MAX_WEIGHTS, fit_probe, probe_outputs

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pyg_sage_ext.graph.graph import AnyData, Graph, Store
 from pyg_sage_ext.graph.labels import Labels, read_amounts
-from pyg_sage_ext.io.results import Destination, write_values
+from pyg_sage_ext.io.write import Destination, write_values
 from pyg_sage_ext.ops.blocks import NodeType
 from pyg_sage_ext.tasks import metrics
 from pyg_sage_ext.tasks.nodes import NodeHead, NodeTask, Scores

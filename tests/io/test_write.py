@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from pyg_sage_ext.io.ids import read_nodes, read_pairs
-from pyg_sage_ext.io.results import (
+from pyg_sage_ext.io.write import (
     result_files,
     write_embeddings,
     write_predictions,
@@ -62,7 +62,7 @@ def test_a_formula_stays_text_in_csv_and_stays_as_typed_in_parquet():
 
 @pytest.mark.parametrize("name", ["z.npy", "z.csv", "z.parquet"])
 def test_embeddings_read_back_exactly_as_features(name, monkeypatch):
-    monkeypatch.setattr("pyg_sage_ext.io.results._VALUES_AT_ONCE", 22)
+    monkeypatch.setattr("pyg_sage_ext.io.write._VALUES_AT_ONCE", 22)
     z = torch.randn(5, 3)
     write_embeddings(name, IDS, z)
     ids = {"feature_ids": "z.ids.txt"} if name == "z.npy" else {}
@@ -76,7 +76,7 @@ def test_a_failed_write_leaves_the_earlier_files(monkeypatch):
     def full(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("pyg_sage_ext.io.results._line", full)
+    monkeypatch.setattr("pyg_sage_ext.io.write._line", full)
     with pytest.raises(OSError, match=r"No space.*z\.ids\.txt"):
         write_embeddings("z.npy", ["b"], torch.zeros(1, 2))
     assert (np.load("z.npy").tolist(), Path("z.ids.txt").read_text()) == ([[1, 1]], "a\n")
