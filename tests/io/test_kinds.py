@@ -1,254 +1,248 @@
+"""The parser of cells, without a file."""
+
 import datetime
+import pickle
+import random
+from decimal import Decimal
 
 import numpy as np
 import pytest
-import torch
 
-from pyg_sage_ext.io.graph import read_files
-from pyg_sage_ext.io.options import Options
-from tests.io.files import TRIANGLE, cases, features_of, read, saved
+from pyg_sage_ext.io.cells.columns import read_columns, read_numbers, read_times
+from pyg_sage_ext.io.cells.ids import read_ids
+from pyg_sage_ext.io.cells.spelling import CellError, Spelling
 
-
-def table(*cells, name="v"):
-    """A column of `cells` for the nodes a, b, c, ..., beside a column of numbers."""
-    rows = (f'{"abcdefgh"[row]},{row},"{cell}"\n' for row, cell in enumerate(cells))
-    return f"id,p,{name}\n{''.join(rows)}"
+PLAIN = Spelling()
 
 
-def numbers(data, name="v"):
-    values = data.columns[name].values if data.x is None else data.x[:, -1]
+def column(cells, kind=None, **spelling):
+    return read_columns({"v": cells}, Spelling(**spelling), {"v": kind})["v"]
+
+
+def listed(values):
     return [None if value != value else value for value in values.tolist()]
 
 
-@cases(
-    {
-        "numbers with a gap": (("1.5", "", "NA"), "number"),
-        "nothing at all": (("", "", ""), "number"),
-        "yes and no": (("Yes", "no", ""), "yes/no"),
-        "yes, no and maybe": (("yes", "no", "maybe"), "category"),
-        "letters that are codes": (("f", "n", "t"), "category"),
-        "NA alone": (("NA", "NA", ""), "category"),
-        "names": (("Rome", "New York", "New York"), "category"),
-        "ranges": (("18-25", "18-25", "26-35", "26-35", "65"), "category"),
-        "sentences": (("It rained all day long", "It rained all day long", ""), "text"),
-        "short titles": (("Blue sky", "Red sea", "Old town"), "text"),
-        "Chinese": (("今天下雨了", "明天是晴天", ""), "text"),
-        "bars": (("a|b", "b", ""), "list"),
-        "Python lists": (("['a', 'b']", "[]", "['c']"), "list"),
-        "Python sets": (("{'a', 'b'}", "{'b'}", ""), "list"),
-        "pairs of ids": (("3|7", "1|7", "2|5"), "list"),
-        "lists of sizes": (("7.5|8|9", "8.5|9.5", "7|8"), "list"),
-        "lists of ids": (("[1, 5]", "[2]", "[]"), "list"),
-        "a bar in a sentence": (("Home of the best tea | and of very good cake", "", ""), "text"),
-        "dates": (("2024-01-31", "May 3rd, 2021", "1 Feb 2024"), "date"),
-        "vectors": (("[0.1, 0.2]", "", "[1, 2]"), "vector"),
-    }
+def many(form, count=60):
+    return [form.format(row + 1) for row in range(count)]
+
+
+def draws(draw):
+    rng = random.Random(0)
+    return [draw(rng) for _ in range(1000)]
+
+
+KINDS = {
+    "numbers with an empty cell": (["1.5", "", "NA"], "number"),
+    "nothing at all": (["", None, " "], "number"),
+    "yes and no": (["Yes", "no", ""], "yes/no"),
+    "yes, no and maybe": (["yes", "no", "maybe"], "category"),
+    "letters that are codes": (["f", "n", "t"], "category"),
+    "NA alone": (["NA", "NA", ""], "category"),
+    "names": (["Rome", "New York", "New York"], "category"),
+    "ranges": (["18-25", "18-25", "26-35", "26-35", "65"], "category"),
+    "a few names that start with a digit": (["4G", "5G", "WiFi", "720p"], "category"),
+    "codes": (many("P{}"), "category"),
+    "phone numbers": (many("555-01{:02}") * 2, "category"),
+    "addresses": ([f"{row} {chr(65 + row % 26)}ton Road" for row in range(60)], "text"),
+    "sentences": (["It rained all day long", "It rained all day long", ""], "text"),
+    "short titles": (["Blue sky", "Red sea", "Old town"], "text"),
+    "Chinese": (["今天下雨了", "明天是晴天", ""], "text"),
+    "bars": (["a|b", "b", ""], "list"),
+    "Python lists": (["['a', 'b']", "[]", "['c']"], "list"),
+    "Python sets": (["{'a', 'b'}", "{'b'}", ""], "list"),
+    "pairs of ids": (["3|7", "1|7", "2|5"], "list"),
+    "lists of sizes": (["7.5|8|9", "8.5|9.5", "7|8"], "list"),
+    "lists of ids": (["[1, 5]", "[2]", "[]"], "list"),
+    "three ids each": (draws(lambda rng: str(rng.sample(range(50), 3))), "list"),
+    "three counts each": (draws(lambda rng: str(rng.choices(range(50), k=3))), "vector"),
+    "three ranges": (draws(lambda rng: [rng.randrange(n, 2 * n) for n in (1, 9, 99)]), "vector"),
+    "a bar in a sentence": (["Home of the best tea | and of very good cake", "", ""], "text"),
+    "dates": (["2024-01-31", "May 3rd, 2021", "1 Feb 2024"], "date"),
+    "vectors": (["[0.1, 0.2]", "", "[1, 2]"], "vector"),
+    "typed integers": (np.ma.array([1, 2, 3], mask=[0, 1, 0]), "number"),
+    "typed booleans": (np.array([True, False]), "yes/no"),
+    "typed moments": (np.array(["2024-01-31", "NaT"], "datetime64[ns]"), "date"),
+    "typed matrix": (np.eye(2), "vector"),
+    "decimals": ([Decimal("1.50"), None], "number"),
+    "date objects": ([datetime.date(2024, 1, 31), None], "date"),
+    "list objects": ([["a", "b"], None, []], "list"),
+    "list objects of ids": ([[1, 2], None, [3]], "list"),
+    "arrays": ([np.array([0.5, 1]), None, np.array([1.0, 2])], "vector"),
+}
+
+
+@pytest.mark.parametrize("cells, kind", KINDS.values(), ids=KINDS)
+def test_a_columns_kind_follows_from_its_cells_and_survives_their_text(cells, kind):
+    found = column(cells)
+    assert (found.kind, len(found)) == (kind, len(cells))
+    assert column(cells[::-1]).kind == kind
+    again = column(found.as_written(), kind)
+    assert again.empty().tolist() == found.empty().tolist()
+    if found.cells is None:
+        np.testing.assert_array_equal(again.values, found.values)
+
+
+NUMBERS = {
+    "money": (["$1,200.50", "-$3", "7 €", "$-4", "1,200"], [1200.5, -3, 7, -4, 1200]),
+    "currency codes": (["USD 12.50", "USD 1,000.00"], [12.5, 1000]),
+    "Swiss": (["1'200", "2\u2019300.5", "7"], [1200, 2300.5, 7]),
+    "French": (["1\u202f200,5", "\u22123"], [1200.5, -3]),
+    "percentages": (["50%", "12.5 %", "0.25"], [0.5, 0.125, 0.25]),
+    "decimal commas": (["0,5", "NA", "1.234,5", "1.234"], [0.5, None, 1234.5, 1234]),
+    "flags": (["TRUE", "n", "null"], [1, 0, None]),
+    "marks": (["1", "?", "-", "#DIV/0!", " 3 "], [1, None, None, None, 3]),
+    "a unit": (["87.34 kg", "5kg", "n/a"], [87.34, 5, None]),
+    "a unit with a plural": (["1 year", "2 years"], [1, 2]),
+    "a spreadsheet's text": (["'12", "'-3", "4"], [12, -3, 4]),
+    "times of day": (["9:30", "10:05"], [570, 605]),
+    "exponents": (["1e3", "2.5E-1"], [1000, 0.25]),
+}
+
+
+@pytest.mark.parametrize("cells, expected", NUMBERS.values(), ids=NUMBERS)
+def test_numbers_are_read_as_people_write_them(cells, expected):
+    assert listed(column(cells).values) == expected
+    assert listed(read_numbers(cells, PLAIN)) == expected
+    assert column(cells).as_written().tolist() == [cell.strip() for cell in cells]
+
+
+@pytest.mark.parametrize("cell", ["F", "yes", "1$2", "inf", "1e39", "12 kg", "(3)", "1.2.3", "1_2"])
+def test_a_word_among_numbers_is_refused(cell):
+    with pytest.raises(CellError, match=r"must be a finite number.*`missing=.*`categorical='v'`"):
+        column(["3", "5", cell, "6"])
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        many("{}.5 kg") + many("{} g"),
+        many("{}K") + many("{}"),
+        many("1:{:02}", 50) + many("1:{:02}:00", 50),
+        many("{}.5") + ["Unknown"] * 500,
+        many("{}-01-31", 2024)[-60:] + ["never"] * 500,
+    ],
 )
-def test_a_columns_kind_follows_from_its_cells(text, expected):
-    data = read(features=table(*text))
-    assert data.summary["columns"] == {"p": "number", "v": expected}
-    assert data.x is None
+def test_many_amounts_never_become_categories_because_of_the_other_cells(cells):
+    with pytest.raises(CellError, match="but must be a"):
+        column(cells)
 
 
-def test_a_columns_kind_follows_from_its_type_in_a_data_frame():
-    pandas = pytest.importorskip("pandas")
-    frame = pandas.DataFrame(
-        {
-            "id": ["a", "b", "c"],
-            "age": pandas.array([31, None, 45], "Int64"),
-            "paid": pandas.array([True, None, False], "boolean"),
-            "zip": pandas.Categorical(["02134", None, "10001"]),
-            "seen": pandas.to_datetime(["2024-01-31 10:00", None, "2024-02-01 00:00"], utc=True),
-            "born": [datetime.date(1990, 1, 2), None, datetime.date(1980, 3, 4)],
-            "tags": [["x", "y"], None, ["y"]],
-            "place": [[0.5, 1.0], None, [2.0, 3.0]],
-        }
-    )
-    data = read(features=frame)
-    kinds = ["number", "yes/no", "category", "date", "date", "list", "vector"]
-    assert list(data.summary["columns"].values()) == kinds
-    assert all(column.gaps().tolist() == [0, 1, 0] for column in data.columns.values())
-    assert data.columns["place"].values[2].tolist() == [2, 3]
-
-
-@pytest.mark.parametrize("option", ["categorical", "text", "date"])
-def test_an_option_overrides_the_kind(option):
-    data = read(features=table("20240101", "20240102", "20240103"), **{option: "V"})
-    assert data.summary["columns"]["v"] == option.replace("categorical", "category")
-
-
-@cases(
-    {
-        "unknown": ({"text": "w"}, "no column 'w' for `text`"),
-        "twice": ({"text": "v", "categorical": "v"}, "column 'v', which is also given as category"),
-        "ignored": ({"text": "v", "ignore_columns": "v"}, "column 'v', which .* is ignored"),
-        "no date": ({"date": "v"}, "row 2: column 'v' holds 'x', but must be a date"),
+def test_missing_names_further_marks_in_any_kind_of_column():
+    table = {
+        "count": ["3", "Unknown", "-999.00"],
+        "typed": np.array([3, -999, -999]),
+        "city": ["Rome", "Unknown", "-999"],
+        "day": ["2024-01-31", "Unknown", "-999.0"],
     }
-)
-def test_an_option_that_does_not_fit_is_refused(text, expected):
-    with pytest.raises(ValueError, match=expected):
-        read(features=table("x", "y", "z"), **text)
+    found = read_columns(table, Spelling(missing=("Unknown", "-999"))).values()
+    assert [each.kind for each in found] == ["number", "number", "category", "date"]
+    assert all(each.empty().tolist() == [False, True, True] for each in found)
 
 
-def test_one_message_names_every_column_with_a_stray_word():
-    text = "id,p,q,r,day\na,1,two,1,2024-01-01\nb,2,3,1,soon\nc,x,4,,2024-01-03\n"
-    expected = "row 4: column 'p' holds 'x'.*row 2: column 'q' holds 'two'.*row 3: column 'day'"
-    with pytest.raises(ValueError, match=expected + ".*`categorical`"):
-        read(features=text)
-
-
-@cases(
-    {
-        "money": (("$1,200.50", "-$3", "7 €"), [1200.5, -3, 7]),
-        "Swiss": (("1'200", "2\u2019300.5", "7"), [1200, 2300.5, 7]),
-        "percentages": (("50%", "12.5 %", "0.25"), [0.5, 0.125, 0.25]),
-        "decimal commas": (("0,5", "NA", "1.234,5"), [0.5, None, 1234.5]),
-        "flags": (("TRUE", "n", "null"), [1, 0, None]),
+def test_one_error_holds_every_doubtful_column():
+    table = {
+        "p": ["1", "2", "x"],
+        "fine": ["a", "b", "c"],
+        "day": ["2024-01-01", "soon", "2024-01-03"],
+        "size": ["[0.5, 1]", "[1, 2]", "[1, 2, 3]"],
+        "rate": np.array([np.inf, 1, 2]),
     }
+    with pytest.raises(CellError) as caught:
+        read_columns(table, PLAIN)
+    faults = pickle.loads(pickle.dumps(caught.value)).faults
+    assert [(f.column, f.index) for f in faults] == [("p", 2), ("day", 1), ("size", 2), ("rate", 0)]
+    assert faults[1].readings["an empty cell"] == {"missing": ["soon"]}
+
+
+@pytest.mark.parametrize("cell, point, comma", [("1,234", 1234, 1.234), ("1.234", 1.234, 1234)])
+def test_a_mark_that_may_separate_thousands_is_shown_or_given(cell, point, comma):
+    with pytest.raises(CellError, match=r"thousands separator.*`decimal='\.'`.*`decimal=','`"):
+        column([cell, "2"], comma_locale=True)
+    for mark, other, expected in (".", "1,000.5", point), (",", "1.000,5", comma):
+        assert column([cell], decimal=mark).values[0] == expected
+        found = read_columns({"v": [cell], "w": [other]}, Spelling(comma_locale=True))["v"]
+        assert (found.values[0], found.spelling.decimal) == (expected, mark)
+
+
+def test_a_table_has_one_decimal_mark():
+    assert column(["1.234", "2"]).values[0] == column(["1,234", "0,5"]).values[0] == 1.234
+    with pytest.raises(CellError, match="thousands separator"):
+        column(["1.234", "0,5"])
+    with pytest.raises(CellError, match=r"'q' holds '2,5'.*'p' holds '1\.5'"):
+        read_columns({"p": ["1.5"], "q": ["2,5"]}, PLAIN)
+
+
+@pytest.mark.parametrize(
+    "form", ["{},{}", "[{}, {}]", "{}|{}", "{{{},{}}}", "tensor([{}, {}])", "[{}\n {}]", "{}; {}"]
 )
-def test_numbers_are_read_as_people_write_them(text, expected):
-    assert numbers(read(features=table(*text))) == expected
+def test_a_vector_is_read_however_it_is_written(form):
+    found = column([form.format(0.5, -1), form.format("2e0", "3.")])
+    assert found.values.tolist() == [[0.5, -1], [2, 3]]
 
 
-@pytest.mark.parametrize("word", ["F", "yes", "1$2"])
-def test_a_word_among_amounts_is_no_zero_or_one(word):
-    with pytest.raises(ValueError, match=f"row 4: column 'v' holds '{word[0]}"):
-        read(features=table("3", "5", word))
+@pytest.mark.parametrize("cell", ["error", "[0.5, nan]", "[0.5 ... 0.7]", "0,5;1,5", "[1, 2, 3]"])
+def test_a_wrong_cell_does_not_turn_vectors_into_words(cell):
+    with pytest.raises(CellError, match="must be a vector of 2") as caught:
+        column(["[0.5, 1]", cell, "[1.5, 2]"])
+    assert caught.value.faults[0].index == 1
 
 
-def test_a_typed_mark_is_an_empty_cell_and_is_pointed_out():
-    data = read(features=table("1", "?", "3"), warns=r"took '\?' in column 'v' for an empty cell")
-    assert numbers(data) == [1, None, 3]
+@pytest.mark.parametrize("row", [[0.5], [0.5, np.nan], [0.5, np.inf]])
+def test_a_wrong_list_among_vectors_is_refused(row):
+    with pytest.raises(CellError, match="must be a vector of 2"):
+        column([[0.5, 1], row, [1.5, 2]])
 
 
-def test_a_first_row_of_empty_cells_is_kept():
-    data = read(features="a,NaN,NaN\nb,3,4\nc,5,6\n")
-    assert numbers(data, "#2") == [None, 4, 6]
+def test_the_written_cells_follow_their_rows():
+    found = column(["1.10", "1.1", "007"]).placed(np.array([3, 0, 1]), 4).take(np.array([3, 2, 1]))
+    assert found.as_written().tolist() == ["1.10", "", "007"]
+    assert column(np.array([2**60 + 1, 5])).as_written().tolist() == [str(2**60 + 1), "5"]
 
 
-@pytest.mark.parametrize("form", ["{}kg", "'{}", "9:{:02}", "{}:0.5"])
-def test_numbers_with_units_are_not_taken_for_categories_in_silence(form):
-    rows = "".join(f"n{row},{form.format(row)}\n" for row in range(40))
-    read("source,target\nn0,n1\n", features=f"id,mass\n{rows}", warns="'mass'.*remove their units")
+def test_times_are_numbers_or_dates():
+    assert listed(read_times(["20240131", "NA", "1.5"], PLAIN)) == [20240131, None, 1.5]
+    assert listed(read_times([None] * 20_000 + ["1970-01-02"], PLAIN)[-2:]) == [None, 86_400]
+    assert listed(read_times(np.array(["1970-01-02", "NaT"], "M8[D]"), PLAIN)) == [86_400, None]
+    with pytest.raises(CellError, match=r"'soon', but must be a date[^`]*`missing=\['soon'\]`.$"):
+        read_times(["soon", "1970-01-02"], PLAIN)
 
 
-def test_the_summary_names_each_feature_with_its_kind():
-    notes = read(features="id,account,age,city\na,70012,,Rome\nb,70013,2,Oslo\nc,70014,3,\n")
-    assert notes.summary["notes"][1:3] == [
-        "features.csv: number: 'account', 'age' (1 empty)",
-        "features.csv: category: 'city' (1 empty)",
-    ]
+IDS = {
+    "spaces": ([" 7", "007\t", None], ["7", "007", ""]),
+    "floats": (["101.0", "1.020000000000000000e+02", "103", "nan"], ["101", "102", "103", ""]),
+    "long decimals": ([Decimal("12345678901234567890.00")], ["12345678901234567890"]),
+    "versions": (["1.0", "1.1"], ["1.0", "1.1"]),
+    "typed floats": (np.array([101, np.nan, 1e15]), ["101", "", "1000000000000000"]),
+    "marks": (["u1", "\\N", "NULL", "NA", "#N/A", "-"], ["u1", "", "", "", "", ""]),
+    "countries": (["DE", "NA", "\\N"], ["DE", "NA", ""]),
+    "words": (["zero", "null", "NULL"], ["zero", "null", ""]),
+}
 
 
-def test_a_repeated_row_may_have_gaps_but_must_agree():
-    text = "id,p,city\na,,Rome\nb,2,Oslo\nc,3,Bern\na,,{}\n"
-    assert read(features=text.format("Rome")).summary["repeated_features"] == 1
-    with pytest.raises(ValueError, match="row 5: 'a' has a row above with other values"):
-        read(features=text.format("Oslo"))
+@pytest.mark.parametrize("cells, expected", IDS.values(), ids=IDS)
+def test_ids_are_what_they_were_before_they_were_saved(cells, expected):
+    assert read_ids(cells, PLAIN) == expected
 
 
-@cases(
-    {
-        "no header": "a\t0,1,0,1\nb\t1,1,0,0\nc\t0,0,0,2\n",
-        "named feature": "node_id\tfeature\na\t0,1,0,1\nb\t1,1,0,0\nc\t0,0,0,2\n",
-        "brackets": 'id,x\na,"[0, 1.0, 0, 1]"\nb,"[1, 1, 0, 0]"\nc,"[0, 0, 0, 2e0]"\n',
-        "bars": "id,x\na,0|1|0|1\nb,1|1|0|0\nc,0|0|0|2\n",
-        "PostgreSQL": "id\tx\na\t{0,1,0,1}\nb\t{1,1,0,0}\nc\t{0,0,0,2}\n",
-        "tensors": "id;x\na;tensor([0, 1, 0, 1])\nb;tensor([1, 1, 0, 0])\nc;array([[0,0,0,2]])\n",
-        "NumPy's text": "id,x\na,[0. 1. 0. 1.]\nb,[1. 1. 0. 0.]\nc,[0. 0. 0. 2.]\n",
-    }
+@pytest.mark.parametrize(
+    "cells", [["7", "1.45647E+17"], np.array([7, 2**24], np.float32), ["7", "a\nb"]]
 )
-def test_a_vector_in_one_cell_is_the_nodes_row(text):
-    expected = {"a": [0, 1, 0, 1], "b": [1, 1, 0, 0], "c": [0, 0, 0, 2]}
-    assert features_of(read(features=text)) == expected
+def test_an_id_that_cannot_be_restored_is_refused(cells):
+    with pytest.raises(CellError, match=r"rounded|several lines") as caught:
+        read_ids(cells, PLAIN)
+    assert caught.value.faults[0].index == 1
 
 
-def test_a_vector_of_another_length_is_refused():
-    with pytest.raises(ValueError, match=r"row 3: column 'v' holds vectors of 2 .* has 3"):
-        read(features=table("[0.5, 1]", "[1, 2, 3]", "[1, 2]"))
-
-
-@pytest.mark.parametrize("cell", ["error", "[0.5, nan]", "[0.5 ... 0.7]", "0,5;1,5"])
-def test_a_stray_cell_does_not_turn_vectors_into_words(cell):
-    with pytest.raises(ValueError, match="row 3: column 'v' holds vectors, but"):
-        read(features=table("[0.5, 1]", cell, "[1.5, 2]"))
-
-
-@pytest.mark.parametrize("names", ["is_train,is_test", "train_mask_0,val_mask_0"])
-def test_other_flags_of_a_split_are_pointed_out(names):
-    text = f"id,p,{names}\na,1,1,0\nb,2,0,1\nc,3,1,0\n"
-    read(features=text, warns="for features. If they are a split")
-    assert read(features=text, ignore_columns=names.split(",")).feature_names == ["p"]
-
-
-@pytest.mark.parametrize("labels, val", [("features.csv", "val"), ("labels.csv", "valid")])
-def test_mask_columns_are_the_split_and_not_features(labels, val):
-    saved("labels.csv", "id,label\na,x\nb,y\nc,x\n")
-    text = f"node_id,train_mask,{val}_mask,test_mask,f,label\n"
-    text += "c,False,False,True,3,x\na,True,False,False,1,x\nb,False,True,False,2,y\n"
-    warns = "'label'" if labels == "labels.csv" else None
-    data = read(features=text, labels=saved("features.csv", text).with_name(labels), warns=warns)
-    assert features_of(data) == {"a": [1], "b": [2], "c": [3]}
-    masks = torch.stack([data.train_mask, data.val_mask, data.test_mask])
-    assert masks.equal(torch.eye(3, dtype=torch.bool))
-
-
-def test_a_split_is_no_category_even_without_labels():
-    assert read(features=table("train", "val", "test", name="split")).feature_names == ["p"]
-
-
-@cases(
-    {
-        "fractions": "0.5,0.25\n0.75,1.5\n0.1,2\n",
-        "flags": "0,1,0,1\n1,1,0,0\n0,0,0,1\n",
-        "whole numbers": "12,1\n45,0\n33,1\n",
-        "a header": "age,city\n31,Rome\n45,Oslo\n28,Rome\n",
-    }
+@pytest.mark.parametrize(
+    "piece", ["0", "0.", "1,", "1 ", " ", "[", "'", '"a', "1e", "0:", "a|", "$"]
 )
-def test_a_table_without_ids_is_blamed_and_its_option_named(text):
-    with pytest.raises(ValueError, match=r"^features\.csv: column .* taken for the ids.*`row_ids`"):
-        read("0,1\n1,2\n", features=text)
-
-
-def test_filling_features_does_not_hide_that_they_have_no_ids():
-    read("0,1\n1,2\n", features="12,1\n45,0\n33,1\n", fill_features=True, warns="`row_ids`")
-
-
-@cases(
-    {
-        "long": "id,feature\na,RED\nb,red\nc,blue\nc,red\n",
-        "JSON": '{"a": ["RED"], "b": ["red", "blue"], "c": []}',
-        "category": table("RED", "red", "blue"),
-        "list": table("RED|blue", "red", "blue"),
-    }
-)
-def test_values_that_differ_in_letter_case_are_pointed_out(text):
-    read(features=text, warns="'RED' and 'red'.* are two")
-
-
-def test_words_for_yes_are_no_twins():
-    assert len(read(features='{"a": ["t", "y"], "b": ["yes", "1"], "c": []}').feature_names) == 4
-
-
-@pytest.mark.parametrize("types", [{}, {"source_type": "person", "target_type": "person"}])
-def test_a_filled_node_that_has_a_twin_is_pointed_out(types):
-    edges, features = "source,target\nAnn Lee,b\nAnn\u00a0Lee,b\n", "id,p\nAnn Lee,1\nb,2\n"
-    read(edges, features=features, fill_features=True, warns="are two nodes", **types)
-
-
-def test_a_model_has_its_columns_read_as_the_kinds_that_it_knows():
-    features = saved("f.csv", "id,ZIP,note,age\na,02134,x,\nb,7,1,2\nc,7,2,3\n")
-    options = Options(edges=saved("e.csv", TRIANGLE), features=features)
-    data = read_files(options, {"age": "number", "zip": "category"})
-    assert list(data.columns) == ["age", "zip"]
-    assert "02134" in data.columns["zip"].cells
-    with pytest.raises(ValueError, match=r"row 2: column 'age' is empty.*numbers alone"):
-        read_files(options, ["age"])
-
-
-def test_a_table_that_float32_holds_exactly_is_kept_once():
-    data = read(features="id,p,q\na,1,0.1\nb,2,0.2\nc,3,0.3\n")
-    assert data.x.equal(torch.tensor([[1, 0.1], [2, 0.2], [3, 0.3]]))
-    assert data.x.is_contiguous()
-    assert list(data.columns) == ["q"]
-    assert np.array_equal(data.columns["q"].values, [0.1, 0.2, 0.3])
+def test_a_very_long_cell_is_read_or_refused(piece):
+    """A pattern that backtracks would not end on these."""
+    for cell in (f"1{piece * 100_000}x", f"[{piece * 100_000}x]"):
+        assert read_ids([cell], PLAIN) == [cell]
+        for kind in (None, "number", "date", "vector"):
+            try:
+                assert len(column([cell], kind)) == 1
+            except CellError as error:
+                assert len(str(error)) < 400

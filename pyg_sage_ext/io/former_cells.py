@@ -1,16 +1,14 @@
-"""A column of features before it is encoded, and what the text of a cell means.
-
-Nothing here needs the database, so a few rows of Python values go the same way as a file.
-"""
+"""What the reader in SQL and the encoders still ask of io.cells."""
 
 import math
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+
+from pyg_sage_ext.graph.column import Column
 
 NUMBER, YES_NO, DATE, VECTOR = "number", "yes/no", "date", "vector"
 CATEGORY, TEXT, LIST = "category", "text", "list"
@@ -31,55 +29,22 @@ _WORD = re.compile(rf"[{_UNSPACED}]|(?:[^\W_{_UNSPACED}]|[{_MARKED}])+")
 _ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,][^,]*)""")
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Column:
-    """A cell for each node. Numbers and vectors are `values`, with NaN for an empty cell. For the
-    other kinds, `values` are places in the distinct `cells`."""
+def _of_texts(kind: str, texts: Iterable[str]) -> Column:
+    seen = {"": 0}
+    places = np.fromiter((seen.setdefault(text, len(seen)) for text in texts), np.int64)
+    return Column(kind, places, list(seen))
 
-    kind: str
-    values: np.ndarray
-    cells: list[str] | None = None
 
-    @staticmethod
-    def of_texts(kind: str, texts: Iterable[str]) -> "Column":
-        seen = {"": 0}
-        places = np.fromiter((seen.setdefault(text, len(seen)) for text in texts), np.int64)
-        return Column(kind, places, list(seen))
+def _numbers(column: Column) -> np.ndarray:
+    if column.cells is None and column.values.ndim == 1:
+        return column.values.astype(np.float64, copy=False)
+    cells, places = column.texts()
+    return np.array([number_of(cell) for cell in cells])[places]
 
-    def __len__(self) -> int:
-        return len(self.values)
 
-    def __repr__(self) -> str:
-        return f"{self.kind}{list(self.values.shape)}"
-
-    def take(self, rows: np.ndarray) -> "Column":
-        return replace(self, values=self.values[rows])
-
-    def placed(self, positions: np.ndarray, count: int) -> "Column":
-        """`count` cells: these at `positions`, and empty ones elsewhere."""
-        empty = np.nan if self.cells is None else 0
-        values = np.full((count, *self.values.shape[1:]), empty, self.values.dtype)
-        values[positions] = self.values
-        return replace(self, values=values)
-
-    def gaps(self) -> np.ndarray:
-        if self.cells is None:
-            return np.isnan(self.values if self.values.ndim == 1 else self.values[:, 0])
-        return np.array([is_gap(cell) for cell in self.cells])[self.values]
-
-    def texts(self) -> tuple[list[str], np.ndarray]:
-        """The distinct cells as text, and each node's place among them."""
-        if self.cells is not None:
-            return self.cells, self.values
-        axis = 0 if self.values.ndim > 1 else None
-        distinct, places = np.unique(self.values, return_inverse=True, axis=axis)
-        return [text_of(value) for value in distinct], places.reshape(-1)
-
-    def numbers(self) -> np.ndarray:
-        if self.cells is None and self.values.ndim == 1:
-            return self.values.astype(np.float64, copy=False)
-        cells, places = self.texts()
-        return np.array([number_of(cell) for cell in cells])[places]
+for _name, _method in {"of_texts": staticmethod(_of_texts), "numbers": _numbers}.items():
+    setattr(Column, _name, _method)
+Column.gaps = Column.empty  # type: ignore[attr-defined]
 
 
 def unnamed(count: int) -> list[str]:

@@ -1,0 +1,278 @@
+"""The cells of a table into `Column`s, or one error about all the columns that are in doubt."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from pyg_sage_ext.graph.column import DATE, LIST, NUMBER, NUMERIC, VECTOR, YES_NO, Column, Written
+from pyg_sage_ext.io.cells.dates import date_readings, is_date, moment_seconds, shown_order
+from pyg_sage_ext.io.cells.kinds import SAMPLE, are_vectors, holds_numbers, other_kind
+from pyg_sage_ext.io.cells.lists import vector_of
+from pyg_sage_ext.io.cells.numbers import (
+    LARGEST,
+    Numerals,
+    plain_number,
+    separates_thousands,
+    unclear_marks,
+)
+from pyg_sage_ext.io.cells.spelling import CellError, Cells, Fault, Spelling, distinct, is_missing
+
+
+def read_columns(
+    table: Mapping[str, Cells], spelling: Spelling, kinds: Mapping[str, str | None] | None = None
+) -> dict[str, Column]:
+    """Each column as the kind that `kinds` states for it, or else as the kind that its cells show.
+    All columns share one decimal mark. `table` is asked for one column at a time, once.
+
+    Dates whose order of day and month is unclear stay text, since a model may know the order."""
+    found: dict[str, Any] = {}
+    faults: list[Fault] = []
+    for name in table:
+        try:
+            found[name] = _read(name, table[name], spelling, (kinds or {}).get(name))
+        except CellError as error:
+            faults += error.faults
+    numeric = {name: column for name, column in found.items() if isinstance(column, _Texts)}
+    decimal, unclear = _decimal_mark(list(numeric.values()), spelling)
+    for name, texts in () if unclear else numeric.items():
+        try:
+            found[name] = texts.as_numbers(replace(spelling, decimal=decimal))
+        except CellError as error:
+            faults += error.faults
+    if faults or unclear:
+        order = {name: place for place, name in enumerate(table)}
+        raise CellError(sorted(faults + unclear, key=lambda fault: order[fault.column]))
+    return found
+
+
+def read_numbers(cells: Cells, spelling: Spelling, name: str = "") -> np.ndarray:
+    """Weights, amounts or other values in float64, with NaN for a missing cell."""
+    return _values(name, cells, spelling, NUMBER)
+
+
+def read_times(cells: Cells, spelling: Spelling, name: str = "") -> np.ndarray:
+    """Numbers as they are, or dates as seconds since 1970, with NaN for a missing cell."""
+    if isinstance(cells, np.ndarray) and cells.dtype.kind in "biufM":
+        return _values(name, cells, spelling, DATE if cells.dtype.kind == "M" else NUMBER)
+    texts = distinct(cells[:10_000], spelling)[0]
+    texts = distinct(cells, spelling)[0] if all(map(is_missing, texts)) else texts
+    return _values(name, cells, spelling, DATE if any(map(is_date, texts[:20])) else NUMBER)
+
+
+def read_as(column: Column, kind: str, known: Spelling, name: str) -> Column:
+    """`column` as a model reads it that knows it by this `kind` and spelling. What the column's own
+    table has shown or stated about its spelling holds, and `known` fills in the rest."""
+    own = column.spelling
+    spelling = replace(own, missing=own.missing or known.missing, day_first=known.day_first)
+    same = kind == column.kind or (kind in NUMERIC and column.kind in NUMERIC)
+    unread = column.cells is not None and kind in (*NUMERIC, DATE, VECTOR)
+    other_mark = column.written and not own.decimal and known.decimal == ","
+    if not same or unread or other_mark or spelling.missing != own.missing:
+        as_text = column.cells is not None or column.written or not same
+        cells = column.as_written() if as_text else column.values
+        if kind in NUMERIC and as_text and not own.decimal:
+            numerals = Numerals.of(distinct(cells, spelling)[0])
+            shown = any(numerals.needing(mark).any() for mark in ".,")
+            spelling = replace(spelling, decimal=None if shown else known.decimal)
+        # Dates and vectors that came as values have no cells for `missing` to name.
+        if as_text or kind in NUMERIC:
+            column = _checked(name, cells, spelling, kind)
+    if column.spelling.unit not in ("", known.unit):
+        unit = f"in {known.unit!r}" if known.unit else "without a unit"
+        raise ValueError(
+            f"Column {name!r} is in {column.spelling.unit!r}, but the model learned it {unit}."
+        )
+    return column
+
+
+def _values(name: str, cells: Cells, spelling: Spelling, kind: str) -> np.ndarray:
+    return _checked(name, cells, spelling, kind).values.astype(np.float64, copy=False)
+
+
+def _checked(name: str, cells: Cells, spelling: Spelling, kind: str) -> Column:
+    """A column that must be of this `kind`, so that no other kind is a way out of an error."""
+    try:
+        column = read_columns({name: cells}, spelling, {name: kind})[name]
+    except CellError as error:
+        [fault] = error.faults[:1]
+        readings = {key: value for key, value in fault.readings.items() if key not in _ways_out("")}
+        raise CellError([fault._replace(readings=readings)]) from None
+    if kind == DATE and column.cells is not None:
+        seconds = date_readings(column.cells)
+        problem = (
+            "which may start with the day or with the month, and no other date shows which. "
+            "Write the dates as year-month-day, such as 2024-01-31"
+        )
+        texts = _Texts(name, column.cells, column.values)
+        raise CellError([texts.fault(np.abs(seconds[:, 0] - seconds[:, 1]) > 0, problem, {})])
+    return column
+
+
+def _read(name: str, cells: Cells, spelling: Spelling, kind: str | None) -> "Column | _Texts":
+    """Numbers in text stay `_Texts`, until all columns have had their say on the decimal mark."""
+    if kind in (None, VECTOR) and not (isinstance(cells, np.ndarray) and cells.dtype != "O"):
+        cells, kind = _lists(cells, kind)
+    if (column := _typed(cells, spelling, kind)) is not None:
+        return column
+    texts = _Texts(name, *distinct(cells, spelling))
+    counts = np.bincount(texts.places, minlength=1)
+    if kind in NUMERIC or (kind is None and holds_numbers(texts.numerals, counts)):
+        return texts
+    kind = kind or other_kind(texts.texts, counts)
+    if kind == DATE:
+        return texts.as_dates(spelling)
+    if kind == VECTOR:
+        return texts.as_vectors(spelling)
+    return Column(kind, texts.places, texts.texts, Spelling(missing=spelling.missing))
+
+
+def _typed(cells: Cells, spelling: Spelling, kind: str | None) -> Column | None:
+    """An array whose type fits `kind` needs no parser."""
+    if not isinstance(cells, np.ndarray):
+        return None
+    kept, typecode = Spelling(missing=spelling.missing), cells.dtype.kind
+    if typecode == "M" and kind in (None, DATE):
+        seconds = moment_seconds(np.ma.filled(cells, np.datetime64("NaT")))
+        return Column(DATE, seconds, spelling=kept)
+    fitting = VECTOR if cells.ndim > 1 else YES_NO if typecode == "b" else NUMBER
+    if typecode not in "biuf" or kind not in (None, *(NUMERIC if cells.ndim == 1 else [VECTOR])):
+        return None
+    short = cells.ndim > 1 or cells.dtype == np.float32
+    with np.errstate(over="ignore"):
+        values = np.ma.filled(cells.astype(np.float32 if short else np.float64), np.nan)
+    if cells.ndim == 1:
+        marks = np.array([plain_number(str(mark)) for mark in spelling.missing], values.dtype)
+        values[np.isin(values, marks)] = np.nan
+    elif (np.isnan(values) != np.isnan(values[:, :1])).any():
+        return None
+    # The way through text refuses infinity, and keeps the digits that float64 would lose.
+    exact = not (np.abs(values) > (LARGEST if typecode == "f" else 2**53)).any()
+    return Column(fitting, values, spelling=kept) if exact else None
+
+
+def _lists(cells: Cells, kind: str | None) -> tuple[Cells, str | None]:
+    """Python lists as a matrix if they are vectors, and their kind."""
+    rows = cells.tolist() if isinstance(cells, np.ndarray) else cells
+    types = {each for each in set(map(type, rows)) if issubclass(each, list | tuple | np.ndarray)}
+    if not types:
+        return cells, kind
+    filled = {place: row for place, row in enumerate(rows) if type(row) in types and len(row)}
+    try:
+        sample = [np.asarray(row) for row in [*filled.values()][:: len(filled) // SAMPLE + 1]]
+        numeric = sample and all(row.dtype.kind in "iuf" and row.ndim == 1 for row in sample)
+    except ValueError:  # Lists of lists.
+        numeric = False
+    if not numeric or not (kind or are_vectors(sample, like_lists=False)):
+        return cells, kind or LIST
+    if len(set(map(len, filled.values()))) > 1:
+        return cells, VECTOR  # The way through text finds the row to blame.
+    matrix = np.full((len(rows), len(sample[0])), np.nan, np.float32)
+    for place, row in filled.items():
+        matrix[place] = np.ma.filled(np.asanyarray(row, np.float32), np.nan)
+    return matrix, VECTOR
+
+
+def _decimal_mark(columns: list["_Texts"], spelling: Spelling) -> tuple[str | None, list[Fault]]:
+    """The mark that some cell shows, if any, and the cells that it leaves in doubt."""
+    if spelling.decimal:
+        return spelling.decimal, []
+    shown = {m: c for c in columns[::-1] for m in ".," if c.numerals.needing(m).any()}
+    if len(shown) == 2:
+        point = shown["."].fault(shown["."].numerals.needing("."), "", {})
+        problem = (
+            f"with a decimal comma, but column {point.column!r} holds {point.cell[:60]!r}, with a "
+            "decimal point. Use one of them throughout"
+        )
+        comma = shown[","]
+        return None, [comma.fault(comma.numerals.needing(","), problem, _ways_out(comma.name))]
+    mark = next(iter(shown), None)
+    if mark and any(separates_thousands(c.texts, c.numerals, mark) for c in columns):
+        return mark, []
+    problem = "which may have a decimal mark or a thousands separator"
+    readings = {"a decimal point": {"decimal": "."}, "a decimal comma": {"decimal": ","}}
+    marks = unclear_marks(shown, spelling)
+    for column in columns:
+        # The larger reading takes the cell's mark for a thousands separator.
+        excess = np.abs(column.numerals.point) - np.abs(column.numerals.comma)
+        if (unclear := ((excess > 0) & ("," in marks)) | ((excess < 0) & ("." in marks))).any():
+            return None, [column.fault(unclear, problem, readings)]
+    return mark, []
+
+
+def _ways_out(name: str) -> dict[str, dict[str, Any]]:
+    options = {"categories": "categorical", "text": "text", "no such feature": "ignore_columns"}
+    return {reading: {option: name} for reading, option in options.items()}
+
+
+@dataclass
+class _Texts:
+    """A column's distinct cells, and each row's place among them."""
+
+    name: str
+    texts: list[str]
+    places: np.ndarray
+
+    @cached_property
+    def numerals(self) -> Numerals:
+        return Numerals.of(self.texts)
+
+    def fault(self, cells: np.ndarray, problem: str, readings: Mapping[str, Any]) -> Fault:
+        """About the first row that holds one of these `cells`."""
+        index = int(cells[self.places].argmax())
+        return Fault(self.name, index, self.texts[self.places[index]], problem, readings)
+
+    def require(self, fits: np.ndarray, wanted: str, spelling: Spelling) -> None:
+        wrong = np.zeros_like(fits)
+        wrong[~fits] = [not is_missing(self.texts[place]) for place in np.flatnonzero(~fits)]
+        if wrong.any():
+            marks = [*spelling.missing, *(self.texts[place] for place in np.flatnonzero(wrong))]
+            few = len(marks) <= 5 and max(map(len, map(str, marks))) <= 60
+            readings = {"an empty cell": {"missing": marks}} if few else {}
+            readings |= _ways_out(self.name)
+            raise CellError([self.fault(wrong, f"but must be {wanted}", readings)])
+
+    def as_numbers(self, spelling: Spelling) -> Column:
+        numerals = self.numerals
+        values, numbers = numerals.values(spelling.decimal), numerals.is_number
+        fits = ~np.isnan(values)
+        if not np.isin(values[numbers], (0, 1)).all():
+            # Among amounts, an F or a "yes" is a word. A spreadsheet does count TRUE as 1.
+            fits[[p for p, flag in numerals.flags.items() if flag not in ("true", "false")]] = False
+        unit = ""
+        if numerals.units:
+            units = np.array([numerals.units.get(place, "") for place in range(len(values))])
+            [(unit, _)] = Counter(units[numbers].tolist()).most_common(1)
+            fits &= units == unit
+        self.require(fits, f"a number in {unit!r}" if unit else "a finite number", spelling)
+        values[np.isin(values, [plain_number(str(mark)) for mark in spelling.missing])] = np.nan
+        kind = YES_NO if numerals.flags and not numbers.any() else NUMBER
+        return self._column(kind, values, replace(spelling, unit=unit, day_first=None))
+
+    def as_dates(self, spelling: Spelling) -> Column:
+        readings = date_readings(self.texts)
+        shown = shown_order(readings)
+        order = spelling.day_first if shown is None else shown
+        seconds = readings[:, int(bool(order))]
+        self.require(~np.isnan(seconds), "a date such as 2024-01-31", spelling)
+        kept = Spelling(missing=spelling.missing, day_first=order)
+        if order is None and (np.abs(readings[:, 0] - readings[:, 1]) > 0).any():
+            return Column(DATE, self.places, self.texts, kept)
+        return self._column(DATE, seconds, kept)
+
+    def as_vectors(self, spelling: Spelling) -> Column:
+        vectors = [vector_of(text) for text in self.texts]
+        sizes = np.array([0 if vector is None else len(vector) for vector in vectors])
+        size = int(np.bincount(sizes[self.places], minlength=2)[1:].argmax()) + 1
+        self.require(sizes == size, f"a vector of {size} finite numbers", spelling)
+        values = np.full((len(vectors), size), np.nan, np.float32)
+        for place in np.flatnonzero(sizes).tolist():
+            values[place] = vectors[place]
+        return self._column(VECTOR, values, Spelling(missing=spelling.missing))
+
+    def _column(self, kind: str, values: np.ndarray, spelling: Spelling) -> Column:
+        written = Written.of(self.texts, self.places)
+        return Column(kind, values[self.places], None, spelling, written)

@@ -1,0 +1,90 @@
+"""Which kind a column has, from its distinct cells. docs/columns.md gives the rules."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from pyg_sage_ext.graph.column import CATEGORY, DATE, LIST, TEXT, VECTOR
+from pyg_sage_ext.io.cells.dates import is_date
+from pyg_sage_ext.io.cells.lists import (
+    is_bracketed,
+    items_of,
+    looks_like_vector,
+    vector_of,
+    words_of,
+)
+from pyg_sage_ext.io.cells.numbers import Numerals
+from pyg_sage_ext.io.cells.spelling import is_missing
+
+_FEW = 20  # So many distinct values lose nothing as categories.
+SAMPLE = 2000  # distinct cells
+
+
+def holds_numbers(numerals: Numerals, counts: np.ndarray) -> bool:
+    """Numbers, or yes and no. `counts` says how many rows hold each cell."""
+    flags, units = set(numerals.flags.values()), set(numerals.units.values())
+    numbers, judged = numerals.is_number, ~numerals.missing
+    judged[list(numerals.flags)] = False
+    if not judged.any():
+        # Two letters for one answer are codes for different things, and NA alone may be a region.
+        codes = {"t", "y"} <= flags or {"f", "n"} <= flags
+        return not codes and (bool(flags) or len(counts) == 1)
+    if len(units) == 1 and len(numerals.units) == judged.sum():
+        return True
+    if len(numerals.units) <= _FEW or 3 * len(units) > min(len(numerals.units), 30):
+        numbers[list(numerals.units)] = False  # 4G and 720p are names, and 12 Elm Road is text.
+    return _mostly(numbers[judged], counts[judged])
+
+
+def other_kind(texts: list[str], counts: np.ndarray) -> str:
+    """For a column that does not hold numbers."""
+    filled = sorted((text, place) for place, text in enumerate(texts) if not is_missing(text))
+    if not filled:
+        return CATEGORY
+    sample = filled[:: len(filled) // SAMPLE + 1]  # Sorted, so the order of rows does not count.
+    texts, counts = [text for text, _ in sample], counts[[place for _, place in sample]]
+
+    def mean(values: Iterable[float]) -> float:
+        return float(np.average(list(values), weights=counts))
+
+    vectors = [vector for text in texts if (vector := vector_of(text)) is not None]
+    if len(vectors) == len(texts):
+        # A single number is a list only in brackets.
+        several = any(len(vector) > 1 for vector in vectors) or all(map(is_bracketed, texts))
+        if several and are_vectors(vectors, any("|" in text or "{" in text for text in texts)):
+            return VECTOR
+    elif _mostly(np.array([looks_like_vector(text) for text in texts]), counts):
+        return VECTOR
+    if _mostly(np.array([is_date(text) for text in texts]), counts):
+        return DATE
+    if mean("|" in text or is_bracketed(text) for text in texts) >= 0.05:
+        words = mean(len(words_of(text)) / max(len(items_of(text)), 1) for text in texts)
+        if words <= 3:
+            return LIST
+    seldom_repeats = len(counts) > 0.75 * counts.sum()
+    words = mean(len(words_of(text)) for text in texts)
+    return TEXT if words > (1.5 if seldom_repeats else 3) else CATEGORY
+
+
+def _mostly(fits: np.ndarray, counts: np.ndarray) -> bool:
+    """Half of the rows, or half of many distinct cells: a mark such as Unknown may fill most rows,
+    and must not turn the amounts in the others into categories."""
+    return 2 * counts[fits].sum() >= counts.sum() or fits.sum() > max(_FEW, len(fits) / 2)
+
+
+def are_vectors(vectors: list[np.ndarray], like_lists: bool) -> bool:
+    """Lists of numbers are vectors or lists of ids. Ids are whole, and a list names each once.
+    `like_lists` says that they were written with bars or braces, as vectors seldom are."""
+    fractions = any((vector % 1).any() for vector in vectors)
+    if len({len(vector) for vector in vectors}) > 1:
+        return fractions and not like_lists
+    matrix = np.array(vectors)
+    if fractions or _rows_with_repeats(matrix):
+        return True
+    # If the elements were unrelated, as they are after this shuffle, some rows would have repeats.
+    shuffled = np.random.default_rng(0).permuted(np.tile(matrix, (10, 1)), axis=0)
+    return not like_lists and (matrix.shape[1] < 3 or _rows_with_repeats(shuffled) < 50)
+
+
+def _rows_with_repeats(matrix: np.ndarray) -> int:
+    return int((np.diff(np.sort(matrix, axis=1), axis=1) == 0).any(1).sum())

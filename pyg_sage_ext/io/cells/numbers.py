@@ -1,0 +1,115 @@
+"""Numbers as people write them: with either decimal mark, thousands separators, and units."""
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from pyg_sage_ext.io.cells.spelling import Spelling, is_missing
+
+YES, NO = ("true", "yes", "t", "y"), ("false", "no", "f", "n")
+FLAGS = dict.fromkeys(YES, 1.0) | dict.fromkeys(NO, 0.0)
+LARGEST = float(np.finfo(np.float32).max)
+
+_SWAPPED = str.maketrans(".,", ",.")
+_PLAIN = str.maketrans("\u2212\u00a0\u202f\u2019", "-  '")
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([, ']\d{3})+(\.\d*)?")
+# A sign, a currency or the apostrophe of a spreadsheet's text, and digits. The rest is the unit.
+_AMOUNT = re.compile(
+    r"([-+]?)(?:([$€£¥₹%']|[A-Z]{1,2}\$|[A-Z]{3}(?= [-\d.,]{1,20}[.,]\d\d$)) ?)?"
+    r"([-+]?[.,]?\d(?:[\d.,]|[ ']\d)*(?:[eE][-+]?\d+)?)"
+)
+_UNIT = re.compile(r"[^\d\0]{0,20}")
+_CLOCK = re.compile(r"\d{1,4}(:[0-5]\d){1,2}")
+
+
+@dataclass
+class Numerals:
+    """What the distinct cells of a column are worth with a decimal point and with a decimal
+    comma. NaN is no number. The other fields hold the cells that are more than plain digits."""
+
+    point: np.ndarray
+    comma: np.ndarray
+    missing: np.ndarray
+    flags: dict[int, str]  # yes, no and the like, in lower case
+    units: dict[int, str]
+
+    @staticmethod
+    def of(texts: list[str]) -> "Numerals":
+        point = np.fromiter(map(plain_number, texts), np.float64, len(texts))
+        dotted = np.array(["." in text for text in texts])
+        found = Numerals(point, np.where(dotted, np.nan, point), np.zeros_like(dotted), {}, {})
+        for place in np.flatnonzero(
+            dotted & (np.abs(point) >= 1) & (np.abs(point) < 1000)
+        ).tolist():
+            if texts[place][-4:-3] == ".":
+                found.comma[place] = _grouped(texts[place].translate(_SWAPPED))
+        for place in np.flatnonzero(np.isnan(point)).tolist():
+            text = texts[place]
+            if is_missing(text):
+                found.missing[place] = True
+            elif text.lower() in FLAGS:
+                found.flags[place] = text.lower()
+            elif amount := _amount(text):
+                point[place], found.comma[place], unit = amount
+                if unit:
+                    found.units[place] = unit
+        return found
+
+    @property
+    def is_number(self) -> np.ndarray:
+        return ~(np.isnan(self.point) & np.isnan(self.comma))
+
+    def needing(self, mark: str) -> np.ndarray:
+        """The cells that are numbers only with the decimal `mark`, as 0,5 is and 1,234 is not."""
+        return self.is_number & np.isnan(self.comma if mark == "." else self.point)
+
+    def values(self, mark: str | None) -> np.ndarray:
+        values = (self.comma if mark == "," else self.point).copy()
+        values[list(self.flags)] = [FLAGS[flag] for flag in self.flags.values()]
+        return values
+
+
+def separates_thousands(texts: list[str], numerals: Numerals, mark: str) -> bool:
+    """Whether a cell such as 1.234,5 shows that the other mark than `mark` separates thousands."""
+    other = mark.translate(_SWAPPED)
+    return any(other in texts[place] for place in np.flatnonzero(numerals.needing(mark)).tolist())
+
+
+def unclear_marks(shown: Iterable[str], spelling: Spelling) -> str:
+    """The marks that leave 1.234 or 1,234 in doubt, in a table whose other cells have `shown` these
+    decimal marks. Beside decimal commas, 1.234 is as likely a cell from elsewhere as a thousand."""
+    return "".join(shown).translate(_SWAPPED) or (",." if spelling.comma_locale else ",")
+
+
+def plain_number(text: str) -> float:
+    """NaN unless `text` is a finite number as programs write it."""
+    try:
+        number = float(text)
+    except ValueError:
+        return math.nan
+    return number if -LARGEST <= number <= LARGEST and "_" not in text else math.nan
+
+
+def _grouped(text: str) -> float:
+    return plain_number(re.sub("[, ']", "", text) if _GROUPED.fullmatch(text) else text)
+
+
+def _amount(text: str) -> tuple[float, float, str] | None:
+    """A cell's worth with a decimal point and with a decimal comma, and its unit."""
+    if _CLOCK.fullmatch(text):  # In its last unit, which may be minutes or seconds.
+        worth = sum(int(part) * 60**power for power, part in enumerate(text.split(":")[::-1]))
+        return worth, worth, "0" + ":00" * text.count(":")
+    text = text if text.isascii() else text.translate(_PLAIN)
+    if not (match := _AMOUNT.match(text)) or not _UNIT.fullmatch(text, match.end()):
+        return None
+    digits, unit = match[1] + match[3], (match[2] or "") + text[match.end() :].strip()
+    point, comma = _grouped(digits), _grouped(digits.translate(_SWAPPED))
+    if unit == "%":
+        return point / 100, comma / 100, ""
+    if math.isnan(point) and math.isnan(comma):
+        return None
+    singular = unit.removesuffix("s") if len(unit) > 2 else unit
+    return point, comma, "" if unit in tuple("$€£¥₹'") else singular

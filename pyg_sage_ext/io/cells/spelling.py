@@ -1,0 +1,126 @@
+"""How cells are spelt, which of them are missing, and the error about those that cannot be read."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Cells = np.ndarray | Sequence[Any]
+
+# In lower case: what programs, people and spreadsheets write where they have no value.
+EMPTY_MARKS = frozenset(
+    (
+        "",
+        "nan",
+        "na",
+        "<na>",
+        "nat",
+        "null",
+        "\\n",
+        "n/a",
+        "#n/a",
+        "none",
+        "?",
+        "-",
+        *"\u2013\u2014",
+    )
+)
+ERROR_MARKS = frozenset(("#n/a", "#ref!", "#value!", "#div/0!", "#name?", "#num!", "#null!"))
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """What is known about the cells of a table or column. None is not known."""
+
+    decimal: str | None = None
+    missing: tuple[str, ...] = ()  # Further marks of an empty cell, in any kind of column.
+    comma_locale: bool = False  # 1.234 may mean 1234, as it may between semicolons.
+    day_first: bool | None = None
+    unit: str = ""  # What all of a column's numbers carry, such as kg.
+
+
+class Fault(NamedTuple):
+    """The cell of `column` at `index`, from 0. `readings` maps each thing that the user may have
+    meant to the keywords that say so."""
+
+    column: str
+    index: int  # type: ignore[assignment]
+    cell: str
+    problem: str
+    readings: Mapping[str, Mapping[str, Any]]
+
+    def describe(self, title: str) -> str:
+        advice = "".join(
+            f" For {reading}, give {', '.join(f'`{k}={v!r}`' for k, v in keywords.items())}."
+            for reading, keywords in self.readings.items()
+        )
+        return f"{title} holds {self.cell[:60]!r}, {self.problem}.{advice}"
+
+
+class CellError(ValueError):
+    """The first fault of each column that has one. Its text names no row: a reader knows how its
+    rows are numbered, and calls `describe`."""
+
+    def __init__(self, faults: Sequence[Fault]) -> None:
+        super().__init__(faults)
+        self.faults = faults
+
+    def describe(self, title: Callable[[Fault], str]) -> str:
+        return "\n".join(fault.describe(title(fault)) for fault in self.faults)
+
+    def __str__(self) -> str:
+        return self.describe(lambda fault: f"Column {fault.column!r}")
+
+
+def is_missing(text: str) -> bool:
+    """Whether `text` is a usual mark for no number or no date. Among words it may be a word."""
+    return (text := text.lower()) in EMPTY_MARKS or text in ERROR_MARKS
+
+
+def text_of(value: Any) -> str:
+    """A Python value as the cell that a table would hold for it."""
+    if isinstance(value, str):
+        return value.strip()
+    if value is None or value is np.ma.masked:
+        return ""
+    if isinstance(value, bool | np.bool_):
+        return str(bool(value)).lower()
+    if isinstance(value, float | np.floating):
+        return "" if math.isnan(value) else str(value).removesuffix(".0")
+    if getattr(value, "ndim", None) == 0 and not isinstance(value, np.generic):
+        return text_of(value.item())
+    if isinstance(value, Sequence | set) or getattr(value, "ndim", None):
+        return "|".join(filter(None, map(text_of, value)))
+    return "" if is_missing(str(value)) else str(value)
+
+
+def distinct(cells: Cells, spelling: Spelling) -> tuple[list[str], np.ndarray]:
+    """The distinct cells as text without the spaces around it, and each row's place among them.
+    Place 0 is the empty cell, which also stands for the marks in `spelling.missing`."""
+    values: Iterable[Any]
+    if isinstance(cells, np.ndarray) and cells.dtype.kind not in "OUT":
+        axis = 0 if cells.ndim > 1 else None
+        values, places = np.unique(np.ma.getdata(cells), return_inverse=True, axis=axis)
+        places = places.reshape(-1)
+    else:
+        rows = np.ma.getdata(cells).tolist() if isinstance(cells, np.ndarray) else cells
+        if not set(map(type, rows)) <= {str, type(None)}:
+            rows = list(map(text_of, rows))
+        values, places = _factorized(rows)
+    texts = ["", *(value.strip() if type(value) is str else text_of(value) for value in values)]
+    if marks := {text_of(mark) + end for mark in spelling.missing for end in ("", ".0")}:
+        texts = ["" if text in marks else text for text in texts]
+    texts, merged = _factorized(texts)
+    places = merged[places + 1]
+    if isinstance(cells, np.ma.MaskedArray) and cells.mask.any():
+        places[np.ma.getmaskarray(cells).reshape(len(places), -1).all(1)] = 0
+    return texts, places
+
+
+def _factorized(values: Sequence[Any]) -> tuple[list[Any], np.ndarray]:
+    seen: dict[Any, int] = {}
+    first_rows = np.fromiter(map(seen.setdefault, values, count()), np.int64, len(values))
+    return list(seen), (np.cumsum(first_rows == np.arange(len(values))) - 1)[first_rows]
