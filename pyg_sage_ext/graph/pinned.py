@@ -37,10 +37,12 @@ def pinning(features: Features, device: torch.device) -> Iterator[Pinned | None]
     """
     x = features.x
     is_plain = not features.sparse and x.is_cpu and x.is_contiguous()
-    if not (is_plain and kernels(backend_name(device)).offers.host_rows) or _is_in_a_file(x):
+    if not (is_plain and kernels(backend_name(device)).offers.host_rows):
         yield None
-    elif x.is_pinned():
+    elif x.is_pinned():  # first, because CUDA's own pinned memory is listed as a mapped file
         yield Pinned(features, device)
+    elif _is_in_a_file(x):
+        yield None
     elif int(torch.cuda.cudart().cudaHostRegister(x.data_ptr(), x.nbytes, _PORTABLE_AND_MAPPED)):
         with contextlib.suppress(RuntimeError):  # CUDA reports the error again at the next launch
             torch.ones(1, device=device)

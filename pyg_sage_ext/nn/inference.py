@@ -171,7 +171,7 @@ class _Relation:
             ranges = _ranges(block.num_sources, chunks.batch_size)
             sent = (steps.send(source.fetch(rows), self.early) for rows in ranges)
             x = self.messages = _collected(sent, block.num_sources, self._room_for_messages)
-        if x.device != source.like.device and _is_columnwise(conv):
+        if source.like.is_cuda and x.is_cpu and _is_columnwise(conv):
             self.messages, self.is_reduced = self._reduced_in_slices(steps, x), True
 
     def term(self, number: int, target: Tensor) -> Pending:

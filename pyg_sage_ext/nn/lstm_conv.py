@@ -1,5 +1,7 @@
 """The paper's LSTM aggregator."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, NoReturn, Optional
 
 import torch
@@ -55,12 +57,27 @@ class _FusedLSTM(Fused):
     def through_module(self, inputs: Tensor, adjacency: Adjacency) -> Tensor:
         plan, lead = schedule(adjacency, self.conv.training), inputs.shape[:-2]
         rows = plan.messages(inputs).movedim(-2, 0).flatten(0, -2)
-        if len(rows):
-            packed = PackedSequence(rows, torch.tensor(plan.sizes, device="cpu") * lead.numel())
-            last = self.conv.lstm(packed)[1][0][-1]
-        else:  # torch refuses an empty sequence, yet the weights need their zero gradients
-            last = self.conv.lstm(rows.new_zeros(1, rows.size(1)))[1][0][:0]
+        with _differentiable(self.conv.lstm, rows):
+            if len(rows):
+                sizes = torch.tensor(plan.sizes, device="cpu") * lead.numel()
+                last = self.conv.lstm(PackedSequence(rows, sizes))[1][0][-1]
+            else:  # torch refuses an empty sequence, yet the weights need their zero gradients
+                last = self.conv.lstm(rows.new_zeros(1, rows.size(1)))[1][0][:0]
         return plan.by_target(last.view(plan.sizes[0], *lead, last.size(1)).movedim(0, -2))
+
+
+@contextlib.contextmanager
+def _differentiable(lstm: torch.nn.Module, x: Tensor) -> Iterator[None]:
+    """cuDNN has no backward pass for an LSTM in evaluation mode, so torch's own kernels run it."""
+    cudnn = torch.backends.cudnn
+    if not (x.is_cuda and cudnn.enabled and torch.is_grad_enabled()) or lstm.training:
+        yield
+        return
+    cudnn.enabled = False  # `cudnn.flags` would also reset the other flags
+    try:
+        yield
+    finally:
+        cudnn.enabled = True
 
 
 class LSTMSAGEConv(Layer):

@@ -6,6 +6,8 @@ import importlib
 import importlib.util
 import os
 import shutil
+import subprocess
+import sysconfig
 import threading
 import warnings
 from collections.abc import Iterator
@@ -43,8 +45,8 @@ def use_backend(name: str) -> contextlib.AbstractContextManager[None]:
     Args:
         name: ``"numba"`` (CPU), ``"triton"`` (CUDA), ``"scatter"`` (plain PyTorch, any device),
             ``"torch_scatter"`` (that library), or ``"auto"``: Numba on CPU, Triton on CUDA, and
-            scatter elsewhere. Where Triton is missing, has no C compiler or meets a GPU older than
-            compute capability 7.0, ``"auto"`` takes scatter and warns once.
+            scatter elsewhere. Where Triton is missing, lacks a C compiler or Python's headers, or
+            meets a GPU older than compute capability 7.0, ``"auto"`` takes scatter and warns once.
 
     Example:
         >>> import torch
@@ -110,9 +112,21 @@ def _triton_obstacle(index: int | None) -> str | None:
         return "Triton is not installed (pip install triton)"
     if torch.cuda.is_available() and (found := torch.cuda.get_device_capability(index)) < (7, 0):
         return f"Triton needs compute capability 7.0, and this GPU has {found[0]}.{found[1]}"
-    # Triton builds its launchers with one of these. Its build for Windows brings its own.
-    if os.name == "posix" and not (os.getenv("CC") or shutil.which("gcc") or shutil.which("clang")):
+    return _build_obstacle() if os.name == "posix" else None  # on Windows it brings a compiler
+
+
+def _build_obstacle() -> str | None:
+    """Triton builds its launchers as extension modules. This looks where it does."""
+    compiler = os.getenv("CC") or shutil.which("gcc") or shutil.which("clang")
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
+    headers = sysconfig.get_paths(scheme)["include"]
+    command = [compiler or "gcc", "-E", f"-I{headers}", "-x", "c", "-"]
+    try:
+        done = subprocess.run(command, input=b"#include <Python.h>\n", capture_output=True)
+    except OSError:
         return "Triton needs a C compiler (install gcc or clang, or name one in CC)"
+    if done.returncode:
+        return "Triton needs Python.h, which the C compiler cannot read (install python3-dev)"
     return None
 
 

@@ -1,6 +1,8 @@
 """Sending data to a GPU: without making the host wait, and only as much as there is room for."""
 
 import contextlib
+import functools
+import threading
 from collections.abc import Iterator
 
 import torch
@@ -24,6 +26,17 @@ def free_memory(device: torch.device) -> int:
     """The bytes that torch can still allocate on a GPU, its cache of freed blocks included."""
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def side_stream(device: torch.device, urgent: bool) -> torch.cuda.Stream:
+    """One of this thread's two streams beside the default one. They serve all its runs, because
+    torch keeps freed memory and a workspace of cuBLAS apart for each stream."""
+    return _stream(device, urgent, threading.get_ident())
+
+
+@functools.cache
+def _stream(device: torch.device, urgent: bool, thread: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1 if urgent else 0)
 
 
 @contextlib.contextmanager

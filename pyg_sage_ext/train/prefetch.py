@@ -1,6 +1,5 @@
 """Makes the next batches while the GPU works on this one."""
 
-import functools
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from pyg_sage_ext.ops.backend import backend_name, use_backend
 from pyg_sage_ext.ops.features import is_sparse
+from pyg_sage_ext.ops.transfer import side_stream
 from pyg_sage_ext.train.batches import Batch
 
 T = TypeVar("T")
@@ -37,7 +37,7 @@ def prefetch(batches: Iterable[Batch], device: torch.device) -> Generator[Batch,
         yield from (batch.to(device) for batch in batches)
         return
 
-    iterator, side = iter(batches), _side_stream(torch.cuda.current_stream(device).device)
+    iterator, side = iter(batches), side_stream(torch.cuda.current_stream(device).device, True)
     side.wait_stream(torch.cuda.current_stream(device))  # which may still be writing the graph
     # A thread inherits no backend, and must stay off Triton if the caller does.
     backend = "auto" if backend_name(device) == "triton" else "scatter"
@@ -63,17 +63,11 @@ def prefetch(batches: Iterable[Batch], device: torch.device) -> Generator[Batch,
             sent, first = first, send_next()
             yield receive(sent)
         return
-    rest = _ahead(send_next)
+    rest = _ahead(send_next, side.device)
     with closing(rest):
         yield receive(first)
         del first
         yield from map(receive, rest)
-
-
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    # One for all epochs, since torch keeps freed memory apart for each stream.
-    return torch.cuda.Stream(device, priority=-1)
 
 
 def _send(batch: Batch, side: torch.cuda.Stream) -> _Sent:
@@ -97,9 +91,10 @@ def _send(batch: Batch, side: torch.cuda.Stream) -> _Sent:
     return _Sent(moved, memory, side.record_event(), copied)
 
 
-def _ahead(produce: Callable[[], T | None]) -> Generator[T, None, None]:
+def _ahead(produce: Callable[[], T | None], device: torch.device) -> Generator[T, None, None]:
     """Yields what `produce` returns until that is None, calling it early on another thread."""
-    pool = ThreadPoolExecutor(max_workers=1, thread_name_prefix="prefetch")
+    # A new thread is on the first GPU, where every rank would then open a context.
+    pool = ThreadPoolExecutor(1, "prefetch", torch.cuda.set_device, (device,))
     try:
         pending = deque(pool.submit(produce) for _ in range(_DEPTH))
         while (item := pending.popleft().result()) is not None:

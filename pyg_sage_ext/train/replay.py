@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from pyg_sage_ext.ops.dense import draw_key, keys_from
-from pyg_sage_ext.ops.transfer import key_tensor
+from pyg_sage_ext.ops.transfer import key_tensor, side_stream
 from pyg_sage_ext.tasks.task import ByType, Examples
 from pyg_sage_ext.train.batches import Batch, Batches
 from pyg_sage_ext.train.capture import CaptureError, Graphs, Staged
@@ -71,6 +71,25 @@ class _Slot:
     used: torch.cuda.Event = field(default_factory=lambda: torch.cuda.Event())
 
 
+class _Watch:
+    """Shows the host a number on the device, late but without a wait."""
+
+    def __init__(self, number: Tensor) -> None:
+        self._number, self._latest = number, 0.0
+        self._copy = torch.zeros((), dtype=number.dtype, device="cpu", pin_memory=True)
+        self._arrived: torch.cuda.Event | None = None
+
+    def ask(self) -> None:
+        if self._arrived is None:
+            self._copy.copy_(self._number, non_blocking=True)
+            self._arrived = torch.cuda.current_stream(self._number.device).record_event()
+
+    def latest(self) -> float:
+        if self._arrived is not None and self._arrived.query():
+            self._latest, self._arrived = self._copy.item(), None
+        return self._latest
+
+
 class PaddedSteps(Steps):
     """Pads each batch to what its number of seeds allows, and keeps a graph for each such number.
 
@@ -90,14 +109,15 @@ class PaddedSteps(Steps):
             reason = "only some ranks have room for the features"
         self._graphs = Graphs(reason is None, run.ranks)
         run.notes |= {"steps": "eager", "eager_because": reason or "no step came up twice"}
-        self._stream = torch.cuda.Stream(self._device)
-        self._ahead = torch.cuda.Stream(self._device, -1) if self.batches.pinned else None
+        self._stream = side_stream(self._device, urgent=False)
+        self._ahead = side_stream(self._device, urgent=True) if self.batches.pinned else None
         self._slots: dict[tuple[int, int], _Slot] = {}
         self._masks: int | None = None  # how many keys dropout takes in a step
         self._totals = torch.zeros(2, dtype=torch.float64, device=self._device)
 
     def close(self) -> None:
         torch.cuda.synchronize(self._device)
+        self.optimizer.zero_grad()  # the gradients lie in a graph's pool, and would keep it
         self._graphs.close()
 
     def epoch(
@@ -106,7 +126,7 @@ class PaddedSteps(Steps):
         """One process ends the epoch early for `stop`, or once it sees a loss that is not finite.
         Several could not agree on a step without waiting, so they finish the epoch first."""
         alone, step, stopped = self.run.ranks.size == 1, 0, False
-        seen = torch.zeros(2, dtype=torch.float64, device="cpu", pin_memory=True)
+        watch = _Watch(self._totals[0])
         self._totals.zero_()
         for stream in filter(None, (self._stream, self._ahead)):
             stream.wait_stream(torch.cuda.current_stream(self._device))
@@ -115,9 +135,9 @@ class PaddedSteps(Steps):
                 self._step(examples, sample_key, step)
                 advance()
                 if alone and step % _LOOK_EVERY == 0:
-                    seen.copy_(self._totals, non_blocking=True)
+                    watch.ask()
                 stopped = alone and stop.is_set()
-                if stopped or not math.isfinite(seen[0]):
+                if stopped or not math.isfinite(watch.latest()):
                     break
             total, finite_steps = self._totals.tolist()
         if self._graphs.enabled and self._graphs.replays:
@@ -205,7 +225,7 @@ class PaddedSteps(Steps):
         weights = [weight for weight in self.run.network.parameters() if weight.grad is not None]
         parts = [weight.grad.reshape(-1) for weight in weights] + [loss.reshape(1)]  # type: ignore[union-attr]
         flat = torch.cat(parts).div_(self.run.ranks.size)
-        dist.all_reduce(flat)
+        self._graphs.all_reduce(flat)
         *gradients, mean = flat.split([len(part) for part in parts])
         for weight, gradient in zip(weights, gradients, strict=True):
             weight.grad = gradient.view_as(weight)

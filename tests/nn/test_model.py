@@ -4,7 +4,7 @@ import torch_geometric.nn
 from torch_geometric.data import Data
 
 import pyg_sage_ext as ext
-from pyg_sage_ext.nn.inference import infer
+from pyg_sage_ext.nn.inference import allocator, infer
 from pyg_sage_ext.nn.recipes import VARIANTS
 from pyg_sage_ext.ops import dense
 from tests.nn.common import F64, assert_same, model, random_graph
@@ -215,3 +215,15 @@ def test_aggregation_that_pads_to_the_longest_list_sees_all_rows():
     got = infer(net, data.x, data.edge_index, nodes=nodes, batch_size=1)
     torch.testing.assert_close(got, net(data.x, data.edge_index)[nodes])
     torch.testing.assert_close(net.forward_batch(batch), net(batch.x, batch.edge_index)[:4])
+
+
+@pytest.mark.parametrize("variant", ["mean", "gcn", "maxpool"])
+def test_inference_on_another_device_asks_nothing_of_cuda(monkeypatch, variant):
+    meta = torch.device("meta")  # for MPS or XPU, which have autocast and take the fused path
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
+    monkeypatch.setattr("pyg_sage_ext.nn.inference.is_direct", lambda *_: True)
+    monkeypatch.setattr("pyg_sage_ext.nn.inference.free_memory", None)
+    model = ext.GraphSAGE(4, 8, 2, variant=variant).to(meta)
+    edge_index = torch.randint(9, (2, 30))
+    out = infer(model, torch.randn(9, 4), edge_index, depth=1, allocate=allocator(meta))
+    assert (out.shape, out.device) == ((9, 8), meta)

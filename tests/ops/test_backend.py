@@ -1,7 +1,6 @@
 import contextlib
 import functools
 import importlib.util
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -21,18 +20,20 @@ EDGES = torch.tensor([[0, 1], [2, 2]])
 
 
 @pytest.fixture
-def machine(monkeypatch):
+def machine(monkeypatch, tmp_path):
     """Describes a machine with a GPU."""
 
-    def describe(has_triton=True, capability=(7, 0), compiler="gcc"):
+    def describe(has_triton=True, capability=(7, 0), compiler="exit 0"):
         monkeypatch.setattr(choice, "_HAS_TRITON", has_triton)
         monkeypatch.setattr(
             choice, "_choose_once", functools.cache(choice._choose_once.__wrapped__)
         )
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-        monkeypatch.setattr(shutil, "which", lambda name: name == compiler)
-        monkeypatch.delenv("CC", raising=False)
+        if compiler:
+            (tmp_path / "cc").write_text(f"#!/bin/sh\n{compiler}\n")
+            (tmp_path / "cc").chmod(0o700)
+        monkeypatch.setenv("CC", str(tmp_path / "cc"))
 
     return describe
 
@@ -50,6 +51,7 @@ def test_auto_follows_the_device(machine):
         ({"has_triton": False}, CUDA, "not installed"),
         ({"capability": (6, 1)}, CUDA, "this GPU has 6.1"),
         ({"compiler": None}, CUDA, "C compiler"),
+        ({"compiler": "! grep -q Python.h"}, CUDA, "needs Python.h"),
         ({}, torch.device("mps"), "no kernels"),
     ],
 )
