@@ -34,7 +34,7 @@ def _rank(folder, rank, pretending):
     options = {"batch_size": 7, "clip": 0.05, "epochs": 3}
     replayed = trained(labelled_graph(), device, **options)
     assert (replayed.report["steps"], counts[-1]) == ("replayed", 1)
-    assert sum(counts) == 3 + 2 * 2  # the losses, and agreeing that each capture went well
+    assert sum(counts) == 3 + 2 * 4  # the losses, and agreeing on each rehearsal and each capture
 
     loss = NodeTask.loss
 

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from pyg_sage_ext import GraphSAGE, SAGEConv, aggregate
+from pyg_sage_ext import GraphSAGE, LSTMSAGEConv, SAGEConv, aggregate
 from tests.cuda.helpers import graph
 from tests.kernels.triton.waits import recorded_waits
 
@@ -68,3 +68,14 @@ def test_edges_on_the_host_are_refused_by_name():
 @pytest.mark.skipif(not hasattr(torch.Tag, "cudagraph_unsafe"), reason="needs torch 2.8")
 def test_compiler_keeps_the_check_out_of_its_cuda_graphs():
     assert torch.Tag.cudagraph_unsafe in torch.ops.pyg_sage_ext.compress.default.tags
+
+
+def test_lstm_module_in_evaluation_mode_keeps_off_cudnn_only_for_a_backward_pass(monkeypatch):
+    data, conv, seen = graph().cuda(), LSTMSAGEConv(8, 4).cuda().eval(), []
+    conv.lstm.register_forward_pre_hook(lambda *_: seen.append(torch.backends.cudnn.enabled))
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", True)
+    conv(data.x, data.edge_index).sum().backward()
+    with torch.no_grad():
+        conv(data.x, data.edge_index)
+    assert seen == [False, True]
+    assert conv.lstm.weight_hh_l0.grad.any()

@@ -123,6 +123,13 @@ def test_matrix_is_pinned_in_place_and_released_after_an_error():
     assert not features.x.is_pinned()
 
 
+def test_matrix_that_torch_has_pinned_is_read_in_place(monkeypatch):
+    monkeypatch.setitem(pinning.__wrapped__.__globals__, "_is_in_a_file", lambda x: True)
+    features = Features(graph().x.pin_memory())
+    with pinning(features, CUDA) as pinned:
+        assert torch.equal(pinned.rows(torch.tensor([5, 0]).cuda()).cpu(), features.x[[5, 0]])
+
+
 def test_features_that_cannot_be_pinned_are_gathered_by_the_host(free_bytes, monkeypatch):
     refusing = SimpleNamespace(cudaHostRegister=lambda *_: 2)
     monkeypatch.setattr(torch.cuda, "cudart", lambda: refusing)

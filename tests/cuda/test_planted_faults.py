@@ -9,9 +9,9 @@ from pyg_sage_ext.kernels.triton import sampling
 from pyg_sage_ext.ops.adjacency import Adjacency
 from pyg_sage_ext.ops.transfer import key_tensor
 from pyg_sage_ext.sampling.device import DeviceSampler
-from pyg_sage_ext.train import replay
+from pyg_sage_ext.train import capture, replay
 from tests.cuda import test_placement, test_replay
-from tests.cuda.helpers import pretend_only
+from tests.cuda.helpers import labelled_graph, pretend_only, trained
 
 pytestmark = pretend_only
 
@@ -66,3 +66,54 @@ def test_batch_that_overwrites_the_one_in_training_is_noticed(monkeypatch, free_
     monkeypatch.setattr(torch.cuda.Stream, "wait_event", lambda self, event: None)
     with pytest.raises(RuntimeError, match="race"):
         test_placement.test_pinned_features_are_gathered_ahead_with_no_wait(monkeypatch, free_bytes)
+
+
+def test_pinned_buffer_that_is_rewritten_too_soon_is_noticed(monkeypatch):
+    def send(self, values):
+        fresh = torch.empty(len(self._bytes), dtype=torch.uint8, pin_memory=True)
+        pinned = vars(self).setdefault("kept", fresh)
+        for view, value in zip(self._views(pinned), values, strict=True):
+            view.copy_(value)
+        self._bytes.copy_(pinned, non_blocking=True)
+
+    monkeypatch.setattr(capture.Staged, "send", send)
+    with pytest.raises(RuntimeError, match="host writes pinned memory"):
+        trained(labelled_graph())
+
+
+def test_graphs_that_overlap_in_one_pool_are_noticed(monkeypatch, free_bytes):
+    run = capture.Graphs.run
+    monkeypatch.setattr(capture.Graphs, "run", lambda *args, pool: run(*args, pool="one"))
+    with pytest.raises(RuntimeError, match="race for a memory pool"):
+        test_placement.test_pinned_features_are_gathered_ahead_with_no_wait(monkeypatch, free_bytes)
+
+
+def test_copy_that_is_read_before_it_arrives_is_noticed(monkeypatch):
+    monkeypatch.setattr(torch.cuda.Event, "query", lambda self: True)
+    with pytest.raises(RuntimeError, match="host reads pinned memory"):
+        trained(labelled_graph(), batch_size=4)
+
+
+def test_host_scalar_in_a_capture_is_noticed(monkeypatch):
+    padded = DeviceSampler.padded
+
+    def with_scalar(self, seeds, key, distinct):
+        seeds.new_empty(1, 60)[0, seeds] = 0
+        return padded(self, seeds, key, distinct)
+
+    monkeypatch.setattr(DeviceSampler, "padded", with_scalar)
+    with pytest.warns(UserWarning, match="copy of a host scalar"):
+        assert trained(labelled_graph()).report["steps"] == "eager"
+
+
+def test_unpinning_under_a_gather_is_noticed(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device=None: None)
+    features = test_placement.Features(torch.ones(60, 8))
+    with (
+        pytest.raises(RuntimeError, match="host unpins"),
+        test_placement.pinning(features, test_placement.CUDA) as pinned,
+    ):
+        pinned.rows(torch.arange(3, device="cuda"))
+    monkeypatch.undo()
+    torch.cuda.synchronize()
+    assert torch.cuda.cudart().cudaHostUnregister(features.x.data_ptr()) == 0

@@ -109,3 +109,18 @@ def test_batches_stay_whole_while_the_gpu_lags_behind(home, options):
         copies.append([tensor.clone() for tensor in tensors(batch)])
     expected = [tensors(batch) for batch in batches(count=6, **options)]
     torch.testing.assert_close(copies, expected, check_device=False, check_dtype=False)
+
+
+def test_thread_takes_the_runs_device_before_its_first_batch(monkeypatch):
+    chosen, set_device = {}, torch.cuda.set_device
+
+    def noting(device):
+        chosen[threading.current_thread()] = device
+        set_device(device)
+
+    def noted():
+        for batch in batches():
+            yield batch._replace(share=chosen.get(threading.current_thread()))
+
+    monkeypatch.setattr(torch.cuda, "set_device", noting)
+    assert [batch.share for batch in prefetch(noted(), CUDA)][1:] == [torch.device("cuda", 0)] * 4

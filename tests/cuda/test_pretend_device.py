@@ -9,9 +9,9 @@ from tests.cuda.helpers import logged, of_kind, pretend_only
 pytestmark = pretend_only
 
 
-def captured(function):
+def captured(function, pool=None):
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, pool):
         out = function()
     return graph, out
 
@@ -51,6 +51,7 @@ WAITS = [
     lambda x: x.copy_(torch.arange(3), non_blocking=True),
     lambda x: torch.tensor([1], device="cuda"),
     lambda x: torch.cuda.synchronize(),
+    lambda x: x.new_empty(1, 3).__setitem__((0, x), 0),
 ]
 
 
@@ -126,3 +127,22 @@ def test_streams_that_share_a_buffer_must_be_ordered():
         x.zero_()
     torch.cuda.current_stream().wait_event(side.record_event())
     assert x.zero_().tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("read", [torch.Tensor.tolist, torch.Tensor.numpy, torch.sum, float])
+def test_host_must_wait_for_a_copy_that_does_not_block(read):
+    x = torch.ones(1, device="cuda")
+    for copy in x.to("cpu", non_blocking=True), torch.empty(1).pin_memory().copy_(x, True):
+        with pytest.raises(RuntimeError, match="host reads"):
+            read(copy)
+    torch.cuda.current_stream().record_event().synchronize()
+    assert copy.item() == torch.empty(1).pin_memory().copy_(x).item() == 1
+
+
+def test_replay_overwrites_the_results_of_later_graphs_in_its_pool():
+    x, pool = torch.ones(2, device="cuda"), torch.cuda.graph_pool_handle()
+    (first, early), (second, late) = (captured(lambda: x + 1, pool) for _ in range(2))
+    first.replay(), second.replay()
+    assert early.tolist() == late.tolist() == [2, 2]
+    first.replay()
+    assert late.isnan().all()

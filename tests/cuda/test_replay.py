@@ -11,6 +11,7 @@ from pyg_sage_ext.tasks.nodes import NodeTask
 from pyg_sage_ext.train import replay
 from pyg_sage_ext.train.step import Steps
 from tests.cuda.helpers import (
+    PRETENDING,
     assert_follows_the_cpu,
     assert_same_weights,
     interpreted,
@@ -86,9 +87,9 @@ def test_epoch_waits_only_at_its_end_for_the_loss(monkeypatch, home):
 @pretend_only
 def test_step_is_one_copy_and_one_replay(watch_steps):
     logs = watch_steps(logged)
-    trained(labelled_graph())
+    trained(labelled_graph(), epochs=3)
     assert not any(of_kind(log, "wait") for log in logs)
-    assert [[entry.kind for entry in log] for log in logs[3:]] == [["copy", "replay"]] * 3
+    assert [[entry.kind for entry in log] for log in logs[6:]] == [["copy", "replay"]] * 3
 
 
 @pytest.mark.parametrize(
@@ -118,13 +119,19 @@ def test_scatter_backend_and_huge_fan_outs_run_eagerly(monkeypatch):
     assert "too large" in assert_follows_the_cpu(labelled_graph()).report["eager_because"]
 
 
-@pytest.mark.parametrize("fault", ["a wait", "an error"])
+@pytest.mark.parametrize("fault", ["a wait", "a stream's wait", "an error"])
 def test_failed_capture_warns_once_and_changes_no_weight(monkeypatch, fault):
     expected, loss = trained(labelled_graph()), NodeTask.loss
+    before, handles, new_pool = open_pools(), [], torch.cuda.graph_pool_handle
+    monkeypatch.setattr(
+        torch.cuda, "graph_pool_handle", lambda: handles.append(new_pool()) or handles[-1]
+    )
 
     def faulty(self, out, truth):
         if fault == "a wait":
             truth.tolist()
+        elif fault == "a stream's wait":  # which CUDA itself refuses, and not torch before it
+            torch.cuda.current_stream().synchronize()
         elif torch.cuda.is_current_stream_capturing():
             raise torch.OutOfMemoryError("no room")
         return loss(self, out, truth)
@@ -137,6 +144,27 @@ def test_failed_capture_warns_once_and_changes_no_weight(monkeypatch, fault):
     assert "capture failed" in found.report["eager_because"]
     assert_same_weights(found, expected)
     assert torch.rand(1, device="cuda").isfinite()  # the generator still works
+    assert not open_pools() - before
+
+
+def open_pools():
+    """Those that the allocator cannot free."""
+    if not PRETENDING:
+        torch.cuda.empty_cache()
+        return {tuple(each["segment_pool_id"]) for each in torch.cuda.memory_snapshot()} - {(0, 0)}
+    from tests.pretend_cuda import work
+
+    return {pool for pool in work.pools if pool.holders or pool.is_recording}
+
+
+@pretend_only
+def test_repeated_fits_share_their_streams_and_free_the_cache_for_each_capture(monkeypatch):
+    trained(labelled_graph(), epochs=1)
+    monkeypatch.setattr(torch.cuda, "Stream", None)  # so that making one fails
+    with logged() as log:
+        trained(labelled_graph())
+    kinds = [entry.kind for entry in of_kind(log, "empty_cache", "capture")]
+    assert kinds == ["empty_cache", "capture"] * 2
 
 
 def test_loss_that_is_not_finite_stops_the_epoch_and_names_its_step(watch_steps):

@@ -87,5 +87,6 @@ def install():
     from pyg_sage_ext.ops import backend
 
     backend._triton_serves = lambda device: device.type == "cuda"  # as without the interpreter
+    backend._build_obstacle = lambda: None  # the interpreter builds nothing
     for name, oracle in _oracles().items():
         setattr(launchers, name, _with_stand_in(getattr(launchers, name), torch.no_grad()(oracle)))

@@ -20,6 +20,7 @@ def _register(address, size, flags):
 
 
 def _unregister(address):
+    work.host_unpins(address, registered.get(address, 0))
     return 0 if registered.pop(address, None) else 713  # cudaErrorHostMemoryNotRegistered
 
 
@@ -27,7 +28,7 @@ def _unregister(address):
 def _capturing(graph, pool=None, stream=None, capture_error_mode="global"):
     work.synchronize()
     with work.in_stream(stream or work.Stream()):
-        graph.capture_begin()
+        graph.capture_begin(pool)
         try:
             yield
         finally:
@@ -70,7 +71,8 @@ def _install_cuda():
         "synchronize": work.synchronize,
         "CUDAGraph": work.Graph,
         "graph": _capturing,
-        "graph_pool_handle": object,
+        "graph_pool_handle": work.Pool,
+        "empty_cache": lambda: work.note("empty_cache", "allocator"),
         "is_current_stream_capturing": lambda: work.thread.graph is not None,
         "get_sync_debug_mode": lambda: work.sync_debug_mode[0],
         "set_sync_debug_mode": _set_sync_debug_mode,
@@ -82,6 +84,8 @@ def _install_cuda():
     replacements |= dict.fromkeys(("device", "device_of", "set_device", "_sleep"), nothing)
     for name, value in replacements.items():
         setattr(torch.cuda, name, value)
+    torch._C._cuda_endAllocateToPool = lambda device, pool: pool.leave()
+    torch._C._cuda_releasePool = lambda device, pool: pool.release()
 
 
 def _install_generator():
@@ -130,6 +134,7 @@ def _install_optimizer_check():
 def _install_nccl():
     """Gloo does the work of a group that asks for NCCL."""
     start, all_reduce, asked = dist.init_process_group, dist.all_reduce, []
+    collectives_captured = [0]
 
     def init_process_group(backend, *args, **kwargs):
         asked.append(backend)
@@ -137,11 +142,14 @@ def _install_nccl():
 
     def reduce_alike(capture, tensor, *args, **kwargs):
         if work.thread.graph is not None:
+            collectives_captured[0] += 1
             return  # a capture sends nothing
-        span = torch.tensor([capture, -capture])
+        span = torch.tensor([capture, -capture, collectives_captured[0], -collectives_captured[0]])
         all_reduce(span, dist.ReduceOp.MAX)
-        if span.sum():
+        if span[:2].sum():
             raise RuntimeError("NCCL: the ranks must all be eager, or replay the same capture.")
+        if span[2:].sum():
+            raise RuntimeError("NCCL: only some of the ranks have captured a collective.")
         all_reduce(tensor, *args, **kwargs)
 
     def recorded_all_reduce(tensor, *args, **kwargs):

@@ -20,7 +20,7 @@ from tests.pretend_cuda.memory import (
     thread,
     unpatched,
 )
-from tests.pretend_cuda.work import Work, allocated, submit, wait
+from tests.pretend_cuda.work import Work, allocated, call, host_uses, submit, wait
 from tests.pretend_cuda.work import thread as working
 
 _FACTORIES = """arange as_tensor empty empty_like eye full full_like linspace ones ones_like rand
@@ -48,13 +48,17 @@ class _Dispatch(TorchDispatchMode):
             where = "cpu" if certain else None
 
         if where == "cpu" or moves_nothing or name in _ALLOCATIONS:
+            if "pinned" in places and not moves_nothing and name not in _ALLOCATIONS:
+                host_uses(inputs, _written(op, args, kwargs))
             with unpatched():
                 out = op(*args, **kwargs)
             out = allocated(out) if where != "cpu" and name in _ALLOCATIONS else out
         else:
-            kind = _checked(op, name, args, kwargs, on_host) if where else None
             random = torch.Tag.nondeterministic_seeded in op.tags and where == "cuda"
-            out = submit(kind, name, Work(op, args, kwargs, _written(op, args, kwargs), random))
+            with call():
+                kind = _checked(op, name, args, kwargs, on_host) if where else None
+                work = Work(op, args, kwargs, _written(op, args, kwargs), random)
+                out = submit(kind, name, work)
 
         known = {id(storage(t)) for t, at in zip(inputs, places, strict=True) if at is not None}
         for tensor in tensors_in(out):
@@ -83,6 +87,8 @@ def _checked(op, name, args, kwargs, on_host):
             raise RuntimeError(f"Expected all tensors to be on the same device, in {op}.")
     if name in _INDEXING:
         reads = any(index.dtype == torch.bool for index in indices)
+        if name != "index" and not reads and args[2].dim() == 0 and place(args[2]) != "cuda":
+            wait("the copy of a host scalar")  # only a mask or a slice takes it by value
     else:
         reads = _READS_VALUES.intersection(op.tags) and kwargs.get("output_size") is None
     if reads:
@@ -106,13 +112,15 @@ class _Move(torch.autograd.Function):
     @staticmethod
     def forward(ctx, tensor, where, non_blocking):
         ctx.back = "cuda" if place(tensor) == "cuda" else "cpu"
-        if where == "cuda":
-            _crossing(tensor, non_blocking)
-        elif non_blocking:
-            where = "pinned"  # as torch allocates it
-        else:
-            wait("a copy between host and device")
-        return mark(submit("copy", f"to {where}", Work(Tensor.clone, (tensor,), {}, [])), where)
+        with call():
+            if where == "cuda":
+                _crossing(tensor, non_blocking)
+            elif non_blocking:
+                where = "pinned"  # as torch allocates it
+            else:
+                wait("a copy between host and device")
+            out = submit("copy", f"to {where}", Work(Tensor.clone, (tensor,), {}, []))
+        return mark(out, where)
 
     @staticmethod
     def backward(ctx, grad):
@@ -194,6 +202,8 @@ def _before(name, action):
     def method(tensor, *args, **kwargs):
         if _is_cuda(tensor) and not kwargs.get("force"):
             action()
+        elif thread.pretending:
+            host_uses([tensor])
         with unpatched():
             return real(tensor, *args, **kwargs)
 

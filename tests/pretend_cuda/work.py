@@ -18,7 +18,7 @@ from tests.pretend_cuda.memory import CUDA, HOST, place, poison, storage, tensor
 
 
 class Entry(NamedTuple):
-    kind: str  # "op", "launch", "copy", "wait" or "replay"
+    kind: str  # "op", "launch", "copy", "wait", "replay", "capture" or "empty_cache"
     name: str
     line: str  # the package's line that asked for it
     tensor: torch.Tensor | None = None  # what a copy moves
@@ -27,6 +27,7 @@ class Entry(NamedTuple):
 class _Thread(threading.local):
     stream = None
     graph = None  # the one being captured
+    waits = 0
 
 
 thread = _Thread()
@@ -35,6 +36,8 @@ sync_debug_mode = ["default"]
 captures = [0]  # how many have begun
 _capture_broke = [False]  # torch's generator then thinks that it is still being captured
 _logs = []
+pools = weakref.WeakSet()
+_pinned_in_use = weakref.WeakSet()  # storages
 _finished = {}  # each stream's work that the host knows to be done
 
 
@@ -69,7 +72,42 @@ def wait(name, clock=None):
         thread.graph.invalid = True
         raise RuntimeError(f"CUDA error: {name} is not permitted when stream is capturing")
     note("wait", name)
+    thread.waits += 1
     _join(_finished, current_stream().clock if clock is None else clock)
+
+
+@contextlib.contextmanager
+def call():
+    """One call of torch. If it waits at all, it also waits for its own work."""
+    before = thread.waits
+    yield
+    if thread.waits > before:
+        _join(_finished, current_stream().clock)
+
+
+def _is_ordered(memory, writes, clock):
+    """Whether `clock` includes each use of `memory` that conflicts with a new one."""
+    read, written = vars(memory).setdefault("uses", ({}, {}))
+    earlier = [*written.items(), *(read.items() if writes else ())]
+    return all(time <= clock.get(stream, 0) for stream, time in earlier)
+
+
+def host_uses(tensors, written=()):
+    """Raise if the device may still write one of `tensors`, or read one that is `written`."""
+    for tensor in tensors:
+        writes = any(tensor is each for each in written)
+        if place(tensor) == "pinned" and not _is_ordered(storage(tensor), writes, _finished):
+            raise RuntimeError(
+                f"The host {'writes' if writes else 'reads'} pinned memory that the device may "
+                "still be using."
+            )
+
+
+def host_unpins(address, size):
+    for memory in list(_pinned_in_use):
+        overlaps = -memory.nbytes() < memory.data_ptr() - address < size
+        if overlaps and not _is_ordered(memory, True, _finished):
+            raise RuntimeError("The host unpins memory that the device may still be using.")
 
 
 def _join(clock, other):
@@ -97,16 +135,15 @@ class Stream:
     def synchronize(self):
         wait("synchronize", self.clock)
 
-    def use(self, tensors, written):
+    def use(self, memories, written, what="a buffer"):
         """Raise unless each earlier use that conflicts with this one is sure to come first."""
         _join(self.clock, _finished)
         now = self.clock[self] = self.clock.get(self, 0) + 1
-        for memory in map(storage, tensors):
-            reads, writes = vars(memory).setdefault("uses", ({}, {}))
-            earlier = [*writes.items(), *(reads.items() if id(memory) in written else ())]
-            if any(time > self.clock.get(stream, 0) for stream, time in earlier):
-                raise RuntimeError("Two streams race for a buffer: neither waits for the other.")
-            (writes if id(memory) in written else reads)[self] = now
+        for memory in memories:
+            writes = id(memory) in written
+            if not _is_ordered(memory, writes, self.clock):
+                raise RuntimeError(f"Two streams race for {what}: neither waits for the other.")
+            memory.uses[writes][self] = now
 
 
 class Event:
@@ -121,6 +158,10 @@ class Event:
 
     def synchronize(self):
         wait("synchronize", self.clock)
+
+    def query(self):
+        """The device is as late as it may be: only what the host has waited for is done."""
+        return all(time <= _finished.get(stream, 0) for stream, time in self.clock.items())
 
 
 _streams = weakref.WeakSet()
@@ -166,7 +207,9 @@ class Work(NamedTuple):
                 output.copy_(value)
         if thread.graph is None:
             written = [*(self.writes or changed), *(outputs or new)]
-            current_stream().use([*inputs, *written], {id(storage(t)) for t in written})
+            used = [*inputs, *written]
+            current_stream().use(map(storage, used), {id(storage(t)) for t in written})
+            _pinned_in_use.update(storage(t) for t in used if place(t) == "pinned")
         return result, new
 
 
@@ -219,21 +262,63 @@ class _Address:
         return torch.empty(0, dtype=self.dtype).set_(memory, *self.layout)
 
 
+class Pool:
+    """The memory that some graphs share, with the counts that torch's allocator keeps."""
+
+    def __init__(self):
+        self.graphs, self.holders, self.is_recording = [], 0, False
+        pools.add(self)
+
+    def enter(self, graph):
+        if self.is_recording or (self.graphs and not self.holders):
+            raise RuntimeError("The pool is still being recorded to, or its last graph has gone.")
+        self.graphs.append(weakref.ref(graph))
+        self.holders, self.is_recording = self.holders + 1, True
+
+    def leave(self):
+        if not self.is_recording:
+            raise RuntimeError("endAllocatePool: not currently recording to mempool_id")
+        self.is_recording = False
+
+    def release(self):
+        assert self.holders > 0
+        self.holders -= 1
+
+    def replay(self, graph):
+        """A graph's temporaries may lie where a later capture has put its results."""
+        current_stream().use([self], {id(self)}, "a memory pool")
+        graphs = [each() for each in self.graphs]
+        for later in filter(None, graphs[graphs.index(graph) + 1 :]):
+            later.spoil()
+
+
 class Graph:
     """``torch.cuda.CUDAGraph``. Work does run during the capture, since later calls need its
     outputs' shapes, but all its effects are undone at the end."""
+
+    complete = False
 
     def __init__(self):
         self.reset()
 
     def reset(self):
+        if self.complete:
+            self._shared.release()
         self.calls, self.pool, self.invalid, self.complete = [], {}, False, False
+
+    def spoil(self):
+        with unpatched():
+            for memory in self.pool.values():
+                memory.fill_(0xFF)  # NaN, or -1
 
     def capture_begin(self, pool=None, capture_error_mode="global"):
         if current_stream() is default_stream:
             raise RuntimeError("CUDA graphs must be captured on a non-default stream.")
         with unpatched():
             self._stream, self._found, self._random = current_stream(), {}, generator.get_state()
+        self._shared = pool or Pool()
+        self._shared.enter(self)
+        note("capture", "graph")
         thread.graph = self
         captures[0] += 1
 
@@ -256,22 +341,23 @@ class Graph:
             generator.set_state(self._random)
             for memory, contents in self._found.values():
                 memory.copy_(contents)
-            for memory in self.pool.values():
-                memory.fill_(0xFF)  # NaN, or -1
+        self.spoil()
         self._found, self.complete = {}, not self.invalid
         _capture_broke[0] = self.invalid
-        if self.invalid:
+        if self.invalid:  # as torch 2.11 does, before it leaves the pool
             raise RuntimeError(
                 "CUDA error: operation failed due to a previous error during capture"
             )
+        self._shared.leave()
 
     def replay(self):
         if not self.complete:
             raise RuntimeError("Called CUDAGraph::replay without a preceding successful capture.")
         note("replay", "graph")
-        for call in self.calls:
+        self._shared.replay(self)
+        for recorded in self.calls:
             with unpatched():
-                work, outputs = tree_map_only(_Address, _Address.tensor, call)
+                work, outputs = tree_map_only(_Address, _Address.tensor, recorded)
             with torch.no_grad(), torch.autocast("cpu", enabled=False):
                 work.run(outputs)
 
