@@ -11,9 +11,9 @@ from benchmarks.gpu.trial import Trial
 from benchmarks.peers import models
 from benchmarks.peers import step as peers
 from benchmarks.peers.aggregation import PYG, aggregation_peers, distinct_features
-from benchmarks.results import OURS, Row, timed_rows
+from benchmarks.results import OURS, Row
 from benchmarks.sections.aggregation import passes
-from benchmarks.timing import Call, Mismatch, check_equal
+from benchmarks.timing import Call, check_equal
 from benchmarks.workloads import MAG, PRODUCTS, REDDIT, Workload
 from pyg_sage_ext import aggregate
 
@@ -32,30 +32,28 @@ def aggregation(trial: Trial) -> Iterator[list[Row]]:
         "a fifth of products, whole": trial.graph(trial.sized(PRODUCTS.scaled(0.2))),
     }
     for name, data in graphs.items():
-        size, width = data.num_nodes, 8 if trial.smoke else 128
-        x = distinct_features(size, width, torch.float32, trial.device).requires_grad_()
-        grad = x.detach().flip(0)
-        for reduce, over_others in _OVER_OTHERS.items():
-            case = f"{name}, width {width}, {reduce}"
-            others = aggregation_peers(data.edge_index, size, size, reduce, x.dtype)
-            if trial.smoke:
-                del others["PyG compiled"]  # would need a C++ compiler, and most of the time
-            ours = partial(aggregate, edge_index=data.edge_index, reduce=reduce)
-            calls = {n: partial(passes, f, x, grad) for n, f in {OURS: ours, **others}.items()}
+        for reduce in _OVER_OTHERS:
+            with trial.going_on(f"{name}, {reduce}"):
+                yield _aggregation(trial, name, data, reduce)
 
-            expected, absent = calls[PYG](), []
-            for contender, call in list(calls.items()):
-                try:  # this run also warms it up
-                    for found, wanted in zip(call(), expected, strict=True):
-                        check_equal(contender, found, wanted)
-                except (Mismatch, RuntimeError) as error:
-                    if contender == OURS:
-                        raise
-                    note = f"{contender}: {str(error).splitlines()[0]}"
-                    absent.append(Row("aggregation", case, contender, None, note=note))
-                    del calls[contender]
-            targets = dict.fromkeys(others, over_others) | {PYG: _OVER_PYG}
-            yield timed_rows("aggregation", case, trial.wall_ms(calls), targets) + absent
+
+def _aggregation(trial: Trial, name: str, data: Data, reduce: str) -> list[Row]:
+    size, width = data.num_nodes, 8 if trial.smoke else 128
+    x = distinct_features(size, width, torch.float32, trial.device).requires_grad_()
+    others = aggregation_peers(data.edge_index, size, size, reduce, x.dtype)
+    if trial.smoke:
+        del others["PyG compiled"]  # would need a C++ compiler, and most of the time
+    ours = partial(aggregate, edge_index=data.edge_index, reduce=reduce)
+    grad = x.detach().flip(0)
+    calls = {n: partial(passes, f, x, grad) for n, f in {OURS: ours, **others}.items()}
+    expected = calls[OURS]()
+
+    def verify(contender: str) -> None:
+        for found, wanted in zip(calls[contender](), expected, strict=True):
+            check_equal(contender, found, wanted)
+
+    targets = dict.fromkeys(others, _OVER_OTHERS[reduce]) | {PYG: _OVER_PYG}
+    return trial.compared("aggregation", f"{name}, width {width}, {reduce}", calls, verify, targets)
 
 
 def step(trial: Trial, full: Workload) -> Iterator[list[Row]]:
@@ -64,15 +62,16 @@ def step(trial: Trial, full: Workload) -> Iterator[list[Row]]:
     data = trial.graph(workload)
     our_batches, peer_batches = peers.our_loader(workload, data), peers.peer_loader(workload, data)
     for variant, names in _STEPS[full].items():
-        ours = peers.our_step(workload, variant, data.x, our_batches)
-        steps = {OURS: ours} | {
-            name: peers.peer_step(name, workload, variant, ours, peer_batches) for name in names
-        }
-        others = {
-            peers.NARROW: peers.narrow_step(workload, variant, data.x, our_batches),
-            f"{OURS}, sampling alone": partial(next, ours.batches),
-        }
-        yield _timed_steps(trial, f"{full.name}, {variant}", workload, data, steps, others)
+        with trial.going_on(variant):
+            ours = peers.our_step(workload, variant, data.x, our_batches)
+            steps = {OURS: ours} | {
+                name: peers.peer_step(name, workload, variant, ours, peer_batches) for name in names
+            }
+            others = {
+                peers.NARROW: peers.narrow_step(workload, variant, data.x, our_batches),
+                f"{OURS}, sampling alone": partial(next, ours.batches),
+            }
+            yield _timed_steps(trial, f"{full.name}, {variant}", workload, data, steps, others)
 
 
 def own_model(trial: Trial) -> Iterator[list[Row]]:
@@ -104,7 +103,11 @@ def _timed_steps(
     others: dict[str, Call],
 ) -> list[Row]:
     """Only `steps` must give our scores."""
-    peers.check_steps(steps, replace(workload, batch_size=8).batch(data))
-    for call in (calls := steps | others).values():
-        call()
-    return timed_rows("step", case, trial.wall_ms(calls, 0.5))
+    batch = replace(workload, batch_size=8).batch(data)
+    expected = steps[OURS].evaluate(batch)
+
+    def verify(name: str) -> None:
+        if name in steps:
+            check_equal(name, steps[name].evaluate(batch), expected)
+
+    return trial.compared("step", case, steps | others, verify, seconds=0.5)

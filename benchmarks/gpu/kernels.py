@@ -118,23 +118,26 @@ def measure(trial: Trial) -> Iterator[list[Row]]:
     per_ms = 2 * source.nbytes / statistics.median(trial.device_ms(lambda: copy(source)))
     yield [Row("machine", "copy, bytes read and written", "torch", per_ms / 1e6, "GB/s")]
 
-    def timed(case: str, launch: Launch, checked: bool = True) -> list[Row]:
-        if checked:
-            check(launch, outputs(scatter, launch))
-        case, target = f"{case}, {launch.name}", None
-        if launch.launcher == "reduce_rows":
-            target = _SHARE_OF_COPY
-        rows = timed_rows("kernel", case, {OURS: trial.device_ms(call_of(launch))})
-        return [*rows, Row("kernel", case, FLOOR, launch.traffic / per_ms, target=target)]
+    def timed(case: str, launch: Launch, checked: bool = True) -> Iterator[list[Row]]:
+        case = f"{case}, {launch.name}"
+        target = _SHARE_OF_COPY if launch.launcher == "reduce_rows" else None
+        with trial.going_on(case):
+            if checked:
+                check(launch, outputs(scatter, launch))
+            rows = timed_rows("kernel", case, {OURS: trial.device_ms(call_of(launch))})
+            yield [*rows, Row("kernel", case, FLOOR, launch.traffic / per_ms, target=target)]
 
     graphs = adjacencies(trial, PRODUCTS)
     for graph, width, dtype, reductions in _AGGREGATIONS:
         edges, width = graphs[graph], width // 8 if trial.smoke else width
         for reduce in reductions:
             case = f"{graph}, {width} {str(dtype).removeprefix('torch.')}, {reduce}"
-            for launch in aggregation(edges, width, dtype, reduce):
-                yield timed(case, launch, edges.num_edges * width < _ORACLE_CELLS)
+            with trial.going_on(case):
+                for launch in aggregation(edges, width, dtype, reduce):
+                    yield from timed(case, launch, edges.num_edges * width < _ORACLE_CELLS)
     for graph, edges in graphs.items():
-        yield from (timed(graph, launch) for launch in building(edges))
+        for launch in building(edges):
+            yield from timed(graph, launch)
     h = torch.randn(graphs[SAMPLED].num_targets, PRODUCTS.width, device=trial.device)
-    yield from (timed(f"{SAMPLED}, {h.size(1)} float32", launch) for launch in finishing(h))
+    for launch in finishing(h):
+        yield from timed(f"{SAMPLED}, {h.size(1)} float32", launch)

@@ -11,6 +11,11 @@ def _fit(name: str, seconds: float = 45, **options: object) -> Check:
     return Check(f"fit, {name}", partial(training.replay, **options), seconds, pretends=True)
 
 
+def _tests(subject: str, paths: list[str], seconds: float) -> Check:
+    part = partial(checks.kernels, subject=subject, paths=paths)
+    return Check(f"tests of the {subject}", part, seconds)
+
+
 CHECKS = [
     _fit("fp32", 120, target_ms=2),  # it also compiles the CPU's kernels
     _fit("host features", features="pinned", target_ms=5),
@@ -19,8 +24,8 @@ CHECKS = [
     _fit("tf32", precision="tf32"),
     Check("own loop, products", partial(comparisons.step, full=PRODUCTS), 45, pretends=True),
     Check("to_minibatch, own model", comparisons.own_model, 45, pretends=True),
-    Check("tests of the kernels", checks.kernels, 150),
     Check("kernels", kernels.measure, 75),
+    _tests("kernels", checks.KERNEL_TESTS, 90),
     *(
         _fit(variant, workload=REDDIT, variant=variant)
         for variant in ("maxpool", "gcn", "meanpool")
@@ -30,5 +35,6 @@ CHECKS = [
     Check("repeatability", checks.repeatability, 60),
     Check("own loop, reddit", partial(comparisons.step, full=REDDIT), 60, pretends=True),
     Check("aggregation", comparisons.aggregation, 120),
+    _tests("layers", checks.LAYER_TESTS, 150),
 ]
 SWEEP = [Check("sweep", sweep.measure, 465)]

@@ -10,7 +10,6 @@ import os
 import signal
 import sys
 import time
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from multiprocessing.connection import Connection
@@ -107,17 +106,13 @@ def _apart(check: Check, smoke: bool, deadline: float, save: Callable[[list[Row]
 def _work(check: Check, smoke: bool, deadline: float, sender: Connection) -> None:
     """Sends each case's rows, and then None or what went wrong."""
     os.setpgrp()
-    on_cpu, outcome = smoke and not check.pretends, None
-    try:
+    on_cpu = smoke and not check.pretends
+    trial = Trial(smoke, torch.device("cpu" if on_cpu else "cuda"), deadline)
+    with trial.going_on(""):
         if smoke and check.pretends:
             importlib.import_module("tests.pretend_cuda")
         with use_backend("triton" if on_cpu else "auto"):
-            for case in check.part(
-                Trial(smoke, torch.device("cpu" if on_cpu else "cuda"), deadline)
-            ):
+            for case in check.part(trial):
                 sender.send(case)
-    except Exception as error:
-        traceback.print_exc()
-        outcome = f"{type(error).__name__}: {error}".splitlines()[0]
     sys.stderr.flush()
-    sender.send(outcome)
+    sender.send("; ".join(each.removeprefix(": ") for each in trial.failures) or None)

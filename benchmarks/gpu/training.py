@@ -61,16 +61,20 @@ def replay(
         models = {OURS: train(), EAGER: train(cuda_graph=False)}
 
     report = models[OURS].report
-    if (report["steps"], report["placement"]["features"]) != ("replayed", features):
-        why = report.get("eager_because", f"the placement is {report['placement']}")
-        raise Mismatch(f"The steps are not those to be timed, because {why}.")
+    if report["placement"]["features"] != features:
+        raise Mismatch(f"The features are not {features}: the placement is {report['placement']}.")
+    if report["steps"] != "replayed":
+        trial.failures.append(f"No step was replayed, because {report['eager_because']}.")
+        models[OURS] = models[EAGER]
     replayed, eager = (model.model.parameters() for model in models.values())
     if not all(map(torch.equal, replayed, eager)):
-        raise Mismatch("Replayed and eager steps give different weights.")
+        trial.failures.append("Replayed and eager steps give different weights.")
     times = {
         name: [1e3 * epoch["seconds"] / steps for epoch in model.report["history"][1:]]
         for name, model in models.items()
     }
+    if models[OURS] is models[EAGER]:
+        del times[OURS]
     rows = timed_rows("fit", case, times)
     rows[0].note = f"(target for ours: {target_ms:g} ms)" if target_ms else ""
     yield rows
@@ -87,6 +91,9 @@ def inference(trial: Trial) -> Iterator[list[Row]]:
     }
     with use_backend("scatter"):
         expected = calls[OURS]().cpu()
-    for name, call in calls.items():
-        check_equal(name, call().cpu(), expected)
-    yield timed_rows("inference", workload.name, trial.wall_ms(calls))
+    yield trial.compared(
+        "inference",
+        workload.name,
+        calls,
+        lambda name: check_equal(name, calls[name]().cpu(), expected),
+    )

@@ -5,13 +5,16 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
 pytest.importorskip("triton")
 
 from benchmarks import results
 from benchmarks.gpu import checks, runner, sweep
 from benchmarks.gpu.runner import Check
+from benchmarks.gpu.trial import Trial
 from benchmarks.results import OURS, Row
+from benchmarks.timing import Mismatch
 from pyg_sage_ext.kernels.triton.tiles import TILES
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "gpu_check.py"
@@ -66,17 +69,33 @@ def test_what_does_not_start_in_time_counts_as_failed(capsys):
     assert "out of time" in capsys.readouterr().out
 
 
-def test_failures_of_every_shard_are_named_even_if_another_is_late(monkeypatch):
+@pytest.mark.parametrize(
+    ("second", "error"), [("FAILED", r"1 failed.* tests/a.py::b\[x y\]"), ("PASSED", "out of time")]
+)
+def test_late_shard_keeps_the_tests_that_it_finished(monkeypatch, second, error):
     def run(command, timeout, **options):
-        if command[-1] == "late":
-            raise subprocess.TimeoutExpired(command, timeout)
-        return subprocess.CompletedProcess(command, 1, f"FAILED {command[-1]}")
+        lines = ["tests/a.py::a PASSED [ 33%]", f"tests/a.py::b[x y] {second}", "tests/a.py::c "]
+        raise subprocess.TimeoutExpired(command, timeout, "\n".join(lines).encode())
 
     monkeypatch.setattr(subprocess, "run", run)
-    with pytest.raises(AssertionError, match=r"2 failed\. FAILED one FAILED two"):
-        checks._pytest([["late"], ["one"], ["two"]], 0)
-    with pytest.raises(TimeoutError, match=r"^out of time"):
-        checks._pytest([["late"]], 0)
+    found = checks.kernels(Trial(True, torch.device("cpu"), 0), "kernels", [])
+    assert sum(row.value for row in next(found)) == 2
+    with pytest.raises((Mismatch, TimeoutError), match=error):
+        next(found)
+
+
+def test_a_mismatch_or_a_failing_peer_costs_only_its_own_row():
+    def verify(name):
+        if name in errors:
+            raise errors[name]
+
+    trial = Trial(True, torch.device("cpu"), 0)
+    errors = {"wrong": Mismatch("differs"), "broken": ImportError("not here")}
+    with trial.going_on("first"):
+        raise Mismatch("differs")
+    rows = trial.compared("step", "second", dict.fromkeys([OURS, *errors, "peer"], int), verify)
+    assert [row.contender for row in rows if row.value is not None] == [OURS, "peer"]
+    assert trial.failures == ["first: Mismatch: differs", "second, wrong: Mismatch: differs"]
 
 
 def test_table_and_sweep_keep_fewer_rows_than_threads():
