@@ -52,10 +52,24 @@ def divert_calls(module: Module, call: Callable[..., Any]) -> Callable[[], None]
     return lambda: own.update({name: before}) if before else own.pop(name)
 
 
-def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Whether two dense tensors lie in one storage."""
-    are_dense = a.layout == b.layout == torch.strided
-    return are_dense and torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
+def uncompiled_call(module: Module) -> Callable[..., Any]:
+    """What calling `module` would run without ``torch.compile``."""
+    original = module._modules.get("_orig_mod")
+    return original if original is not None and is_unhooked(module) else module._call_impl
+
+
+def as_it_is(module: Any) -> Any:
+    """A copy with the same tensors, which later changes to the module's attributes do not reach."""
+    twin = object.__new__(type(module))
+    state = vars(twin)
+    state.update(vars(module))
+    state.pop("_compiled_call_impl", None)
+    for table in "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks":
+        state[table] = state[table].copy()
+    state["_modules"] = {
+        name: None if child is None else as_it_is(child) for name, child in module._modules.items()
+    }
+    return twin
 
 
 def is_plain(module: Any, *kinds: type) -> bool:

@@ -12,16 +12,22 @@ from pyg_sage_ext.ops.rows import Rows
 from pyg_sage_ext.ops.trimming import trim, whole_block
 from pyg_sage_ext.ops.vouched import vouched
 
+NO_FEATURES = "The batch has no features. Pass the whole graph's matrix as x."
+
 
 class BatchReader:
-    """A ``Data`` or ``HeteroData`` from a neighbour loader, with everything keyed by type."""
+    """A ``Data`` or ``HeteroData`` from a neighbour loader, with everything keyed by type.
 
-    def __init__(self, batch: Any, caller: str) -> None:
+    If it `is_whole`, it is a whole graph instead, which has no seeds.
+    """
+
+    def __init__(self, batch: Any, caller: str, is_whole: bool = False) -> None:
         if not isinstance(batch, Data | HeteroData):
+            what = "a graph" if is_whole else "a batch from a neighbour loader"
             raise TypeError(
-                f"{caller} takes a batch from a neighbour loader (Data or HeteroData), not a "
-                f"{type(batch).__name__}."
+                f"{caller} takes {what} (Data or HeteroData), not a {type(batch).__name__}."
             )
+        self.batch, self.is_whole = batch, is_whole
         self.caller, self.is_typed = caller, isinstance(batch, HeteroData)
         self.sample: Sample | None = getattr(batch, "_sample", None)
         whole: dict[Any, Any] = {None: batch.stores[0]}
@@ -47,6 +53,9 @@ class BatchReader:
 
     def has_node_seeds(self) -> bool:
         return any("batch_size" in store for store in self.nodes.values())
+
+    def has_link_seeds(self) -> bool:
+        return not (self.is_whole or self.has_node_seeds())
 
     def seeds(self) -> dict[NodeType, int]:
         """How many of each type's first nodes are seeds, or ends of the links to predict."""

@@ -28,6 +28,11 @@ class Rows:
         # From the shortest prefix that holds them: a slice's gradient is as large as its origin.
         origin = None
         for known in self._known:
+            if (
+                known is not self.matrix
+                and known.is_inference() > torch.is_inference_mode_enabled()
+            ):
+                continue  # autograd could not save it
             if known.size(0) >= count and (origin is None or known.size(0) < origin.size(0)):
                 origin = known
         if origin is not None and origin.size(0) == count:
@@ -39,6 +44,10 @@ class Rows:
             rows = take_rows(origin, slice(count))
         self.offer(rows)
         return rows
+
+    def has_copies(self) -> bool:
+        """Whether some rows of `matrix`, which are all its own, are also remembered elsewhere."""
+        return self.index is None and len(self._known) > 1
 
     def offer(self, rows: Tensor) -> None:
         """Remember a copy of the first rows that a layer has made anyway."""

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pyg_sage_ext.nn.deferred import nodes
-from pyg_sage_ext.nn.deferred.nodes import RowWise
+from pyg_sage_ext.nn.deferred.memory import full_name
+from pyg_sage_ext.nn.deferred.nodes import Node, RowWise
 from pyg_sage_ext.nn.deferred.tensor import Deferred, mapped, tensors_in
 from pyg_sage_ext.ops.dense import Tail
 
@@ -21,8 +22,6 @@ Rule = Callable[..., Any]
 _RULES: dict[Any, Rule] = {}
 _OUT_OF_PLACE: dict[Any, Any] = {}
 _PLAIN = (Tensor, torch.nn.Parameter)
-_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
-_MUTATORS = {"__set__", "__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
 
 
 def rule(names: str, *homes: Any) -> Callable[[Rule], Rule]:
@@ -43,15 +42,7 @@ def rule(names: str, *homes: Any) -> Callable[[Rule], Rule]:
 
 
 def name_of(func: Any) -> str:
-    name = getattr(func, "__name__", str(func))
-    return func.__self__.__name__ if name in ("__get__", "__set__") else name.strip("_")
-
-
-def mutates(func: Any, kwargs: dict[str, Any]) -> bool:
-    name = getattr(func, "__name__", "").partition(".")[0]
-    if name.startswith("__"):
-        return name in _MUTATORS
-    return name.endswith("_") or bool(kwargs.get("inplace")) or kwargs.get("out") is not None
+    return full_name(func).strip("_")
 
 
 def apply(trace: "Trace", func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -62,7 +53,7 @@ def apply(trace: "Trace", func: Any, args: tuple[Any, ...], kwargs: dict[str, An
     function = _RULES.get(func)
     if function is None or not args or kwargs.pop("out", None) is not None:
         return NotImplemented
-    if in_place and (not isinstance(args[0], Deferred) or args[0]._sage_node.is_aliased):
+    if in_place and not (isinstance(args[0], Deferred) and _is_private(args[0]._sage_node)):
         return NotImplemented
     if not _accepts(function, len(args), tuple(kwargs)):
         return NotImplemented
@@ -93,6 +84,14 @@ def _accepts(function: Rule, positional: int, keywords: tuple[str, ...]) -> bool
     return True
 
 
+def _is_private(node: Node) -> bool:
+    """Whether nobody can see the node's memory, so that a change in place need not happen there."""
+    if node.is_aliased or node.mode is None:
+        return False
+    is_real = node.is_computed() and (node.rows is None or node.rows.index is None)
+    return not is_real and node.mode.inference == torch.is_inference_mode_enabled()
+
+
 def _written_back(trace: "Trace", x: Deferred, result: Deferred, operands: int) -> Any:
     """Nothing shares the memory of `x`, so it may simply stand for the result from now on."""
     old, new = x._sage_node, result._sage_node
@@ -106,8 +105,20 @@ def _written_back(trace: "Trace", x: Deferred, result: Deferred, operands: int) 
             return NotImplemented
         if before.dtype != after.dtype:
             new = trace.defer(RowWise(lambda rows: rows.to(before.dtype), [new]))._sage_node
+    assert old.mode is not None
+    if old.mode.grad and not torch.is_grad_enabled():
+        with torch.enable_grad():
+            new = trace.defer(RowWise(_overwritten, [old, new]))._sage_node
+    new.origin = old.origin
     x.become(new)
     return x
+
+
+def _overwritten(old: Tensor, new: Tensor) -> Tensor:
+    """A change that autograd does not see: the `new` values, whose gradient goes to the `old`."""
+    out = old.clone()
+    out.detach().copy_(new)
+    return out
 
 
 class Call:

@@ -10,6 +10,7 @@ import torch
 import torch_geometric
 
 _OURS = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_TRACER = os.path.dirname(__file__) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _PYG = os.path.dirname(torch_geometric.__file__) + os.sep
 
@@ -27,6 +28,14 @@ def frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def is_called_by_us() -> bool:
+    """Whether the torch function that the trace is handling was called by this package's code."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_filename.startswith((_TRACER, _TORCH)):
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_filename.startswith(_OURS)
+
+
 def is_users(frame: FrameType) -> bool:
     return not frame.f_code.co_filename.startswith((_TORCH, _PYG))
 
@@ -41,8 +50,9 @@ def line() -> str:
     return ""
 
 
-def untraceable(what: str) -> UntraceableError:
-    where = line()
+def untraceable(what: str, where: str | None = None) -> UntraceableError:
+    """`where` is the line at fault, if that is not the one being run."""
+    where = line() if where is None else where
     return UntraceableError(
         f"to_minibatch cannot trace this model, because it {what}."
         + (f"\n  {where}\n" if where else " ")

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import operator
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -16,16 +15,18 @@ from torch_geometric.nn.models.rev_gnn import InvertibleModule
 
 from pyg_sage_ext.nn.calls import is_local, run_on_block
 from pyg_sage_ext.nn.deferred.nodes import Node, RowWise, version
-from pyg_sage_ext.nn.deferred.tensor import current
+from pyg_sage_ext.nn.deferred.tensor import Deferred, current
 from pyg_sage_ext.nn.fused import fused
 from pyg_sage_ext.nn.internals import (
     WatchedPassing,
+    as_it_is,
     divert_calls,
     has_backward_hooks,
     is_lazy,
     is_plain,
     is_unhooked,
     parameters_of,
+    uncompiled_call,
 )
 from pyg_sage_ext.ops.blocks import Block
 from pyg_sage_ext.ops.edges import holds_vectors, is_matrix
@@ -71,13 +72,13 @@ class LazyBlocks:
 class Conv(Node):
     """A GraphSAGE layer. Its inputs are the sources and, if it reads them, the targets."""
 
+    is_repeatable = True
+
     def __init__(
         self, conv: Any, inputs: list[Node], edges: LazyBlocks, weight: Tensor | None, alone: bool
     ) -> None:
         super().__init__(inputs, edges.sizes[1], 2)
         self.conv, self.edges, self.weight, self.alone = conv, edges, weight, alone
-        self.is_per_link = False
-        self.state: list[Any] = []
 
     def needs(self, count: int) -> list[int]:
         return [self.edges.block(count).num_sources, count][: len(self.inputs)]
@@ -99,18 +100,8 @@ class Conv(Node):
             block = Block(rowptr, rowptr[:0], 0)
             return self._on(block, [samples[node] for node in self.inputs]).value()
 
-    def is_unchanged(self) -> bool:
-        now = _state(self.conv)
-        is_same = len(now) == len(self.state) and all(map(operator.is_, now, self.state))
-        return is_same and super().is_unchanged()
 
-
-def _state(conv: Any) -> list[Any]:
-    """What the layer's result depends on, and a model could swap between two of its calls."""
-    return [conv.training, conv.normalize, conv.root_weight, *parameters_of(conv)]
-
-
-def _is_cuttable(conv: Any) -> bool:
+def is_cuttable(conv: Any) -> bool:
     """Whether each target's output is known to follow from its own row and edges alone."""
     if not (is_local(conv) and is_unhooked(conv) and conv.node_dim in (-2, 0)):
         return False
@@ -153,18 +144,16 @@ def _deferred_conv(
     if edge_weight is not None and not isinstance(conv, WatchedPassing):
         return None
 
-    key = id(edge_index), version(edge_index), sizes, flipped
+    key = id(edge_index), version(edge_index), sizes, flipped, torch.is_inference_mode_enabled()
     if key not in trace.edges:
         trace.edges[key] = LazyBlocks(edge_index, sizes, flipped)
     reads_targets = conv.root_weight or flipped or fused(conv).averages_in_target()
     inputs = [source, target] if target is not None and reads_targets else [source]
     node = Conv(conv, inputs, trace.edges[key], edge_weight, not trace.is_typed)
     out = trace.defer(node, [edge_index, edge_weight])
-    node.state = _state(conv)
-    if any(type(each) is UninitializedParameter for each in node.state):
+    if any(type(each) is UninitializedParameter for each in parameters_of(conv)):
         node.sample()  # now, so that lazy weights are drawn in the order of the plain call
-        node.state = _state(conv)
-    node.read += [(each, version(each)) for each in node.state if type(each) is torch.nn.Parameter]
+    node.conv = trace.hold(node, conv)
     return out
 
 
@@ -172,32 +161,44 @@ def _deferred_jump(trace: "Trace", jump: Any, xs: Any) -> Tensor | None:
     nodes = [trace.node_of(x) for x in xs]
     if not nodes or {(node.count, node.ndim) for node in nodes} != {(nodes[0].count, 2)}:
         return None
-    forward = functools.partial(pyg.JumpingKnowledge.forward, jump)
+    forward = functools.partial(pyg.JumpingKnowledge.forward, as_it_is(jump))
     return trace.defer(RowWise(lambda *rows: forward(list(rows)), nodes), jump.parameters())
 
 
 def _call(module: Any, real_call: Any, *args: Any, **kwargs: Any) -> Any:
     trace = current.trace
-    if trace is None or trace.is_computing:
+    if trace is None:
         return real_call(*args, **kwargs)
-    trace.refuse_functions()
-    out = None
+    real_call = uncompiled_call(module)  # the trace must see the operations, and fuses them itself
+    if trace.is_computing or not _is_closed(module):
+        return real_call(*args, **kwargs)
+    with trace.operation():
+        trace.refuse_functions()
+        is_layer = isinstance(module, pyg.MessagePassing)
+        origin = trace.origins.of_targets(args, kwargs) if is_layer else None
+        out = _deferred(trace, module, args, kwargs)
+        if out is None:
+            reason = trace.report.label(module)
+            if is_layer or isinstance(module, torch.jit.ScriptModule):
+                trace.report.add_cause(reason, is_costly=True)
+            out = trace.in_full(reason, real_call, args, kwargs, module)
+        if is_layer and isinstance(out, Deferred):
+            out._sage_node.origin = origin or trace.origins.by_count(out._sage_node.count)
+        return out
+
+
+def _deferred(trace: "Trace", module: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     if isinstance(module, pyg.MessagePassing):
         named = ("x", "edge_index", "size", "edge_weight")[len(args) :]
         if (
-            _is_cuttable(module)
+            is_cuttable(module)
             and kwargs.keys() <= set(named)
             and 2 <= len(args) + len(kwargs) <= 4
         ):
-            out = _deferred_conv(trace, module, *args, **kwargs)
+            return _deferred_conv(trace, module, *args, **kwargs)
     elif type(module) is pyg.JumpingKnowledge and all(map(is_unhooked, module.modules())):
-        out = _deferred_jump(trace, module, *args, **kwargs)
-    if out is not None:
-        return out
-    reason = trace.report.label(module)
-    if isinstance(module, pyg.MessagePassing | torch.jit.ScriptModule):
-        trace.report.add_cause(reason, is_costly=True)
-    return trace.in_full(reason, real_call, args, kwargs)
+        return _deferred_jump(trace, module, *args, **kwargs)
+    return None
 
 
 _lock = threading.Lock()
@@ -208,11 +209,7 @@ _undo: dict[Module, Any] = {}
 @contextlib.contextmanager
 def intercepting(modules: Iterable[Module]) -> Iterator[None]:
     """Send the calls of the closed ones among `modules` to the trace. Other threads' go through."""
-    closed = [
-        module
-        for module in modules
-        if isinstance(module, _CLOSED) or has_backward_hooks(module) or _is_compiled(module)
-    ]
+    closed = [module for module in modules if _is_closed(module) or _is_compiled(module)]
     with _lock:
         for module in closed:
             _traces[module] += 1
@@ -229,5 +226,9 @@ def intercepting(modules: Iterable[Module]) -> Iterator[None]:
                     _undo.pop(module)()
 
 
+def _is_closed(module: Module) -> bool:
+    return isinstance(module, _CLOSED) or has_backward_hooks(module)
+
+
 def _is_compiled(module: Module) -> bool:
-    return "_orig_mod" in module._modules or module.__dict__.get("_compiled_call_impl") is not None
+    return "_orig_mod" in module._modules or vars(module).get("_compiled_call_impl") is not None

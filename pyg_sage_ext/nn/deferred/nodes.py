@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pyg_sage_ext.ops.blocks import NodeType
 from pyg_sage_ext.ops.dense import Tail
 from pyg_sage_ext.ops.features import is_sparse
 from pyg_sage_ext.ops.pending import Pending, total
@@ -45,16 +46,40 @@ def version(tensor: Any) -> int:
     return tensor._version if isinstance(tensor, Tensor) and not tensor.is_inference() else 0
 
 
+class Origin(NamedTuple):
+    """What a tensor's rows stand for: the first nodes of one type, or something else."""
+
+    is_nodes: bool
+    node_type: NodeType = None
+
+
+NOT_NODES = Origin(False)
+
+
+def shared_origin(nodes: Sequence["Node"], count: int) -> Origin | None:
+    """That of a result with one row for each row of those `nodes` that have `count`."""
+    origins = [node.origin for node in nodes if node.count == count and node.origin]
+    return next((each for each in origins if each.is_nodes), NOT_NODES) if origins else None
+
+
 class Node:
-    """A tensor of `count` rows and `ndim` axes. Its first rows need only `inputs`' first."""
+    """A tensor of `count` rows and `ndim` axes. Its first rows need only `inputs`' first.
+
+    `compute` may be called again for more rows, so it must leave the node able to do that.
+    """
+
+    is_repeatable = False  # whether computing it again gives the same rows, as a dropout does not
+    is_row_wise = False  # whether `compute` gives any rows, from the same rows of the inputs
 
     def __init__(self, inputs: Sequence["Node"], count: int, ndim: int) -> None:
         self.inputs, self.count, self.ndim = list(inputs), count, ndim
         self.mode: Mode | None = None
-        self.rows: Rows | None = None  # once it is computed
+        self.rows: Rows | None = None  # its first rows or all, once they are computed
         self.holder: weakref.ref[Any] | None = None  # the model's stand-in for it
         self.is_aliased = False  # another tensor may share its memory
-        self.is_per_link: bool = bool(inputs) and all(each.is_per_link for each in inputs)
+        self.origin = shared_origin(inputs, count)  # None if it is unknown
+        self.writes: list[Tensor] = []  # the running statistics that computing it updates
+        self.was_computed = False
         self.read: list[tuple[Any, int]] = []  # the real tensors that it reads, with their versions
         self._sample: Tensor | None = None
 
@@ -101,7 +126,7 @@ class Node:
 
     def whole(self) -> Tensor:
         """The real tensor."""
-        if self.rows is None:
+        if self.rows is None or not self.is_computed():
             raise RuntimeError(
                 "This tensor stands for a result of a to_minibatch call that has failed, or that "
                 "is still running on another thread."
@@ -109,15 +134,19 @@ class Node:
         return self.rows.matrix
 
     def is_computed(self) -> bool:
-        return self.rows is not None
+        return self.rows is not None and self.rows.count == self.count
+
+    def memory(self) -> Tensor | None:
+        """The tensor in which its computed rows lie."""
+        return None if self.rows is None else self.rows.matrix
 
 
 class Known(Node):
     """A real tensor."""
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, origin: Origin | None = None) -> None:
         super().__init__([], tensor.size(0) if tensor.dim() else 1, tensor.dim())
-        self.tensor = tensor
+        self.tensor, self.origin = tensor, origin
         self.rows = Rows(tensor) if tensor.dim() else None
         self._sample = None if tensor.dim() else tensor
 
@@ -130,12 +159,16 @@ class Known(Node):
     def is_computed(self) -> bool:
         return True
 
+    def memory(self) -> Tensor:
+        return self.tensor
 
-class InPlace(Node):
+
+class Ungathered(Node):
     """A batch's rows of the whole graph's features, which are gathered only if somebody must."""
 
-    def __init__(self, rows: Rows, mode: Mode) -> None:
+    def __init__(self, rows: Rows, mode: Mode, origin: Origin) -> None:
         super().__init__([], rows.count, rows.matrix.dim())
+        self.origin = origin
         self.rows, self.mode, self.layout = rows, mode, rows.matrix.layout
 
     def is_sparse(self) -> bool:
@@ -153,6 +186,8 @@ class InPlace(Node):
 class RowWise(Node):
     """Any function that makes each row from the same row of its inputs."""
 
+    is_repeatable = is_row_wise = True
+
     def __init__(
         self, function: Callable[..., Tensor], inputs: Sequence[Node], ndim: int | None = None
     ) -> None:
@@ -166,6 +201,8 @@ class RowWise(Node):
 class BatchNormed(RowWise):
     """A batch norm whose statistics are those of the rows that are computed."""
 
+    is_repeatable = is_row_wise = False
+
     def needs(self, count: int) -> list[int]:
         return [min(max(count, 2), self.count)]  # a variance takes two
 
@@ -177,6 +214,8 @@ class BatchNormed(RowWise):
 
 
 class Linear(Node):
+    is_repeatable = is_row_wise = True
+
     def __init__(self, x: Node, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__([x], x.count, 2)
         self.weight, self.bias = weight, bias
@@ -188,9 +227,11 @@ class Linear(Node):
 class Tailed(Node):
     """A norm, an activation or a dropout that the kernels can do as they finish a result."""
 
+    is_row_wise = True
+
     def __init__(self, x: Node, tail: Tail) -> None:
         super().__init__([x], x.count, x.ndim)
-        self.tail = tail
+        self.tail, self.is_repeatable = tail, not tail.dropout
 
     def joins(self, is_kept: bool) -> bool:
         # A dropout's result may be changed in place, but a ReLU in its pass needs it for backward.
@@ -204,6 +245,8 @@ class Tailed(Node):
 
 
 class Sum(Node):
+    is_repeatable = is_row_wise = True
+
     def __init__(self, inputs: Sequence[Node]) -> None:
         super().__init__(inputs, inputs[0].count, inputs[0].ndim)
 
@@ -221,8 +264,11 @@ def _pending(value: Rows | Pending, count: int) -> Pending:
 class Stacked(Node):
     """``torch.stack`` on a new first axis, which ``HeteroConv`` goes on to reduce."""
 
+    is_repeatable = True
+
     def __init__(self, inputs: Sequence[Node]) -> None:
         super().__init__(inputs, len(inputs), inputs[0].ndim + 1)
+        self.origin = NOT_NODES
 
     def needs(self, count: int) -> list[int]:
         return [each.count for each in self.inputs]
@@ -238,8 +284,11 @@ class Stacked(Node):
 class Prefix(Node):
     """``x[:count]``"""
 
+    is_repeatable = is_row_wise = True
+
     def __init__(self, x: Node, count: int) -> None:
         super().__init__([x], min(count, x.count), x.ndim)
+        self.origin = x.origin
 
     def compute(self, count: int, inputs: list[Any]) -> Pending:
         rows = inputs[0]
@@ -249,9 +298,11 @@ class Prefix(Node):
 class Picked(Node):
     """``x[index]``, as a decoder of links takes its ends."""
 
-    def __init__(self, x: Node, index: Tensor) -> None:
+    is_repeatable = True
+
+    def __init__(self, x: Node, index: Tensor, origin: Origin) -> None:
         super().__init__([x], index.size(0), x.ndim + index.dim() - 1)
-        self.index, self.is_per_link = index, True
+        self.index, self.origin = index, origin
         self._needed: dict[int, int] = {0: 0}
 
     def needs(self, count: int) -> list[int]:

@@ -6,9 +6,9 @@ from pyg_sage_ext.nn.deferred import errors
 
 
 class Report:
-    def __init__(self, names: dict[Module, str]) -> None:
-        self.names = names
-        self.layers: list[str] = []
+    def __init__(self, model: Module) -> None:
+        self.names = {module: name for name, module in model.named_modules()}
+        self.layers: dict[object, str] = {}
         self.causes: list[str] = []
         self.costly: list[str] = []  # the causes that made a layer compute all its rows
 
@@ -16,11 +16,11 @@ class Report:
         name, kind = self.names.get(module), type(module).__name__
         return f"{name} ({kind})" if name else kind
 
-    def add_layer(self, conv: Module, rows: int | None, total: int) -> None:
+    def add_layer(self, node: object, conv: Module, rows: int | None, total: int) -> None:
         done = (
             "skipped, since it reaches no seed" if rows is None else f"{rows:,} of {total:,} rows"
         )
-        self.layers.append(f"{self.label(conv)}: {done}")
+        self.layers[node] = f"{self.label(conv)}: {done}"
 
     def add_cause(self, reason: str, is_costly: bool) -> None:
         """Call it from inside the operation, so that the module and the line can be found."""
@@ -33,20 +33,20 @@ class Report:
         self.costly += [cause] if is_costly else []
 
     def lines(self) -> list[str]:
-        lines = ["In the last call:", *(f"  {layer}" for layer in self.layers)]
+        lines = ["In the last call:", *(f"  {layer}" for layer in self.layers.values())]
         if self.causes:
             lines += ["All rows were needed by:", *(f"  {cause}" for cause in self.causes)]
         return lines
 
-    def warning(self) -> str | None:
+    def warning(self, caller: str) -> str | None:
         if not self.costly:
             return None
         way_out = (
-            "Pass batch_norm='kept_rows' to take its statistics over the needed rows."
+            "to_minibatch(model, batch_norm='kept_rows') takes its statistics over the needed rows."
             if self.costly[-1].startswith("batch_norm")
             else "Leave it out, or give each layer its block from to_blocks(batch)."
         )
         return (
-            "to_minibatch loses most of its speed, because every row is computed up to "
+            f"{caller} loses most of its speed, because every row is computed up to "
             f"{self.costly[-1]}\n{way_out} Print the model for the rows of each layer."
         )

@@ -1,38 +1,55 @@
-"""One call of a model: what has been put off, and what had to be computed in full."""
+"""One call of a model: what has been deferred, and what had to be computed at once."""
 
 import contextlib
 import gc
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
 from typing import Any
 
 import torch
+import torch_geometric.nn as pyg
 from torch import Tensor
-from torch.utils import checkpoint
+from torch.nn import Module
 
-from pyg_sage_ext.nn.deferred import errors, rules
+from pyg_sage_ext.nn.deferred import errors, memory, rules
 from pyg_sage_ext.nn.deferred.evaluation import evaluate
-from pyg_sage_ext.nn.deferred.layers import Conv, LazyBlocks
+from pyg_sage_ext.nn.deferred.guard import Guard
 from pyg_sage_ext.nn.deferred.nodes import Known, Mode, Node, version
+from pyg_sage_ext.nn.deferred.origins import Origins, origin_after
+from pyg_sage_ext.nn.deferred.outputs import Outputs
 from pyg_sage_ext.nn.deferred.report import Report
 from pyg_sage_ext.nn.deferred.tensor import Deferred, current, mapped, tensors_in, unwrapped
-from pyg_sage_ext.nn.internals import shares_memory
+from pyg_sage_ext.nn.deferred.watcher import Watcher, is_in_checkpoint, without_checkpoint
+from pyg_sage_ext.nn.internals import as_it_is, parameters_of
 from pyg_sage_ext.ops.batches import BatchReader
-from pyg_sage_ext.ops.rows import Rows
+from pyg_sage_ext.ops.blocks import NodeType
+
+_OF_GRADIENTS = (Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad)
+_TWICE = "changes a buffer or a parameter inside a checkpoint, which would do so twice"
 
 
 class Trace:
     def __init__(
-        self, device: torch.device, keeps_rows: bool, reader: BatchReader, report: Report
+        self,
+        device: torch.device,
+        keeps_rows: bool,
+        reader: BatchReader,
+        seeds: dict[NodeType, int],
+        report: Report,
     ) -> None:
         self.mode, self.is_typed = Mode.now(device.type), reader.is_typed
         self.keeps_rows = keeps_rows  # whether a batch norm may see only the needed rows
-        self.report = report
+        self.reader, self.seeds, self.report = reader, seeds, report
+        self.guard, self.watcher, self.origins = Guard(self), Watcher(self), Origins(reader)
+        self.features: list[Node] = []
         self.waiting: list[Node] = []
         self.computed: list[Node] = []
-        self.edges: dict[Any, LazyBlocks] = {}  # each edge_index, compressed once for all layers
+        self.layers: dict[Node, Module] = {}
+        self.edges: dict[Any, Any] = {}  # each edge_index, compressed once for all layers
+        self.updating: list[Tensor] = []  # the running statistics of the batch norm being deferred
         self.is_computing = False
-        self._watches_functions = self.mode.grad and torch._C._is_fwd_grad_enabled()
+        self._due: list[Node] = []
+        self._in_checkpoint = self._has_returned = False
+        self._has_fwd_grad, self._has_grad = torch._C._is_fwd_grad_enabled(), self.mode.grad
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -41,6 +58,7 @@ class Trace:
             yield
         finally:
             current.trace = before
+            self.guard = self.watcher = None  # type: ignore[assignment]  # free the rows at once
 
     @contextlib.contextmanager
     def computing(self) -> Iterator[None]:
@@ -51,22 +69,90 @@ class Trace:
         finally:
             self.is_computing = before
 
+    @contextlib.contextmanager
+    def operation(self) -> Iterator[None]:
+        """Around the handling of each function or layer that the model calls."""
+        self._has_grad = self._has_grad or torch.is_grad_enabled()
+        is_outermost = self._has_grad and not self._in_checkpoint and is_in_checkpoint()
+        self._in_checkpoint |= is_outermost
+        try:
+            hooks = without_checkpoint() if is_outermost else contextlib.nullcontext()
+            with self.watcher.paused(), hooks:
+                if is_outermost:
+                    self.refuse_functions()
+                yield
+                due, self._due = self._due, []
+                self.compute_now(due, "reading memory that NumPy shares", is_final=True)
+        finally:
+            self._in_checkpoint ^= is_outermost
+
     def call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Any torch function that is given a stand-in."""
-        self.refuse_functions()
-        result = rules.apply(self, func, args, kwargs)
-        if result is not NotImplemented:
+        """Any torch function that the model calls."""
+        given = tensors_in((args, kwargs))
+        is_real = not any(isinstance(each, Deferred) for each in given)
+        if is_real and (not given or memory.is_query(func)):
+            return func(*args, **kwargs)
+        with self.operation():
+            if not is_real:
+                self.refuse_functions()
+                if (result := self._deferred(func, args, kwargs)) is not NotImplemented:
+                    return result
+            reason, changed = rules.name_of(func), memory.changed_by(func, args, kwargs)
+            if changed:
+                self._before_write(changed, reason)
+            elif memory.exposes(func) and not errors.is_called_by_us():
+                self.guard.before_write(self.real(given[:1], reason, True), reason, False)
+            if is_real:
+                if self.guard.writers:
+                    self.guard.before_read(given)
+                return func(*args, **kwargs)
+            if func in _OF_GRADIENTS:
+                of = tensors_in(args[1]) if func is torch.autograd.grad else given
+                self.guard.before_gradient_of([self.node_of(each) for each in of])
+            result = self.in_full(reason, func, args, kwargs)
+            for each in changed:  # its shape may be another now
+                if isinstance(each, Deferred):
+                    each.become(Known(each._sage_node.whole(), each._sage_node.origin))
+                    self.computed.append(each._sage_node)
             return result
-        if func is Tensor.__bool__ and any(map(errors.is_users, islice(errors.frames(), 1))):
-            raise errors.untraceable("branches on the values of a tensor")
-        if rules.mutates(func, kwargs):
-            return self._mutate(func, args, kwargs)
-        return self.in_full(rules.name_of(func), func, args, kwargs)
+
+    def _deferred(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        statistics = memory.statistics_of(func, args, kwargs)
+        if not statistics:
+            return rules.apply(self, func, args, kwargs)
+        if any(isinstance(each, Deferred) for each in statistics):
+            return NotImplemented
+        self._before_write(statistics, "batch_norm")
+        if not self.keeps_rows:  # the statistics are taken and updated at once
+            return rules.apply(self, func, args, kwargs)
+        self.updating, start = statistics, len(self.waiting)
+        try:
+            result = rules.apply(self, func, args, kwargs)
+        finally:
+            self.updating = []
+        if isinstance(result, Deferred) and not result._sage_node.is_computed():
+            for node in self.waiting[start:]:
+                node.read = [
+                    each for each in node.read if all(each[0] is not t for t in statistics)
+                ]
+            result._sage_node.writes = statistics
+            self.guard.writers.append(result._sage_node)
+        return result
+
+    def _before_write(self, changed: list[Tensor], reason: str) -> None:
+        changed = self.real(changed, reason, is_final=True)
+        if self._in_checkpoint:
+            own = [t for m in self.report.names for t in (*m._buffers.values(), *parameters_of(m))]
+            if {memory.memory_of(t) for t in own if t is not None} & {
+                *map(memory.memory_of, changed)
+            }:
+                raise errors.untraceable(_TWICE)
+        self.guard.before_write(changed, reason)
 
     def refuse_functions(self) -> None:
         """Inside ``autograd.Function.apply`` we would record the forward and lose the backward."""
         is_inside = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-        if is_inside and self._watches_functions:
+        if is_inside and self._has_grad and self._has_fwd_grad and not self.is_computing:
             raise errors.untraceable("applies its own torch.autograd.Function")
 
     def node_of(self, tensor: Tensor) -> Node:
@@ -76,10 +162,10 @@ class Trace:
         node.read = [(tensor, version(tensor))]
         return node
 
-    def real(self, value: Any, reason: str) -> Any:
+    def real(self, value: Any, reason: str, is_final: bool = False) -> Any:
         """`value` with real tensors, for which all rows are computed now."""
         nodes = [each._sage_node for each in tensors_in(value) if isinstance(each, Deferred)]
-        self._compute_all([node for node in nodes if not node.is_computed()], reason)
+        self.compute_now([node for node in nodes if not node.is_computed()], reason, is_final)
         return unwrapped(value)
 
     def defer(self, node: Node, reads: Iterable[Any] = ()) -> Deferred:
@@ -87,95 +173,99 @@ class Trace:
         node.mode = Mode.now(self.mode.device)
         node.read += [(tensor, version(tensor)) for tensor in reads if tensor is not None]
         node.read += [each for known in node.inputs if type(known) is Known for each in known.read]
+        if not self.guard.note_reads(node):
+            self._due.append(node)
         self.waiting.append(node)
         return Deferred.of(node)
 
-    def in_full(self, reason: str, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Run an operation that may mix rows. What follows it can be put off again."""
+    def hold(self, node: Node, layer: Any) -> Any:
+        """The graph `layer` as it is now, for the deferred `node` to compute with."""
+        weights = parameters_of(layer)
+        node.read += [(each, version(each)) for each in weights if type(each) is torch.nn.Parameter]
+        self.layers[node] = layer
+        if torch.is_grad_enabled():
+            self.guard.weights += [each for each in weights if type(each) is torch.nn.Parameter]
+        if self.guard.exposed and not self.guard.note_reads(node):
+            self._due.append(node)
+        return as_it_is(layer)
+
+    def in_full(
+        self, reason: str, func: Callable[..., Any], args: Any, kwargs: Any, module: Any = None
+    ) -> Any:
+        """Run an operation that may mix rows. What follows it can be deferred again."""
         given = tensors_in((args, kwargs))
         args, kwargs = self.real((args, kwargs), reason)
         real = tensors_in((args, kwargs))
-        with self.computing():
+        if self.guard.writers:
+            self.guard.before_read(real)
+        is_watched = module is not None and not isinstance(module, torch.jit.ScriptModule)
+        with self.computing(), self.watcher.paused(not is_watched):
             result = func(*args, **kwargs)
-        nodes = [each._sage_node for each in given if isinstance(each, Deferred)]
+        operands = [] if isinstance(module, pyg.Aggregation) else list(map(self.node_of, given))
 
         def stand_in(out: Tensor) -> Tensor:
             if type(out) is not Tensor or out.is_nested:
                 return out
-            node = Known(out)
-            node.is_per_link = bool(nodes) and all(each.is_per_link for each in nodes)
             for before, tensor in zip(given, real, strict=True):
                 if tensor is out:
                     return before
-                if shares_memory(out, tensor):
-                    node.is_aliased = self.node_of(before).is_aliased = True
-            return Deferred.of(node)
+            self.computed.append(Known(out, origin_after(reason, operands, out)))
+            return Deferred.of(self.computed[-1])
 
-        wrapped = mapped(stand_in, result)
-        outs = [each._sage_node for each in tensors_in(wrapped) if isinstance(each, Deferred)]
-        for node in outs:
-            node.is_aliased |= len(outs) > 1  # perhaps with each other
-        self.computed += outs
-        return wrapped
+        return mapped(stand_in, result)
 
-    def _mutate(self, func: Any, args: Any, kwargs: Any) -> Any:
-        """A real change in place. Whatever reads the old values is computed first."""
-        reason = rules.name_of(func)
-        changed = tensors_in(kwargs["out"] if kwargs.get("out") is not None else args[0])
-        nodes = set(map(self.node_of, changed))
-        if any(node.is_aliased for node in nodes) or not all(
-            isinstance(each, Deferred) for each in changed
-        ):
-            nodes.update(self.waiting)  # any of them may read or view that memory
-        real = {id(node.tensor) for node in nodes if isinstance(node, Known)}
-        for node in self.waiting:
-            if not nodes.isdisjoint(node.inputs) or any(id(each) in real for each, _ in node.read):
-                nodes.add(node)
-        readers = [node for node in self.waiting if node in nodes and node.is_held()]
-        self._compute_all(readers, reason)
-        result = self.in_full(reason, func, args, kwargs)
-        for node in [*self.computed, *nodes]:  # forget the copies of their first rows
-            if node.rows is not None and node.rows.index is None:
-                node.rows = Rows(node.rows.matrix)
-        for each in changed:  # its shape may be another now
-            if isinstance(each, Deferred):
-                was, node = each._sage_node, Known(each._sage_node.whole())
-                node.is_aliased, node.is_per_link = was.is_aliased, was.is_per_link
-                each.become(node)
-                self.computed.append(node)
-        return result
-
-    def _compute_all(self, nodes: list[Node], reason: str) -> None:
+    def compute_now(self, nodes: list[Node], reason: str, is_final: bool = False) -> None:
+        """All rows of `nodes`. If that `is_final`, nothing before them is computed only in part."""
         if nodes:
-            if any(frame.f_globals is vars(checkpoint) for frame in errors.frames()):
-                raise errors.untraceable(f"needs all rows for {reason} inside a checkpoint")
-            layers = self._compute({node: node.count for node in nodes})
-            self.report.add_cause(reason, is_costly=layers > 0)
+            counts = self._compute({node: node.count for node in nodes}, is_final)
+            self._report(reason, counts)
 
-    def _compute(self, wanted: dict[Node, int]) -> int:
-        """Returns the number of layers among the nodes that were computed."""
-        with self.computing():
-            counts = evaluate(self.waiting, wanted)
-        self.waiting = [node for node in self.waiting if node not in counts]
-        self.computed += [node for node in counts if node.rows is not None]
-        layers = [node for node in counts if isinstance(node, Conv)]
-        for node in layers:
-            self.report.add_layer(node.conv, counts[node], node.count)
-        return len(layers)
+    def compute_first(self, wanted: dict[Node, int]) -> None:
+        """Some first rows of the `wanted` nodes, while the model still runs."""
+        self._compute(wanted, is_final=False)
 
-    def finish(self, wanted: dict[Node, int]) -> bool:
+    def _report(self, reason: str, counts: dict[Node, int]) -> None:
+        last = next((node for node in reversed(counts) if node in self.layers), None)
+        is_costly = last is not None and counts[last] == last.count > max(self.seeds.values())
+        if is_costly or last is None:
+            self.report.add_cause(reason, is_costly)
+
+    def _evaluate(self, wanted: dict[Node, int], is_final: bool) -> dict[Node, int]:
+        return evaluate(self.waiting, wanted, None if is_final else self.seeds)
+
+    def _compute(self, wanted: dict[Node, int], is_final: bool) -> dict[Node, int]:
+        self.guard.check()
+        for node in self.features:
+            if node.is_aliased and not self._has_returned:
+                node.whole()  # a view must be of the memory that a later write would change
+        with self.computing(), self.watcher.paused():
+            counts = self._evaluate(wanted, is_final)
+        self.waiting = [node for node in self.waiting if node.inputs]
+        for node, count in counts.items():
+            if node.rows is not None:
+                self.computed.append(node)
+                if node.inputs:
+                    self.guard.partial.append((node, node.rows.matrix))
+            if node in self.layers:
+                self.report.add_layer(node, self.layers[node], count, node.count)
+        return counts
+
+    def finish(self, outputs: Outputs) -> bool:
         """Compute the outputs' rows, and all rows of each result that the model has kept.
 
         Returns whether it has kept any.
         """
+        self._has_returned = True
         if any(node.is_held() for node in self.waiting):
             gc.collect(1)  # a closure in forward may have tied its locals into a cycle
         held = [node for node in self.waiting if node.is_held()]
+        waits = {node: count for node, count in outputs.wanted().items() if not node.is_computed()}
+        for node in self.guard.writers:
+            node.writes = []  # one that reaches no seed has no rows to take statistics of
+        counts = self._compute(waits | {node: node.count for node in held}, is_final=True)
         if held:
-            self.report.add_cause("a result that the model keeps or hands to a hook", True)
-        waits = {node: count for node, count in wanted.items() if not node.is_computed()}
-        self._compute(waits | {node: node.count for node in held})
+            self._report("a result that the model keeps or hands to a hook", counts)
         for node in self.waiting:
-            if isinstance(node, Conv):
-                self.report.add_layer(node.conv, None, node.count)
-        return bool(held) or any(node.is_held() for node in self.computed)
+            if node in self.layers and not node.was_computed:
+                self.report.add_layer(node, self.layers[node], None, node.count)
+        return bool(held) or any(node.is_held() for node in [*self.features, *self.computed])

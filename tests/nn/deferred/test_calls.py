@@ -51,7 +51,7 @@ def test_further_parameters_come_from_keywords_or_else_the_batch():
             super().__init__()
             self.conv = ext.SAGEConv(W, 2).double()
 
-        def forward(self, h, adjacency, edge_weight=None, age=None, *, scale=1.0):
+        def forward(self, h, adjacency, edge_weight=None, *, age, scale=1.0):
             return scale * self.conv(h * age[:, None], adjacency, edge_weight=edge_weight)
 
     data = graph()
@@ -223,41 +223,24 @@ class Reversed(torch.autograd.Function):
         return -grad
 
 
-def branches(net, x, edges):
-    if x.sum() > 0:
-        x = -x
-    return net.conv(x, edges)
-
-
 def reverses(net, x, edges):
     return Reversed.apply(net.conv(x, edges))
 
 
 def checkpoints(net, x, edges):
-    return checkpoint(lambda h: net.conv(h, edges).flip(0), x, use_reentrant=False)
+    return checkpoint(lambda h: net.norm(net.conv(h, edges)), x, use_reentrant=False)
 
 
 @pytest.mark.parametrize(
     ("body", "line"),
-    [(branches, r"if x.sum\(\) > 0:"), (reverses, "Reversed.apply"), (checkpoints, "checkpoint")],
+    [(reverses, "Reversed.apply"), (checkpoints, "checkpoint")],
 )
 def test_untraceable_model_is_refused_with_its_line(body, line):
-    net, batch = one_layer(body), batch_of(graph())
+    net, batch = one_layer(body, norm=nn.BatchNorm1d(W)), batch_of(graph())
     with pytest.raises(RuntimeError, match=rf"test_calls.py\", line \d+: .*{line}.*\n.*to_blocks"):
         ext.to_minibatch(net)(batch)
     assert type(net(batch.x, batch.edge_index)) is torch.Tensor
     assert "_compiled_call_impl" not in vars(net.conv)
-
-
-def test_changing_what_a_deferred_operation_has_read_is_refused():
-    def body(net, x, edges):
-        scale = torch.ones(W)
-        h = net.conv(x, edges) * scale
-        scale.mul_(2)
-        return h
-
-    with pytest.raises(RuntimeError, match=r"changes a tensor(.|\n)*to_blocks"):
-        ext.to_minibatch(one_layer(body))(batch_of(graph()))
 
 
 def test_parameters_mode_and_state_dict_are_the_models():

@@ -4,7 +4,7 @@ A rule takes the `Call` and the function's own arguments. It returns the result,
 or None where these arguments mix rows or are not understood.
 """
 
-from pyg_sage_ext.nn.deferred.dispatch import apply, mutates, name_of
+from pyg_sage_ext.nn.deferred.dispatch import apply, name_of
 from pyg_sage_ext.nn.deferred.rules import (  # they register on import
     elements,
     queries,
@@ -12,4 +12,4 @@ from pyg_sage_ext.nn.deferred.rules import (  # they register on import
     shapes,
 )
 
-__all__ = ["apply", "elements", "mutates", "name_of", "queries", "rows", "shapes"]
+__all__ = ["apply", "elements", "name_of", "queries", "rows", "shapes"]

@@ -68,4 +68,8 @@ def _dropout(call: Call, x: Tensor, p: Any = 0.5, training: bool = True) -> Any:
         return None
     if not (training and p):
         return x
-    return call.tailed(x, Tail(dropout=p)) if call.node(x).ndim == 2 else call.by_row(x)
+    if call.node(x).ndim == 2:
+        return call.tailed(x, Tail(dropout=p))
+    if (out := call.by_row(x)) is not None:
+        call.node(out).is_repeatable = False
+    return out

@@ -110,7 +110,7 @@ def _reduced(
     node = call.node(x)
     if _is_stack(node, dim, keepdim) and dtype is None:
         are_layers = all(isinstance(each, Conv | nodes.Linear) for each in node.inputs)
-        if call.func in (torch.sum, Tensor.sum) and are_layers:
+        if call.func in (torch.sum, Tensor.sum) and are_layers and len(node.inputs) > 1:
             return call.trace.defer(nodes.Sum(node.inputs))
         return _over_stack(call, node, None)
     if not call.spares_rows(x, dim):
