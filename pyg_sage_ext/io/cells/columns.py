@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from pyg_sage_ext.graph.column import DATE, LIST, NUMBER, NUMERIC, VECTOR, YES_NO, Column, Written
 from pyg_sage_ext.io.cells.dates import date_readings, is_date, moment_seconds, shown_order
-from pyg_sage_ext.io.cells.kinds import SAMPLE, are_vectors, holds_numbers, other_kind
+from pyg_sage_ext.io.cells.kinds import SAMPLE, are_vectors, holds_numbers, other_kind, sampled
 from pyg_sage_ext.io.cells.lists import vector_of
 from pyg_sage_ext.io.cells.numbers import (
     LARGEST,
@@ -19,7 +20,15 @@ from pyg_sage_ext.io.cells.numbers import (
     separates_thousands,
     unclear_marks,
 )
-from pyg_sage_ext.io.cells.spelling import CellError, Cells, Fault, Spelling, distinct, is_missing
+from pyg_sage_ext.io.cells.spelling import (
+    CellError,
+    Cells,
+    Fault,
+    Spelling,
+    distinct,
+    is_missing,
+    texts_of,
+)
 
 
 def read_columns(
@@ -114,20 +123,34 @@ def _checked(name: str, cells: Cells, spelling: Spelling, kind: str) -> Column:
 
 def _read(name: str, cells: Cells, spelling: Spelling, kind: str | None) -> "Column | _Texts":
     """Numbers in text stay `_Texts`, until all columns have had their say on the decimal mark."""
-    if kind in (None, VECTOR) and not (isinstance(cells, np.ndarray) and cells.dtype != "O"):
+    if kind in (None, VECTOR) and not _is_typed(cells):
         cells, kind = _lists(cells, kind)
     if (column := _typed(cells, spelling, kind)) is not None:
         return column
+    head = [""] if _is_typed(cells) else distinct(cells[:SAMPLE], spelling)[0]
+    if kind in (None, *NUMERIC) and Numerals.of(head).is_number.sum() > SAMPLE / 2:
+        # Among numbers that seldom repeat, finding the distinct ones would take most of the time.
+        texts = _Texts(name, texts_of(cells, spelling), np.arange(1, len(cells) + 1))
+        if kind or not (texts.numerals.units or 2 * texts.numerals.is_number.sum() < len(cells)):
+            return texts
     texts = _Texts(name, *distinct(cells, spelling))
-    counts = np.bincount(texts.places, minlength=1)
-    if kind in NUMERIC or (kind is None and holds_numbers(texts.numerals, counts)):
+    if kind is None:
+        counts, sample = np.bincount(texts.places, minlength=1), sampled(texts.texts)
+        some = [texts.texts[place] for place in sample]
+        words = len(texts.texts) > SAMPLE and Numerals.of(some).is_number.mean() < 0.1
+        numeric = not words and holds_numbers(texts.numerals, counts)
+        kind = NUMBER if numeric else other_kind(some, counts[sample])
+    if kind in NUMERIC:
         return texts
-    kind = kind or other_kind(texts.texts, counts)
     if kind == DATE:
         return texts.as_dates(spelling)
     if kind == VECTOR:
         return texts.as_vectors(spelling)
     return Column(kind, texts.places, texts.texts, Spelling(missing=spelling.missing))
+
+
+def _is_typed(cells: Cells) -> bool:
+    return isinstance(cells, np.ndarray) and cells.dtype.kind not in "OUT"
 
 
 def _typed(cells: Cells, spelling: Spelling, kind: str | None) -> Column | None:
@@ -168,8 +191,9 @@ def _lists(cells: Cells, kind: str | None) -> tuple[Cells, str | None]:
         numeric = False
     if not numeric or not (kind or are_vectors(sample, like_lists=False)):
         return cells, kind or LIST
-    if len(set(map(len, filled.values()))) > 1:
-        return cells, VECTOR  # The way through text finds the row to blame.
+    large = any(row.dtype.kind != "f" and np.abs(row).max() > 2**24 for row in sample)
+    if large or len(set(map(len, filled.values()))) > 1:
+        return cells, VECTOR  # The way through text keeps all digits, and finds a row to blame.
     matrix = np.full((len(rows), len(sample[0])), np.nan, np.float32)
     for place, row in filled.items():
         matrix[place] = np.ma.filled(np.asanyarray(row, np.float32), np.nan)
@@ -229,7 +253,7 @@ class _Texts:
         wrong = np.zeros_like(fits)
         wrong[~fits] = [not is_missing(self.texts[place]) for place in np.flatnonzero(~fits)]
         if wrong.any():
-            marks = [*spelling.missing, *(self.texts[place] for place in np.flatnonzero(wrong))]
+            marks = [*spelling.missing, *dict.fromkeys(compress(self.texts, wrong))]
             few = len(marks) <= 5 and max(map(len, map(str, marks))) <= 60
             readings = {"an empty cell": {"missing": marks}} if few else {}
             readings |= _ways_out(self.name)

@@ -11,7 +11,7 @@ import numpy as np
 DAY = 86_400
 
 _LONGEST = 60  # No date is longer, which bounds the time that the patterns take.
-_ISO = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d{1,6})?)?)?", re.ASCII)
+_ISO = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d{1,6})?)?Z?)?", re.ASCII)
 _TIME = re.compile(
     r"(?:T|,?\s+)([01]?\d|2[0-4]):([0-5]\d)(?::(\d\d(?:[.,]\d+)?))?\s*([AP]M)?"
     r"\s*(?:Z|UTC|GMT)?(?:([-+])(\d\d):?(\d\d)?)?$",
@@ -32,7 +32,7 @@ def date_readings(texts: Sequence[str]) -> np.ndarray:
     seconds = np.full((len(texts), 2), np.nan)
     standard = [place for place, text in enumerate(texts) if _ISO.fullmatch(text)]
     with suppress(ValueError):  # Such as 30 February, which the slow way then finds.
-        moments = np.array([texts[place] for place in standard], "datetime64[us]")
+        moments = np.array([texts[place].rstrip("Z") for place in standard], "datetime64[us]")
         seconds[standard] = moment_seconds(moments)[:, None]
     if rest := np.flatnonzero(np.isnan(seconds[:, 0])).tolist():
         seconds[rest] = [_readings(texts[place]) for place in rest]

@@ -1,6 +1,6 @@
 """Which kind a column has, from its distinct cells. docs/columns.md gives the rules."""
 
-from collections.abc import Iterable
+from zlib import crc32
 
 import numpy as np
 
@@ -36,17 +36,17 @@ def holds_numbers(numerals: Numerals, counts: np.ndarray) -> bool:
     return _mostly(numbers[judged], counts[judged])
 
 
+def sampled(texts: list[str]) -> list[int]:
+    """The places of some cells that are not missing. The order of rows does not change which."""
+    hashes = np.array([crc32(text.encode(errors="replace")) for text in texts])
+    chosen = np.argsort(hashes)[:SAMPLE].tolist()
+    return [place for place in chosen if not is_missing(texts[place])]
+
+
 def other_kind(texts: list[str], counts: np.ndarray) -> str:
-    """For a column that does not hold numbers."""
-    filled = sorted((text, place) for place, text in enumerate(texts) if not is_missing(text))
-    if not filled:
+    """From a sample of a column that does not hold numbers."""
+    if not texts:
         return CATEGORY
-    sample = filled[:: len(filled) // SAMPLE + 1]  # Sorted, so the order of rows does not count.
-    texts, counts = [text for text, _ in sample], counts[[place for _, place in sample]]
-
-    def mean(values: Iterable[float]) -> float:
-        return float(np.average(list(values), weights=counts))
-
     vectors = [vector for text in texts if (vector := vector_of(text)) is not None]
     if len(vectors) == len(texts):
         # A single number is a list only in brackets.
@@ -57,19 +57,25 @@ def other_kind(texts: list[str], counts: np.ndarray) -> str:
         return VECTOR
     if _mostly(np.array([is_date(text) for text in texts]), counts):
         return DATE
-    if mean("|" in text or is_bracketed(text) for text in texts) >= 0.05:
-        words = mean(len(words_of(text)) / max(len(items_of(text)), 1) for text in texts)
-        if words <= 3:
+    words = np.array([len(words_of(text)) for text in texts])
+    lists = np.array(["|" in text or is_bracketed(text) for text in texts])
+    if max(lists.mean(), np.average(lists, weights=counts)) >= 0.05:
+        items = np.array([max(len(items_of(text)), 1) for text in texts])
+        if (words / items).mean() <= 3:
             return LIST
-    seldom_repeats = len(counts) > 0.75 * counts.sum()
-    words = mean(len(words_of(text)) for text in texts)
-    return TEXT if words > (1.5 if seldom_repeats else 3) else CATEGORY
+    # A category that occurs once teaches nothing, but its words may.
+    seldom_repeats = len(counts) > 0.75 * counts.sum() or _mostly_many(counts == 1)
+    return TEXT if words.mean() > (1.5 if seldom_repeats else 3) else CATEGORY
 
 
 def _mostly(fits: np.ndarray, counts: np.ndarray) -> bool:
     """Half of the rows, or half of many distinct cells: a mark such as Unknown may fill most rows,
     and must not turn the amounts in the others into categories."""
-    return 2 * counts[fits].sum() >= counts.sum() or fits.sum() > max(_FEW, len(fits) / 2)
+    return 2 * counts[fits].sum() >= counts.sum() or _mostly_many(fits)
+
+
+def _mostly_many(fits: np.ndarray) -> bool:
+    return fits.sum() > max(_FEW, len(fits) / 2)
 
 
 def are_vectors(vectors: list[np.ndarray], like_lists: bool) -> bool:

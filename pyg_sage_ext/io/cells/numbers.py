@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,22 +39,23 @@ class Numerals:
 
     @staticmethod
     def of(texts: list[str]) -> "Numerals":
-        point = np.fromiter(map(plain_number, texts), np.float64, len(texts))
-        dotted = np.array(["." in text for text in texts])
-        found = Numerals(point, np.where(dotted, np.nan, point), np.zeros_like(dotted), {}, {})
-        for place in np.flatnonzero(
-            dotted & (np.abs(point) >= 1) & (np.abs(point) < 1000)
-        ).tolist():
-            if texts[place][-4:-3] == ".":
-                found.comma[place] = _grouped(texts[place].translate(_SWAPPED))
-        for place in np.flatnonzero(np.isnan(point)).tolist():
+        commas, points = (np.array([mark in text for text in texts]) for mark in ",.")
+        plain = _plain_numbers([t.replace(",", ".") for t in texts] if commas.any() else texts)
+        # With the other decimal mark, 1.234 is a thousand times as much, and 1.5 is no number.
+        other = np.full(len(texts), np.nan)
+        small = np.flatnonzero((commas | points) & (np.abs(plain) >= 1) & (np.abs(plain) < 1000))
+        groups = [p for p in small.tolist() if texts[p][-4:-3] in ".," and texts[p][-3:].isdigit()]
+        other[groups] = np.round(plain[groups] * 1000)
+        point, comma = np.where(commas, other, plain), np.where(points, other, plain)
+        found = Numerals(point, comma, np.zeros(len(texts), bool), {}, {})
+        for place in np.flatnonzero(np.isnan(plain)).tolist():
             text = texts[place]
             if is_missing(text):
                 found.missing[place] = True
             elif text.lower() in FLAGS:
                 found.flags[place] = text.lower()
             elif amount := _amount(text):
-                point[place], found.comma[place], unit = amount
+                point[place], comma[place], unit = amount
                 if unit:
                     found.units[place] = unit
         return found
@@ -91,6 +93,15 @@ def plain_number(text: str) -> float:
     except ValueError:
         return math.nan
     return number if -LARGEST <= number <= LARGEST and "_" not in text else math.nan
+
+
+def _plain_numbers(texts: list[str]) -> np.ndarray:
+    """`plain_number` of each, several times as fast if all are numbers or empty."""
+    with suppress(ValueError):
+        values = np.array([text or "nan" for text in texts], object).astype(np.float64)
+        if "_" not in "".join(texts):
+            return np.where(np.abs(values) <= LARGEST, values, np.nan)
+    return np.fromiter(map(plain_number, texts), np.float64, len(texts))
 
 
 def _grouped(text: str) -> float:

@@ -1,7 +1,7 @@
 """How cells are spelt, which of them are missing, and the error about those that cannot be read."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, NamedTuple
@@ -100,27 +100,21 @@ def text_of(value: Any) -> str:
 def distinct(cells: Cells, spelling: Spelling) -> tuple[list[str], np.ndarray]:
     """The distinct cells as text without the spaces around it, and each row's place among them.
     Place 0 is the empty cell, which also stands for the marks in `spelling.missing`."""
-    values: Iterable[Any]
     if isinstance(cells, np.ndarray) and cells.dtype.kind not in "OUT":
         axis = 0 if cells.ndim > 1 else None
-        values, places = np.unique(np.ma.getdata(cells), return_inverse=True, axis=axis)
-        places = places.reshape(-1)
-    else:
-        rows = np.ma.getdata(cells).tolist() if isinstance(cells, np.ndarray) else cells
-        if not set(map(type, rows)) <= {str, type(None)}:
-            rows = list(map(text_of, rows))
-        values, places = _factorized(rows)
-    texts = ["", *(value.strip() if type(value) is str else text_of(value) for value in values)]
-    if marks := {text_of(mark) + end for mark in spelling.missing for end in ("", ".0")}:
-        texts = ["" if text in marks else text for text in texts]
-    texts, merged = _factorized(texts)
-    places = merged[places + 1]
-    if isinstance(cells, np.ma.MaskedArray) and cells.mask.any():
-        places[np.ma.getmaskarray(cells).reshape(len(places), -1).all(1)] = 0
-    return texts, places
+        values, rows = np.unique(np.ma.getdata(cells), return_inverse=True, axis=axis)
+        texts, places = distinct(list(values), spelling)
+        empty = np.ma.getmaskarray(cells).all(tuple(range(1, cells.ndim)))
+        return texts, np.where(empty, 0, places[rows.reshape(-1)])
+    seen: dict[str, int] = {}
+    texts = texts_of(cells, spelling)
+    first_rows = np.fromiter(map(seen.setdefault, texts, count()), np.int64, len(texts))
+    return list(seen), (np.cumsum(first_rows == np.arange(len(texts))) - 1)[first_rows[1:]]
 
 
-def _factorized(values: Sequence[Any]) -> tuple[list[Any], np.ndarray]:
-    seen: dict[Any, int] = {}
-    first_rows = np.fromiter(map(seen.setdefault, values, count()), np.int64, len(values))
-    return list(seen), (np.cumsum(first_rows == np.arange(len(values))) - 1)[first_rows]
+def texts_of(cells: Cells, spelling: Spelling) -> list[str]:
+    """An empty text, and then that of each row."""
+    rows = cells.tolist() if isinstance(cells, np.ndarray) else cells
+    texts = ["", *[cell.strip() if type(cell) is str else text_of(cell) for cell in rows]]
+    marks = {text_of(mark) + end for mark in spelling.missing for end in ("", ".0")}
+    return ["" if text in marks else text for text in texts] if marks else texts
