@@ -3,14 +3,12 @@
 The recorder and the tests both read this file, so it uses public names only.
 """
 
-import argparse
-import inspect
 from functools import partial
 
 import numpy as np
 import torch
 import torch_geometric.nn as pyg
-from torch_geometric.data import Data, HeteroData
+from torch_geometric.data import Data
 
 import pyg_sage_ext as ext
 
@@ -36,14 +34,6 @@ def graph(kind="single"):
         "weighted": {"edge_weight": torch.tensor(random.rand(240), dtype=torch.float32)},
     }[kind]
     return Data(**{"x": x, "edge_index": edge_index, "y": y, "num_nodes": NODES} | masks | changes)
-
-
-def typed_graph():
-    plain, data = graph(), HeteroData()
-    data["a"].x, data["b"].x = plain.x, plain.x.flip(0)
-    data["a", "to", "b"].edge_index = plain.edge_index
-    data["b", "to", "a"].edge_index = plain.edge_index.flip(0)
-    return data
 
 
 # Training: a name, the kind of graph, and the settings.
@@ -126,81 +116,17 @@ def use_module(name, module):
     return [*outputs, module(data.x, data.edge_index)]
 
 
-def _nodes(kind="single", **options):
-    return ext.NeighborLoader(graph(kind), [3, 2], batch_size=8, **options)
-
-
-def _links():
-    return ext.LinkNeighborLoader(graph(), [3, 2], batch_size=4)
-
-
-def _typed():
-    return ext.NeighborLoader(typed_graph(), [3, 2], batch_size=8, input_nodes="a")
-
-
-LOADERS = {
-    "nodes": _nodes,
-    "weighted": partial(_nodes, "weighted", weight_attr="edge_weight"),
-    "featureless": partial(_nodes, fetch_features=False),
-    "resampled": partial(_nodes, resample=True),
-    "links": _links,
-    "typed": _typed,
-}
-BATCHES = ("nodes", "weighted", "featureless", "resampled", "links")
-
-
-def use_loader(loader):
-    torch.manual_seed(1)
-    batch = next(iter(loader))
-    return [store[key] for store in batch.stores for key in ("n_id", "edge_index") if key in store]
-
-
-def sampler():
-    return ext.NeighborSampler(graph(), [3, 2])
-
-
-def use_sampler(saved):
-    return use_loader(_nodes(neighbor_sampler=saved))
+def use_wrapped(fast):
+    return [fast.eval()(next(iter(ext.NeighborLoader(graph(), [-1, -1], batch_size=8))))]
 
 
 def use_batch(batch, model):
     return [model.eval().forward_batch(batch, None if batch.x is not None else graph().x)]
 
 
-def signatures():
-    """The parameters of each public name, and of the public methods that this package defines."""
-    found = {}
-    for name in ext.__all__:
-        value = getattr(ext, name)
-        if name != "TrainedModel":  # Its constructor is private.
-            found[name] = parameters(value)
-        for method, member in inspect.getmembers(value) if inspect.isclass(value) else ():
-            ours = (getattr(member, "__module__", None) or "").startswith("pyg_sage_ext")
-            if ours and callable(member) and not method.startswith("_") and method != "propagate":
-                found[f"{name}.{method}"] = parameters(member)
-    return found
-
-
-def parameters(function):
-    """The name, kind and default of each parameter. The default of a required one is None."""
-    return [
-        [name, p.kind.name, None if p.default is p.empty else repr(p.default)]
-        for name, p in inspect.signature(function).parameters.items()
-    ]
-
-
-def flags(parser):
-    """For each command, what each flag or positional argument accepts."""
-    (commands,) = (a for a in parser._actions if isinstance(a, argparse._SubParsersAction))
-    return {
-        command: {
-            flag: {
-                "nargs": action.nargs,
-                "required": action.required,
-                "choices": list(action.choices) if action.choices else None,
-            }
-            for action in inner._actions
-            for flag in action.option_strings or [action.dest]
-        }
-        for command, inner in {"": parser, **commands.choices}.items()
-    }
+BATCHES = {
+    "nodes": lambda: ext.NeighborLoader(graph(), [3, 2], batch_size=8),
+    "featureless": lambda: ext.NeighborLoader(graph(), [3, 2], batch_size=8, fetch_features=False),
+    "resampled": lambda: ext.NeighborLoader(graph(), [3, 2], batch_size=8, resample=True),
+    "links": lambda: ext.LinkNeighborLoader(graph(), [3, 2], batch_size=4),
+}

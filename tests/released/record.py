@@ -1,23 +1,25 @@
-"""Records the fixtures of this folder. Run it with the release, not with today's code:
+"""Records what a release saves, and the outputs that each saved thing must give from then on.
 
-    git worktree add ../released 06a9ecd
-    PYTHONPATH=../released python tests/released/record.py
+Run it with the release, not with today's code, and name the archive after its format version:
+
+    git worktree add ../released b24119a
+    PYTHONPATH=../released python tests/released/record.py tests/released/version2.zip
 
 Use the oldest supported Python, torch and PyG, since their pickles also open in newer versions.
 """
 
-import json
+import os
+import sys
 import tempfile
 import zipfile
 from pathlib import Path
 
 import cases
 import numpy as np
+import tables
 import torch
 
-from pyg_sage_ext.cli.arguments import parser
-
-HERE = Path(__file__).parent
+import pyg_sage_ext as ext
 
 
 def record(folder):
@@ -28,54 +30,51 @@ def record(folder):
         torch.save(value, folder / f"{name}.pt")
         return torch.load(folder / f"{name}.pt", weights_only=False)
 
-    for name in cases.RUNS:
-        trained = cases.train(name)
-        trained.save(folder / f"{name}.sage")
-        outputs[f"trained_{name}"] = cases.use_trained(name, trained)
-        if name in cases.PICKLED_RUNS:
-            saved(trained, f"trained_{name}")
-    for name in cases.RESUMED:
-        cases.train(name, checkpoint=folder / f"checkpoint_{name}")
-        with tempfile.TemporaryDirectory() as empty:  # The run in one part is the reference.
-            outputs[f"resumed_{name}"] = cases.resume(name, empty)
+    for runs in (cases, tables):
+        for name in runs.RUNS:
+            trained = runs.train(name)
+            trained.save(folder / f"{name}.sage")
+            outputs[f"trained_{name}"] = runs.use_trained(name, trained)
+            if name in runs.PICKLED_RUNS:
+                saved(trained, f"trained_{name}")
+                saved(trained.model, f"model_{name}")
+        for name in runs.RESUMED:
+            runs.train(name, checkpoint=folder / f"checkpoint_{name}")
+            with tempfile.TemporaryDirectory() as empty:  # The run in one part is the reference.
+                outputs[f"resumed_{name}"] = runs.resume(name, empty)
+    for name in tables.RUNS:
+        outputs[f"command_{name}"] = tables.use_command(name, folder / f"{name}.sage")
     for name, build in cases.MODULES.items():
         torch.manual_seed(0)
         module = build()
         if not name.startswith("lazy"):
             saved(module.state_dict(), f"state_{name}")
         outputs[f"module_{name}"] = cases.use_module(name, saved(module, f"module_{name}"))
-    for name, build in cases.LOADERS.items():
-        outputs[f"loader_{name}"] = cases.use_loader(saved(build(), f"loader_{name}"))
-    outputs["sampler"] = cases.use_sampler(saved(cases.sampler(), "sampler"))
     model = torch.load(folder / "module_pyg_mean.pt", weights_only=False)
-    for name in cases.BATCHES:
-        batch = saved(next(iter(cases.LOADERS[name]())), f"batch_{name}")
+    for name, loader in cases.BATCHES.items():
+        batch = saved(next(iter(loader())), f"batch_{name}")
         outputs[f"batch_{name}"] = cases.use_batch(batch, model)
+    fast = ext.to_minibatch(model)
+    cases.use_wrapped(fast)  # A wrapper that has run also holds the report of its last call.
+    outputs["wrapped"] = cases.use_wrapped(saved(fast, "wrapped"))
     return outputs
 
 
-def write_json(name, table):
-    """One entry on each line."""
-    lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in table.items())
-    (HERE / name).write_text("{\n" + ",\n".join(lines) + "\n}\n")
-
-
-def main():
-    write_json("signatures.json", cases.signatures())
-    commands = cases.flags(parser()).items()
-    write_json("flags.json", {f"{c} {f}": v for c, flags in commands for f, v in flags.items()})
-    with tempfile.TemporaryDirectory() as temporary:
+def main(out):
+    with tempfile.TemporaryDirectory() as temporary, tempfile.TemporaryDirectory() as files:
         folder = Path(temporary)
+        os.chdir(files)
+        tables.write_files()
         arrays = {
             f"{name}.{place}": tensor.detach().numpy()
             for name, tensors in record(folder).items()
             for place, tensor in enumerate(tensors)
         }
         np.savez(folder / "outputs.npz", **arrays)
-        with zipfile.ZipFile(HERE / "saved.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        with zipfile.ZipFile(out, "w", zipfile.ZIP_DEFLATED) as archive:
             for path in sorted(folder.rglob("*.*")):
                 archive.write(path, path.relative_to(folder))
 
 
 if __name__ == "__main__":
-    main()
+    main(Path(sys.argv[1]).resolve())
