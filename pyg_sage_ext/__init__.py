@@ -6,6 +6,8 @@ The names in ``__all__`` are the whole public interface. Every subpackage is pri
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from pyg_sage_ext.model.migrations.modules import register_moved_modules
+
 if TYPE_CHECKING:
     from pyg_sage_ext.io.graph import read_graph
     from pyg_sage_ext.loader.link_neighbor_loader import LinkNeighborLoader
@@ -69,6 +71,8 @@ _HOMES = {
     "unsupervised_loss": "nn.loss",
     "use_backend": "ops.backend",
 }
+
+register_moved_modules()
 
 
 def __getattr__(name: str) -> Any:

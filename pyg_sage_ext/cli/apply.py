@@ -12,8 +12,8 @@ from torch import Tensor
 from pyg_sage_ext.cli.console import say
 from pyg_sage_ext.cli.outputs import check_id_list, check_outputs
 from pyg_sage_ext.cli.sources import Source
-from pyg_sage_ext.graph.graph import AnyData, store_of
-from pyg_sage_ext.graph.nodes import ids_at
+from pyg_sage_ext.graph.graph import Graph
+from pyg_sage_ext.graph.pyg import to_pyg
 from pyg_sage_ext.graph.schema import Schema
 from pyg_sage_ext.io import write
 from pyg_sage_ext.io.atomic import naming
@@ -74,31 +74,31 @@ class Job:
         relation = linker_of(self.network).relation
         source, target = ends(relation)
         self._read()
-        pairs = read_pairs(self.arguments.pairs, self.data, relation)
+        pairs = read_pairs(self.arguments.pairs, to_pyg(self.graph), relation)
         with self._working(counted(pairs.size(1), "pair")) as (scorer, view):
             runs = pair_scores(scorer, view, pairs)
             chunks = ((self._ids(source, a), self._ids(target, b), out) for (a, b), out in runs)
             write.write_scores(self.out, chunks)
 
     def _read(self) -> None:
-        self.data = _as_in_training(self.source, self.network.schema)
+        self.graph = _as_in_training(self.source, self.network.schema)
         with self._naming_files():
-            self.graph = self.trained._graph(self.data)
+            self.network.schema.check(self.graph)
 
     def _ids(self, kind: NodeType, nodes: Tensor | None = None) -> Sequence[Any]:
-        return ids_at(store_of(self.data, kind), self.graph.num_nodes[kind], nodes)
+        return self.graph.nodes[kind].ids_at(nodes)
 
     def _asked(self, kind: NodeType) -> tuple[Tensor, Sequence[Any]]:
         """The positions and the ids of the nodes that --nodes lists, or of all."""
         if self.arguments.nodes is None:
             return torch.arange(self.graph.num_nodes[kind]), self._ids(kind)
-        nodes = read_nodes(self.arguments.nodes, store_of(self.data, kind))
+        nodes = read_nodes(self.arguments.nodes, self.graph.nodes[kind])
         return nodes, self._ids(kind, nodes)
 
     @contextmanager
     def _working(self, what: str) -> Iterator[tuple[Scorer, View]]:
         with naming(self.scratch), self._naming_files():
-            yield Scorer(self.network, self.scratch), self.network.view(self.data, self.graph)
+            yield Scorer(self.network, self.scratch), self.network.view(self.graph)
         if self.files:
             say(f"Wrote {what} to {' and '.join(map(str, self.files))}.")
 
@@ -112,7 +112,7 @@ class Job:
             raise ValueError(f"Cannot use {self.arguments.model} on {graph}. {error}") from error
 
 
-def _as_in_training(source: Source, schema: Schema) -> AnyData:
+def _as_in_training(source: Source, schema: Schema) -> Graph:
     """The graph of `source`, read as the model's training files were."""
     remembered: dict[str, Any] = {"directed": bool(schema.directed)}
     if None in schema.relations:
@@ -121,4 +121,4 @@ def _as_in_training(source: Source, schema: Schema) -> AnyData:
         kind: node.encoder.kinds if node.encoder else node.feature_names
         for kind, node in schema.nodes.items()
     }
-    return source.load(remembered | schema.read_options, vocabularies.get(None, vocabularies))
+    return source.load(remembered | schema.read_options, vocabularies.get(None, vocabularies))[0]

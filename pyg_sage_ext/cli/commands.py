@@ -14,7 +14,7 @@ from pyg_sage_ext.train.settings import Settings
 
 if TYPE_CHECKING:
     from pyg_sage_ext.cli.apply import Job
-    from pyg_sage_ext.graph.graph import AnyData
+    from pyg_sage_ext.graph.graph import Graph
     from pyg_sage_ext.model.trained import TrainedModel
 
 _EDGE_COLUMNS = ("source_column", "target_column", "weight_column")
@@ -35,20 +35,20 @@ def train(arguments: Namespace) -> int:
         check_outputs([Path(path) for path in (out, plot) if path], source.files(), settings)
 
     from pyg_sage_ext.cli.plot import write_plot
-    from pyg_sage_ext.cli.report import score_lines
+    from pyg_sage_ext.cli.report import score_lines, summary_of
     from pyg_sage_ext.train.fit import fit_task
 
-    data = source.load()
-    saver = _Saver(None if rank() else out, _edge_columns(data))
+    graph, examples = source.load()
+    saver = _Saver(None if rank() else out, _edge_columns(graph))
     try:
-        trained, task = fit_task(data, Settings(**settings), keep=saver.save)
+        trained, task = fit_task(graph, examples, Settings(**settings), keep=saver.save)
     except BaseException:
         if saver.saved:
             say(f"Saved the model to {saver.path}, but its report may lack the baselines.")
         raise
     report = trained.report
     if not rank():
-        summary = {"graph": data.summary} if hasattr(data, "summary") else {}
+        summary = {"graph": found} if (found := summary_of(graph)) else {}
         show(json.dumps(report | summary) if arguments.json else "\n".join(score_lines(report)))
         if saver.error:  # Only now, since a full disk need not lose the scores too.
             raise saver.error
@@ -60,9 +60,9 @@ def train(arguments: Namespace) -> int:
     return INTERRUPTED if report["interrupted"] else 0
 
 
-def _edge_columns(data: "AnyData") -> dict[str, Any]:
+def _edge_columns(graph: "Graph") -> dict[str, Any]:
     """The report's entry for the flags that named edge columns, if any did."""
-    options = getattr(data, "read_options", {})
+    options = graph.read_options
     named = {name: options[name] for name in _EDGE_COLUMNS if name in options}
     return {"edge_columns": named} if named else {}
 

@@ -9,6 +9,8 @@ from pyg_sage_ext.io.messages import counted, quoted
 from pyg_sage_ext.model.trained import TrainedModel
 from pyg_sage_ext.train.settings import Settings
 
+_NO_JSON = ("encoder", "offset", "structure")
+
 
 def model_lines(trained: TrainedModel) -> list[str]:
     network, settings = trained._network, trained.report["settings"]
@@ -54,7 +56,7 @@ def schema_json(trained: TrainedModel) -> dict[str, Any]:
     schema, head = trained._network.schema, trained._network.head.arguments()
     node_type = trained._network.head.node_type
     nodes = {
-        kind: {key: value for key, value in vars(node).items() if key != "encoder"}
+        kind: {key: value for key, value in vars(node).items() if key not in _NO_JSON}
         | ({"columns": node.encoder.kinds} if node.encoder else {})
         | {"feature_names": _names(node)}
         for kind, node in schema.nodes.items()
@@ -83,7 +85,11 @@ def _inputs(node: NodeSchema) -> str:
             "constant": "no features (it uses the neighbours')",
             "table": f"no features (it has a row for each of {node.table_rows:,} known nodes)",
         }.get(node.inputs, counted(node.num_features, "feature"))
-    return text + ("; standardized" if node.standardized else "")
+    text += "; standardized" if node.standardized else ""
+    if structure := node.structure:
+        text += "; its numbers of edges" if structure.counted else ""
+        text += f"; the ids of {counted(len(structure.nodes), 'node')}" * bool(len(structure.nodes))
+    return text
 
 
 def _is_unset(name: str, value: Any) -> bool:

@@ -98,9 +98,9 @@ def _ranks_two_classes(report: dict[str, Any]) -> bool:
 
 
 def _draw_estimates(axes: Any, trained: TrainedModel, task: Regression) -> None:
-    nodes, names = at_most(task.split.test, _MOST_POINTS, key=0), task.labels.names
-    truth = task.labels.y[nodes]
-    found, unit = trained.predict(task.data, nodes).values.view_as(truth), ""
+    rows, names = at_most(task.split.test, _MOST_POINTS, key=0), task.head.names
+    nodes, truth = task.examples.nodes[rows], task.y[rows]
+    found, unit = trained._predict(task.graph, nodes).values.view_as(truth), ""
     if len(names) > 1:  # Their units differ.
         mean, scale = truth.new_tensor(task.head.mean), truth.new_tensor(task.head.scale)
         truth, found = (truth - mean) / scale, (found - mean) / scale
@@ -118,9 +118,9 @@ def _draw_estimates(axes: Any, trained: TrainedModel, task: Regression) -> None:
 
 
 def _draw_precision(axes: Any, trained: TrainedModel, task: Classification) -> None:
-    nodes, head = task.split.test, task.head
-    scores = trained.predict(task.data, nodes).probabilities[:, head.positive]
-    truth = task.labels.y[nodes] == (head.positive or 0)
+    nodes, head = task.examples.nodes[task.split.test], task.head
+    scores = trained._predict(task.graph, nodes).probabilities[:, head.positive]
+    truth = task.y[task.split.test] == (head.positive or 0)
     values, hits, false = ranked(scores, truth)
     recall, precision = (hits / hits[-1]).numpy(), (hits / (hits + false)).numpy()
     label = f"average precision {number(trained.report['scores']['test']['ap'])}"
@@ -137,18 +137,17 @@ def _draw_precision(axes: Any, trained: TrainedModel, task: Classification) -> N
 
 def _draw_map(axes: Any, trained: TrainedModel, task: Task) -> None:
     nodes = at_most(torch.arange(task.graph.num_nodes[task.head.node_type]), _MOST_POINTS, key=0)
-    points = _two_dimensions(trained.embed(task.data, nodes))
+    points = _two_dimensions(trained._embed(task.graph, task.head.node_type, nodes))
     colours, handles, names = [_COLOURS[0]] * len(nodes), [], []
     if isinstance(task, Classification) and not task.head.multilabel:
-        labels = task.labels
-        y = labels.y[nodes]
+        y = task.examples.by_node(task.y, task.graph.num_nodes[task.node_type])[nodes]
         counts = torch.bincount(y[y >= 0])
         commonest = counts.argsort(descending=True, stable=True)[: len(_COLOURS)]
         palette = dict(
             zip(sorted(commonest[counts[commonest] > 0].tolist()), _COLOURS, strict=False)
         )
         colours = [palette.get(label, "0.75") for label in y.tolist()]
-        keys = {colour: str(labels.names[label])[:24] for label, colour in palette.items()}
+        keys = {colour: str(task.head.names[label])[:24] for label, colour in palette.items()}
         keys |= {"0.75": "other or none"} if "0.75" in colours else {}
         handles = [axes.scatter([], [], color=colour) for colour in keys]
         names = list(keys.values())

@@ -3,9 +3,9 @@
 from typing import Any
 
 import torch
-from torch_geometric.data import HeteroData
 
-from pyg_sage_ext.graph.graph import AnyData, Store
+from pyg_sage_ext.graph.examples import Examples
+from pyg_sage_ext.graph.graph import EdgeTable, Graph, NodeTable
 from pyg_sage_ext.io.messages import counted, quoted
 
 _TITLES = {
@@ -54,51 +54,62 @@ def number(score: float | None) -> str:
     return f"{score:,.0f}" if abs(score) >= 1000 else f"{score:.3f}"
 
 
-def graph_lines(data: AnyData) -> list[str]:
+def summary_of(graph: Graph) -> dict[str, Any]:
+    """What `read_graph` gives as `summary`. With several types, each has its own counts."""
+    if None not in graph.nodes:
+        return graph.summary
+    return graph.summary | graph.nodes[None].summary | graph.edges[None].summary
+
+
+def graph_lines(graph: Graph, examples: Examples | None) -> list[str]:
     """What was read."""
-    notes = [f"  {note}" for note in getattr(data, "summary", {}).get("notes", ())]
-    if not isinstance(data, HeteroData):
-        read = f"Read {counted(data.num_nodes, 'node')}, {_edges(data)}, {_features(data)}."
-        return [read, *_details(data), *notes]
+    notes = [f"  {note}" for note in graph.summary.get("notes", ())]
+    if (nodes := graph.nodes.get(None)) is not None:
+        edges = graph.edges[None]
+        read = f"Read {counted(nodes.count, 'node')}, {_edges(edges)}, {_features(nodes)}."
+        return [read, *_labels(examples), *_counts(summary_of(graph)), *notes]
     lines = []
-    for kind, store in data.node_items():
-        lines.append(f"Read {kind}: {counted(store.num_nodes, 'node')}, {_features(store)}.")
-        lines += _details(store)
-    for name, store in data.edge_items():
-        if not name[1].startswith("rev_"):
-            lines += [f"Read {' -> '.join(name)}: {_edges(store)}.", *_details(store)]
+    for node_type, nodes in graph.nodes.items():
+        lines.append(f"Read {node_type}: {counted(nodes.count, 'node')}, {_features(nodes)}.")
+        lines += _labels(examples) if examples and examples.node_type == node_type else []
+        lines += _counts(nodes.summary)
+    for name in graph.given_relations:
+        edges = graph.edges[name]
+        lines += [f"Read {' -> '.join(name or ())}: {_edges(edges)}.", *_counts(edges.summary)]
     return lines + notes
 
 
-def _edges(store: Store) -> str:
-    summary = getattr(store, "summary", {})
-    kind = "undirected" if summary and not store.directed else "directed"
-    kind += " weighted" if "edge_weight" in store else ""
-    return counted(summary.get("edges", store.num_edges), f"{kind} edge")
+def _edges(edges: EdgeTable) -> str:
+    words = "undirected" if edges.summary and not edges.directed else "directed"
+    words += "" if edges.weight is None else " weighted"
+    return counted(edges.summary.get("edges", edges.index.size(1)), f"{words} edge")
 
 
-def _features(store: Store) -> str:
-    if (x := getattr(store, "x", None)) is not None:
+def _features(nodes: NodeTable) -> str:
+    if (x := nodes.x) is not None:
         return counted(x.size(1), "feature" if x.layout == torch.strided else "sparse feature")
-    return counted(len(store.columns), "feature") if "columns" in store else "no features"
+    return counted(len(nodes.columns), "feature") if nodes.columns else "no features"
 
 
-def _details(store: Store) -> list[str]:
-    summary, lines = getattr(store, "summary", {}), []
-    if (y := getattr(store, "y", None)) is not None:
-        amounts = "target_names" in store
-        known = int((~y.isnan() if amounts else y >= 0).reshape(len(y), -1).any(1).sum())
-        names = getattr(store, "target_names" if amounts else "class_names", None)
-        count = len(names) if names else y.size(1) if y.dim() == 2 else int(y.max()) + 1
-        lines.append(
-            f"  {counted(known, 'labelled node')}, "
-            + counted(count, "target" if amounts else "class")
-            + (", any number to a node" if y.dim() == 2 and not amounts else "")
-            + (f": {quoted(names)}" if names else "")
-        )
-    if counts := [counted(summary[key], noun) for key, noun in _COUNTS.items() if key in summary]:
-        lines.append(f"  {', '.join(counts)}")
-    return lines
+def _labels(examples: Examples | None) -> list[str]:
+    if examples is None or (y := examples.target) is None:
+        return []
+    amounts, names = (
+        examples.target_names is not None,
+        examples.target_names or examples.class_names,
+    )
+    count = len(names) if names else y.size(1) if y.dim() == 2 else int(y.max()) + 1
+    return [
+        f"  {counted(int(examples.known().sum()), 'labelled node')}, "
+        + counted(count, "target" if amounts else "class")
+        + (", any number to a node" if y.dim() == 2 and not amounts else "")
+        + (f": {quoted(names)}" if names else "")
+    ]
+
+
+def _counts(summary: dict[str, Any]) -> list[str]:
+    counts = [counted(summary[key], noun) for key, noun in _COUNTS.items() if key in summary]
+    return [f"  {', '.join(counts)}"] if counts else []
 
 
 def _gpu_lines(report: dict[str, Any]) -> list[str]:
@@ -129,7 +140,8 @@ def score_lines(report: dict[str, Any]) -> list[str]:
     if nodes["train"]:
         lines.append(
             f"Labelled nodes: {nodes['train']:,} training, {nodes['val']:,} validation, "
-            f"{nodes['test']:,} test."
+            f"{nodes['test']:,} test"
+            + (f", {report['unused_labels']:,} in no part." if "unused_labels" in report else ".")
         )
     if links := report.get("links"):
         lines.append(

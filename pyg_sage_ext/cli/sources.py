@@ -12,7 +12,8 @@ from pyg_sage_ext.io.description import graph_files
 from pyg_sage_ext.io.options import COLUMNS, FILES, NEEDS, SHARED, Options
 
 if TYPE_CHECKING:
-    from torch_geometric.data import Data
+    from pyg_sage_ext.graph.examples import Examples
+    from pyg_sage_ext.graph.graph import Graph
 
 
 def add_graph_flags(command: ArgumentParser, *, labels: bool) -> None:
@@ -84,10 +85,13 @@ class Source:
         files = [Path(self.options[name]).expanduser() for name in FILES if name in self.options]
         return files + (graph_files(self.options["graph"]) if "graph" in self.options else [])
 
-    def load(self, remembered: dict[str, Any] | None = None, vocabulary: Any = None) -> "Data":
+    def load(
+        self, remembered: dict[str, Any] | None = None, vocabulary: Any = None
+    ) -> "tuple[Graph, Examples | None]":
         """Files are read with the options that a model has `remembered`, unless a flag says
         otherwise. `vocabulary` is that model's features."""
         from pyg_sage_ext.cli.report import graph_lines
+        from pyg_sage_ext.graph.pyg import examples_of, from_pyg
 
         arguments = self.arguments
         if self.options:
@@ -101,10 +105,12 @@ class Source:
             if not arguments.dataset:
                 say("No graph given, so this is the built-in one. Give yours with --edges.")
             data = load_dataset(arguments.dataset or GENERATED, arguments.root or "data")
-        say("\n".join(graph_lines(data)))
-        return data
+        graph = from_pyg(data, self.shared.get("split_by"))
+        examples = examples_of(data, graph)
+        say("\n".join(graph_lines(graph, examples)))
+        return graph, examples
 
-    def _read_files(self, remembered: dict[str, Any] | None, vocabulary: Any) -> "Data":
+    def _read_files(self, remembered: dict[str, Any] | None, vocabulary: Any) -> Any:
         from pyg_sage_ext.io.graph import read_files
 
         if remembered is None:

@@ -4,15 +4,17 @@ An encoder's fields are saved in the model file, so a change to them needs a new
 """
 
 from collections import Counter
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from scipy.special import ndtr, ndtri
 
+from pyg_sage_ext.graph.features import Features
+from pyg_sage_ext.graph.scaling import scaling
 from pyg_sage_ext.io.cells import (
     CATEGORY,
     TEXT,
@@ -30,8 +32,6 @@ MOST_TOKENS = 10_000  # for each column
 _FEW_TOKENS = 100  # Beyond these, a token that occurs once only names its node.
 _QUANTILES = ndtr(np.linspace(-3.5, 3.5, 57))
 _CYCLES = (DAY, 7 * DAY, 365.2425 * DAY)
-UNIT_SIZE = (0.01, 3.0)  # the root mean squares that need no scaling
-_LARGEST = 30.0
 
 
 class Entries(NamedTuple):
@@ -40,19 +40,6 @@ class Entries(NamedTuple):
     rows: np.ndarray
     columns: np.ndarray
     values: np.ndarray
-
-
-def near_unit_size(columns: Iterable[np.ndarray]) -> bool:
-    """Whether numbers can be read as they are, like embeddings and bags of words, whose small
-    columns are small on purpose."""
-    size = 0.0
-    for values in columns:
-        values = values[~np.isnan(values)].astype(np.float64)
-        if len(values):
-            if np.abs(values).max() > _LARGEST:
-                return False
-            size = max(size, np.square(values).mean() ** 0.5)
-    return UNIT_SIZE[0] <= size <= UNIT_SIZE[1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -155,7 +142,10 @@ class Vectors:
         if not len(values):
             return Vectors(np.zeros(values.shape[1]), None)
         mean, spread = values.mean(0, np.float64), values.std(0, np.float64)
-        scale = not near_unit_size(values.T) if standardize is None else standardize
+        scale = standardize
+        if scale is None:
+            matrix = Features(torch.from_numpy(values))
+            scale = scaling(matrix, torch.arange(len(values)), always=False) is not None
         return Vectors(mean, np.where(spread > 0, spread, 1) if scale else None)
 
     def encode(self, column: Column) -> np.ndarray:

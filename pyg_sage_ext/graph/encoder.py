@@ -1,8 +1,4 @@
-"""The columns of a table of features, as the matrix that a model reads.
-
-A `store` is a `Data`, or one node type of a `HeteroData`. The reader leaves a complete table of
-numbers in `x`, with `columns` for those that float32 cannot hold, and any other table in `columns`.
-"""
+"""The columns of a table of features, as the matrix that a model reads."""
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,9 +17,10 @@ from pyg_sage_ext.graph.column_encoders import (
     Numbers,
     Tokens,
     Vectors,
-    near_unit_size,
-    seconds_of,
 )
+from pyg_sage_ext.graph.features import csr
+from pyg_sage_ext.graph.graph import NodeTable
+from pyg_sage_ext.graph.pyg_columns import matrix_columns
 from pyg_sage_ext.io.cells import (
     CATEGORY,
     DATE,
@@ -54,13 +51,10 @@ class Encoder:
     flagged: list[int]
 
     @staticmethod
-    def fit(store: Any, rows: Tensor, standardize: bool | None = None) -> "Encoder":
+    def fit(nodes: NodeTable, rows: Tensor, standardize: bool | None = None) -> "Encoder":
         """Learns scales and vocabularies from the nodes `rows` alone."""
-        columns, seen = _columns(store), rows.cpu().numpy()
-        scale = standardize
-        if scale is None:
-            numeric = all(column.kind in NUMERIC for column in columns.values())
-            scale = not (numeric and near_unit_size(c.values[seen] for c in columns.values()))
+        columns, seen = _columns(nodes), rows.cpu().numpy()
+        scale = standardize is not False
         parts: list[Part] = []
         patterns: dict[bytes, int] = {}
         for place, (name, whole) in enumerate(columns.items()):
@@ -96,10 +90,10 @@ class Encoder:
         tokens = sum(part.width for part in self.parts if isinstance(part, Tokens))
         return tokens > max(_DENSE_TOKENS, self.width - tokens)
 
-    def encode(self, store: Any) -> Tensor:
+    def encode(self, nodes: NodeTable) -> Tensor:
         """Float32 rows on the CPU, dense or CSR. Columns are found by name where both the model
-        and `store` have names, and else by position."""
-        given, names = _columns(store), list(self.kinds)
+        and `nodes` have names, and else by position."""
+        given, names = _columns(nodes), list(self.kinds)
         if names == unnamed(len(names)) or list(given) == unnamed(len(given)):
             if len(given) != len(names):
                 raise ValueError(
@@ -109,7 +103,7 @@ class Encoder:
             return self._matrix(list(given.values()))
         found = {self._name(name): given[name] for name in given if name not in self.kinds} | given
         missing = [name for name in names if name not in found]
-        x = getattr(store, "x", None)
+        x = nodes.x
         if x is not None and x.layout != torch.strided and len(missing) < len(names):
             # Sparse data lists only the features that occur.
             found |= dict.fromkeys(missing, Column(NUMBER, np.zeros(len(x))))
@@ -187,68 +181,8 @@ class Encoder:
         return torch.from_numpy(out)
 
 
-def has_columns(store: Any) -> bool:
-    """Whether the features of `store` are a table's columns, which an `Encoder` should read. They
-    are not if the user has put a matrix of other columns in `x`."""
-    x = getattr(store, "x", None)
-    return hasattr(store, "columns") if x is None else _table_kinds(store, x) is not None
-
-
-def order_column(store: Any, name: str) -> Tensor:
-    """A float64 number for each node, or NaN, from the tensor or the feature called `name`."""
-    value = getattr(store, name, None)
-    if isinstance(value, Tensor) and value.shape == (store.num_nodes,):
-        return value.cpu().double()
-    named = has_columns(store) or hasattr(store, "feature_names")
-    columns = _columns(store) if named else {}
-    column = columns.get(name) or {fold(key): columns[key] for key in columns}.get(fold(name))
-    if column is None or column.kind not in (NUMBER, DATE):
-        usable = [key for key in columns if columns[key].kind in (NUMBER, DATE)]
-        raise ValueError(
-            f"`split_by` is {name!r}, but the graph has no numbers or dates of that name"
-            + (f", only {quoted(usable)}" if usable else "")
-            + ". For a column that is no feature, give `split_by` to read_graph as well."
-        )
-    with _naming(name):
-        return torch.from_numpy(seconds_of(column) if column.kind == DATE else column.numbers())
-
-
-def _table_kinds(store: Any, x: Any) -> dict[str, str] | None:
-    """The name and kind of each column of `x`, if it still has the shape of the table."""
-    summary = getattr(store, "summary", None)
-    kinds = summary.get("columns") if isinstance(summary, dict) else None
-    if not kinds or not isinstance(x, Tensor) or x.layout != torch.strided or x.is_complex():
-        return None
-    same = x.shape[1:] == (len(kinds),) and all(kind in NUMERIC for kind in kinds.values())
-    return kinds if same else None
-
-
-def _columns(store: Any) -> dict[str, Column]:
-    raw, x = getattr(store, "columns", {}), getattr(store, "x", None)
-    kinds = _table_kinds(store, x)
-    if raw and not kinds:
-        if (count := len(next(iter(raw.values())))) != store.num_nodes:
-            raise ValueError(
-                f"The graph has {store.num_nodes:,} nodes, but its columns have {count:,} rows. "
-                "Filter the tables before read_graph, not the graph after it."
-            )
-        return raw
-    if not isinstance(x, Tensor) or x.dim() != 2:
-        raise ValueError("The model was trained with node features, but this graph has none.")
-    x = x.detach().to_dense().cpu()
-    matrix = (x if x.dtype == torch.float64 else x.float()).numpy()
-    names = list(map(str, getattr(store, "feature_names", unnamed(x.size(1)))))
-    if not len(set(names)) == len(names) == x.size(1):
-        raise ValueError(
-            f"feature_names must hold {x.size(1)} distinct names, but has {len(names)} "
-            f"({len(set(names))} distinct)."
-        )
-    columns = {}
-    for name, values in zip(names, matrix.T, strict=True):
-        # Where the user has changed x since it was read, x holds.
-        exact = name in raw and np.array_equal(np.nan_to_num(raw[name].values).astype("f"), values)
-        columns[name] = raw[name] if exact else Column((kinds or {}).get(name, NUMBER), values)
-    return columns
+def _columns(nodes: NodeTable) -> dict[str, Column]:
+    return nodes.columns if nodes.x is None else matrix_columns(nodes.x, nodes.feature_names)
 
 
 def _compressed(
@@ -264,11 +198,7 @@ def _compressed(
     order = np.argsort(rows, kind="stable")
     pointers = np.append(0, np.bincount(rows, minlength=shape[0]).cumsum())
     crow, col, entries = map(torch.from_numpy, (pointers, columns[order], values[order]))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
-        return torch.sparse_csr_tensor(
-            crow, col, entries, shape, device="cpu", check_invariants=False
-        )
+    return csr(crow, col, entries, shape)
 
 
 def _converted(values: Mapping[str, Any], kind: type, convert: Any) -> dict[str, Any]:

@@ -8,36 +8,29 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.graph.column_encoders import UNIT_SIZE
 from pyg_sage_ext.graph.graph import Graph
-from pyg_sage_ext.graph.randomness import at_most
-from pyg_sage_ext.io.messages import counted
 from pyg_sage_ext.io.names import places
 from pyg_sage_ext.ops.blocks import NodeType
 from pyg_sage_ext.ops.features import take_rows, to_csr
 
 DEGREE_FEATURES = 32
-_SCALING_ROWS = 100_000
 _CHUNK_VALUES = 1 << 21
 _READ_IN_PLACE = (torch.float32, torch.float16, torch.bfloat16)
 
 
 @dataclass(frozen=True)
 class Features:
-    """Stands for `(x[:, columns] - mean) / scale`, where `x` is dense or sparse CSR."""
+    """Stands for `(x[:, columns] - offset - mean) / scale`, where `x` is dense or sparse CSR."""
 
     x: Tensor
     columns: Tensor | None = None
     mean: Tensor | None = None
     scale: Tensor | None = None
+    offset: Tensor | None = None  # int64 or float64, so that it is taken off before rounding
     origin: Tensor | None = None  # the user's matrix, if `x` was worked out from it
 
     @staticmethod
-    def of(x: Tensor, num_nodes: int) -> "Features":
-        if not isinstance(x, Tensor) or x.is_complex():
-            raise TypeError(f"x must be a tensor of real numbers, not {type(x).__name__}.")
-        if x.dim() != 2 or x.size(0) != num_nodes or x.size(1) == 0:
-            raise ValueError(f"x has shape {list(x.shape)}, but must be [{num_nodes}, features].")
+    def of(x: Tensor) -> "Features":
         return Features(x.detach() if x.layout == torch.strided else to_csr(x.detach().float()))
 
     @property
@@ -81,9 +74,13 @@ class Features:
 
     def encoded(self, rows: Tensor) -> Tensor:
         """What a copy of some rows of `x` stands for. It may be overwritten."""
-        rows = rows.float()
         if self.columns is not None:
             rows = rows.index_select(1, self.columns)
+        if self.offset is not None:
+            rows = rows.to_dense()
+            exact = not (rows.is_floating_point() or self.offset.is_floating_point())
+            rows = (rows.long() if exact else rows.double()) - self.offset
+        rows = rows.float()
         if self.mean is not None and self.scale is not None:
             rows = rows.to_dense().sub_(self.mean).div_(self.scale)
         return rows
@@ -94,7 +91,7 @@ class Features:
             yield run, self.rows(run).cpu()
 
     def to(self, device: torch.device) -> "Features":
-        parts = (self.x, self.columns, self.mean, self.scale)
+        parts = (self.x, self.columns, self.mean, self.scale, self.offset)
         return Features(*(None if part is None else part.to(device) for part in parts))  # type: ignore[arg-type]
 
     def resident(self, device: torch.device) -> "Features":
@@ -108,17 +105,13 @@ class Features:
             part.copy_(self.rows(run))
         return Features(out, origin=self.x)
 
-    def scaled(self, mean: Tensor, scale: Tensor) -> "Features":
+    def scaled(self, mean: Tensor, scale: Tensor, offset: Tensor | None = None) -> "Features":
         mean, scale = mean.to(self.x.device), scale.to(self.x.device)
-        if not self.sparse or mean.any():
-            return replace(self, mean=mean, scale=scale)
+        if not self.sparse or mean.any() or offset is not None:
+            offset = None if offset is None else offset.to(self.x.device)
+            return replace(self, mean=mean, scale=scale, offset=offset)
         x, column = self.x, self.x.col_indices()
-        values = x.values() / scale[column]
-        return Features(
-            torch.sparse_csr_tensor(
-                x.crow_indices(), column, values, x.shape, check_invariants=False
-            )
-        )
+        return Features(csr(x.crow_indices(), column, x.values() / scale[column], x.shape))
 
     def aligned(self, names: Sequence[str], vocabulary: Sequence[str]) -> "Features":
         """With its columns, called `names`, in the order of a model's `vocabulary`."""
@@ -136,14 +129,8 @@ class Features:
                 f"The graph lacks {len(missing)} of the model's {len(known)} features, such as "
                 f"{missing[0]!r}. Give the features that the model was trained on."
             )
-        if unknown := [name for name in names if name not in known]:
-            warnings.warn(
-                f"Ignoring {counted(len(unknown), 'feature')} that the model was not trained on, "
-                f"such as {unknown[0]!r}.",
-                stacklevel=2,
-            )
         if not self.sparse:
-            return Features(self.x, place.argsort()[len(unknown) :])
+            return Features(self.x, place.argsort()[len(names) - len(known) :])
         cells = self.x.to_sparse_coo().coalesce()
         row, column = cells.indices()
         kept = place[column] >= 0
@@ -163,29 +150,13 @@ class Features:
         return None
 
 
-def scaling(features: Features, nodes: Tensor, always: bool) -> tuple[Tensor, Tensor] | None:
-    """Each column's mean and standard deviation over `nodes`, if `always` or if the largest column
-    is far from unit size. Sparse columns are left uncentred, and so scaled by root mean square."""
-    nodes = at_most(nodes, _SCALING_ROWS, key=0)
-    total, squares = torch.zeros(2, features.width, dtype=torch.float64)
-    # Summing about the first row keeps the variance of a column like 1e9 +- 1 from cancelling.
-    origin = total.clone() if features.sparse else features.rows(nodes[:1])[0].cpu().double()
-    for _, rows in features.chunks(nodes):
-        if features.sparse:
-            squares.index_add_(0, rows.col_indices(), rows.values().double().square())
-        else:
-            rows = rows.double().sub_(origin)
-            total += rows.sum(0)
-            squares += rows.square_().sum(0)
-    mean = origin + total / len(nodes)
-    variance = (squares / len(nodes) - (total / len(nodes)).square()).clamp(min=0)
-    size = float((variance + mean.square()).max().sqrt())
-    # Bag-of-words rows are small on purpose, and scaling would blow up their rare words.
-    far = size > UNIT_SIZE[1] or (size < UNIT_SIZE[0] and not features.sparse)
-    if not (always or far):
-        return None
-    scale = variance.sqrt().float()
-    return mean.float(), torch.where(scale > 0, scale, 1)
+def csr(pointers: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A sparse matrix of our own making, which needs no check."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+        return torch.sparse_csr_tensor(
+            pointers, columns, values, shape, device=values.device, check_invariants=False
+        )
 
 
 def degree_features(graph: Graph, node_type: NodeType) -> Features:

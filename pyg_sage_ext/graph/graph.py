@@ -1,88 +1,134 @@
-"""A user's graph with its edges checked, and the parts of it that training is allowed to see.
+"""A graph as it travels from the files to training: typed tables of nodes and of edges.
 
 Everything is keyed by node type or edge type. A homogeneous graph has the one key None.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch_geometric.data import Data, HeteroData
 
-from pyg_sage_ext.graph.memory import check_fits
-from pyg_sage_ext.graph.randomness import generator
-from pyg_sage_ext.ops.backend import index_backend
+from pyg_sage_ext.io.cells import Column
 from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
-from pyg_sage_ext.ops.checks import check_edge_index, check_edge_weight, check_ends
-from pyg_sage_ext.sampling.limits import check_num_nodes
 from pyg_sage_ext.sampling.topology import Topology
 
-AnyData: TypeAlias = Data | HeteroData
-Store = Any  # What holds one type's attributes: a Data, or one storage of a HeteroData.
 
-_TABLE_BYTES = 64  # for each entry of a neighbour table, while it is being made
-
-
-def store_of(data: AnyData, kind: NodeType | EdgeType) -> Store:
-    """Indexing a HeteroData by a type that it lacks would add that type to the user's graph."""
-    if kind is None:
-        return data
-    return data[kind] if kind in (*data.node_types, *data.edge_types) else Data()
-
-
-def of_type(kind: NodeType | EdgeType) -> str:
+def of_type(name: NodeType | EdgeType) -> str:
     """Words that name a type in a message, and none for a homogeneous graph."""
-    return "" if kind is None else f" of {kind!r}"
+    return "" if name is None else f" of {name!r}"
 
 
-class Edges(NamedTuple):
-    """One relation's edges [2, E], and the weights [E] of their messages."""
+@dataclass(frozen=True, eq=False)
+class NodeTable:
+    """The nodes of one type. Their features are a matrix `x` or a table of `columns`, never both.
 
-    index: Tensor  # type: ignore[assignment]
+    Attributes:
+        ids: Distinct text for each node. Without it, a node is known by its position.
+        x: Dense or sparse, and perhaps a memory map.
+        feature_names: Of the columns of `x`.
+        time: When each node came to be, in float64. NaN is a node that has always been there.
+        summary: Counts of what was read, for the user.
+    """
+
+    count: int
+    ids: Sequence[str] | None = None
+    x: Tensor | None = None
+    feature_names: list[str] | None = None
+    columns: dict[str, Column] = field(default_factory=dict)
+    time: Tensor | None = None
+    summary: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def has_features(self) -> bool:
+        return self.x is not None or bool(self.columns)
+
+    def ids_at(self, nodes: Tensor | None = None) -> Sequence[Any]:
+        """The ids of the positions `nodes`, or of all. Without ids, the positions stand in."""
+        ids = range(self.count) if self.ids is None else self.ids
+        return ids if nodes is None else [ids[node] for node in nodes.tolist()]
+
+    def called(self, node: int) -> str:
+        """A node in a message."""
+        return f"Node {node if self.ids is None else self.ids[node]!r}"
+
+
+@dataclass(frozen=True, eq=False)
+class EdgeTable:
+    """The checked edges of one relation. Messages go from row 0 of `index`, [2, E], to row 1.
+
+    Attributes:
+        weight: What each message is multiplied by, in float32.
+        time: When each edge came to be, in int64 or float64.
+        directed: False if every edge is also stored turned round: in this table if both ends have
+            one type, and else in its reverse. None if a user's graph does not say.
+        reverse_of: The relation whose edges these are, turned round.
+        summary: Counts of what was read, for the user.
+    """
+
+    index: Tensor
     weight: Tensor | None = None
+    time: Tensor | None = None
+    directed: bool | None = None
+    reverse_of: EdgeType = None
+    summary: dict[str, Any] = field(default_factory=dict)
 
-    def take(self, which: Tensor) -> "Edges":
+    def take(self, which: Tensor) -> "EdgeTable":
         """Those that a mask or a list of positions selects."""
-        which = which.to(self.index.device)
-        return Edges(self.index[:, which], None if self.weight is None else self.weight[which])
+        weight, time = (
+            None if values is None else values[which.to(values.device)]
+            for values in (self.weight, self.time)
+        )
+        index = self.index[:, which.to(self.index.device)]
+        return replace(self, index=index, weight=weight, time=time)
 
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """Checked edges. The methods return new graphs on the same nodes."""
+    """The methods that drop edges return new graphs on the same nodes.
 
-    num_nodes: dict[NodeType, int]
-    edges: dict[EdgeType, Edges]
+    Attributes:
+        predict: The relation whose links are to be predicted, if one is marked.
+        directed: How the edges were read. None if a user's graph does not say.
+        read_options: What a model must remember in order to read new files in the same way.
+        summary: What was read, for the user.
+    """
 
-    @staticmethod
-    def of(data: AnyData) -> "Graph":
-        """A relation between two types gets a reverse, unless it is directed or has one."""
-        if not isinstance(data, Data | HeteroData):
-            raise TypeError(
-                f"Expected one torch_geometric Data or HeteroData, not {type(data).__name__}. "
-                "For a data set, pass dataset[0]; for files, what read_graph returns."
-            )
-        typed = isinstance(data, HeteroData)
-        given = {name: _edges(data, name) for name in (data.edge_types if typed else [None])}
-        if not given:
-            raise ValueError("The graph has no edge type. Give data[source, name, target] edges.")
-        types = dict.fromkeys([*(data.node_types if typed else ()), *sum(map(ends, given), ())])
-        num_nodes = {kind: _count_nodes(data, kind, given) for kind in types}
-        if not any(num_nodes.values()):
-            raise ValueError("The graph has no nodes.")
-        edges, linked = dict(given), set(map(ends, given))
-        for name, (index, weight) in given.items():
-            _check_ends(index, name, num_nodes)
-            directed = any(getattr(each, "directed", 0) for each in (store_of(data, name), data))
-            if name is not None and not directed and ends(name)[::-1] not in linked:
-                edges[name[2], f"rev_{name[1]}", name[0]] = Edges(index.flip(0), weight)
-        return Graph(num_nodes, edges)
+    nodes: dict[NodeType, NodeTable]
+    edges: dict[EdgeType, EdgeTable]
+    predict: EdgeType = None
+    directed: bool | None = None
+    read_options: dict[str, Any] = field(default_factory=dict)
+    summary: dict[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def num_nodes(self) -> dict[NodeType, int]:
+        return {node_type: nodes.count for node_type, nodes in self.nodes.items()}
 
     @property
     def device(self) -> torch.device:
         return next(iter(self.edges.values())).index.device
+
+    @property
+    def given_relations(self) -> list[EdgeType]:
+        """Those that are not another's reverse."""
+        return [name for name, edges in self.edges.items() if edges.reverse_of is None]
+
+    def with_reverses(self, names: Sequence[EdgeType] | None = None) -> "Graph":
+        """With a relation ``rev_NAME`` after each of `names`. By default, these are the relations
+        between two types that are not directed."""
+        if names is None:
+            between = [name for name in self.given_relations if len(set(ends(name))) == 2]
+            names = [name for name in between if not self.edges[name].directed]
+        edges = {}
+        for name, table in self.edges.items():
+            edges[name] = table
+            if name is not None and name in names:
+                turned = replace(table, index=table.index.flip(0), reverse_of=name, summary={})
+                edges[name[2], f"rev_{name[1]}", name[0]] = turned
+        return replace(self, edges=edges)
 
     def topology(self, units: Mapping[EdgeType, float | None]) -> Topology:
         """The edges compressed, with each relation's weights divided by its unit."""
@@ -94,99 +140,38 @@ class Graph:
         index = {name: edges.index for name, edges in self.edges.items()}
         return Topology.from_edges(index, self.num_nodes, weights)
 
+    def count_edges(self, name: EdgeType, end: int) -> Tensor:
+        """How many edges of a relation have each node as their source (0) or target (1)."""
+        size = self.num_nodes[ends(name)[end]]
+        return torch.bincount(self.edges[name].index[end], minlength=size)
+
     def degree(self, node_type: NodeType = None, outgoing: bool = False) -> Tensor:
         """The number of edges into each node, or out of it, over all relations."""
-        size, end = self.num_nodes[node_type], int(not outgoing)
-        total = torch.zeros(size, dtype=torch.int64, device=self.device)
-        for name, edges in self.edges.items():
-            if ends(name)[end] == node_type:
-                total += torch.bincount(edges.index[end], minlength=size)
+        total = torch.zeros(self.num_nodes[node_type], dtype=torch.int64, device=self.device)
+        for name in self.edges:
+            if ends(name)[end := int(not outgoing)] == node_type:
+                total += self.count_edges(name, end)
         return total
 
     def keeping(self, which: Mapping[EdgeType, Tensor]) -> "Graph":
         """With only some edges of the relations in `which`, by mask or by position."""
         taken = {name: self.edges[name].take(some) for name, some in which.items()}
-        return Graph(self.num_nodes, self.edges | taken)
+        return replace(self, edges=self.edges | taken)
 
-    def without_nodes(self, node_type: NodeType, hidden: Tensor) -> "Graph":
-        """Without any edge that touches a node of the mask `hidden`."""
-        hidden, kept = hidden.to(self.device), {}
+    def without_nodes(self, hidden: Mapping[NodeType, Tensor]) -> "Graph":
+        """Without any edge that touches a node of the masks `hidden`."""
+        kept: dict[EdgeType, Tensor] = {}
         for name, edges in self.edges.items():
-            if sides := [side for side, kind in enumerate(ends(name)) if kind == node_type]:
-                kept[name] = ~hidden[edges.index[sides[0] : sides[-1] + 1]].any(0)
+            for node_type, nodes in zip(ends(name), edges.index, strict=True):
+                if node_type in hidden:
+                    clear = ~hidden[node_type].to(self.device)[nodes]
+                    kept[name] = kept[name] & clear if name in kept else clear
         return self.keeping(kept)
 
-    def neighbor_table(self, size: int, key: int) -> "Graph":
-        """Exactly `size` edges of each relation into each node that has any: a random choice of a
-        longer list, and draws with replacement from a shorter one."""
-        draws = generator(key)
-        return self.keeping(
-            {name: _table(edges.index[1].cpu(), size, draws) for name, edges in self.edges.items()}
-        )
-
-
-def _table(target: Tensor, size: int, draws: torch.Generator) -> Tensor:
-    degree = torch.bincount(target)[:, None]
-    start, filled = degree.cumsum(0) - degree, degree.view(-1) > 0
-    start, degree = start[filled], degree[filled]
-    check_fits(
-        len(degree) * size * _TABLE_BYTES,
-        f"A table of {size} neighbours for {len(degree):,} nodes",
-        "Set `neighbor_table` lower, or to 0.",
-    )
-    order = torch.randperm(len(target), generator=draws)
-    order = order[target[order].argsort(stable=True)]
-    drawn = torch.randint(2**62, (len(degree), size), generator=draws) % degree
-    return order[(start + torch.where(degree >= size, torch.arange(size), drawn)).view(-1)]
-
-
-def _edges(data: AnyData, name: EdgeType) -> Edges:
-    store = store_of(data, name)
-    index, weight = getattr(store, "edge_index", None), getattr(store, "edge_weight", None)
-    if not isinstance(index, Tensor):
-        raise ValueError(
-            f"The graph has no edge_index tensor{of_type(name)}. Give one of shape [2, edges]."
-        )
-    index = check_edge_index(index)
-    if weight is None:
-        return Edges(index)
-    if not isinstance(weight, Tensor):
-        raise TypeError(f"edge_weight must be a tensor, not {type(weight).__name__}.")
-    check_edge_weight(weight, index)
-    weight = weight.detach().float().reshape(-1)
-    if len(bad := (~weight.isfinite()).nonzero()):
-        edge = int(bad[0])
-        raise ValueError(
-            f"edge_weight[{edge}]{of_type(name)} is {float(weight[edge])}, but must be finite."
-        )
-    return Edges(index, weight)
-
-
-def _count_nodes(data: AnyData, kind: NodeType, edges: dict[EdgeType, Edges]) -> int:
-    """What the graph says, or else the rows of its attributes, or else the highest id plus one."""
-    store = store_of(data, kind)
-    rows = [getattr(store, name, None) for name in ("x", "y")]
-    sizes = [len(value) for value in rows if isinstance(value, Tensor) and value.dim()]
-    sizes += [len(store["node_ids"])] if "node_ids" in store else []
-    if "num_nodes" in store:
-        count = int(store["num_nodes"])
-    elif sizes:
-        count = sizes[0]
-    elif kind is None:
-        count = data.num_nodes
-    else:
-        sides = [edges[name].index[i] for name in edges for i in (0, 1) if ends(name)[i] == kind]
-        count = max((int(side.max()) + 1 for side in sides if len(side)), default=0)
-    check_num_nodes(count)
-    return count
-
-
-def _check_ends(index: Tensor, name: EdgeType, num_nodes: dict[NodeType, int]) -> None:
-    source, target = index.contiguous()
-    sources, targets = (num_nodes[kind] for kind in ends(name))
-    try:
-        check_ends(source, target, sources, targets, False, index_backend(index.device))
-    except IndexError as error:
-        if name is None:
-            raise
-        raise IndexError(f"In the edges{of_type(name)}: {error}") from None
+    def before(self, time: float) -> "Graph":
+        """Without the edges of that time or later, and those of such nodes."""
+        earlier = {
+            k: edges.time < time for k, edges in self.edges.items() if edges.time is not None
+        }
+        later = {k: nodes.time >= time for k, nodes in self.nodes.items() if nodes.time is not None}
+        return self.keeping(earlier).without_nodes(later)

@@ -1,104 +1,88 @@
-"""A graph's `y`, checked: classes to tell apart, or amounts to estimate."""
+"""The targets of examples, checked: classes to tell apart, or amounts to estimate."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.graph.graph import AnyData, Graph, Store, store_of
-from pyg_sage_ext.graph.schema import names_of
-from pyg_sage_ext.ops.blocks import NodeType
+from pyg_sage_ext.graph.examples import Examples
+from pyg_sage_ext.graph.graph import NodeTable
 
 MAX_CLASSES = 100_000
 _MAX_AMOUNT = 1e100  # The squares of larger ones could overflow.
+# So many classes, with so few nodes in each, may just as well be amounts.
+_MANY_CLASSES, _FEW_NODES = 50, 20
 
 
-@dataclass(frozen=True)
-class Labels:
-    """Classes are int64 [N], or int8 [N, C] of 0 and 1 if multi-label, and -1 is missing. Amounts
-    are float64 [N, T], and NaN is missing. There is a name for each class or kind of amount."""
-
-    y: Tensor
-    names: list[Any]
-
-    def known(self) -> Tensor:
-        """Mask of the nodes that have a label."""
-        cells = ~self.y.isnan() if self.y.is_floating_point() else self.y >= 0
-        return cells.any(1) if cells.dim() == 2 else cells
-
-
-def labelled_types(data: AnyData, graph: Graph) -> list[NodeType]:
-    """The one node type that has `y`, if any has."""
-    found = [k for k in graph.num_nodes if getattr(store_of(data, k), "y", None) is not None]
-    if len(found) > 1:
-        raise ValueError(
-            f"Both {found[0]!r} and {found[1]!r} have labels (y), but a model predicts one node "
-            "type. Keep the labels of one."
-        )
-    return found
-
-
-def read_classes(store: Store, num_nodes: int) -> Labels:
-    y, names = _checked(store.y, num_nodes), getattr(store, "class_names", None)
-    if "target_names" in store:
+def as_classes(examples: Examples) -> Examples:
+    """With a target of int64 [K], or of int8 [K, classes] if multi-label."""
+    y, names = examples.target, examples.class_names
+    assert y is not None
+    if examples.target_names is not None:
         raise ValueError("The labels are amounts, not classes. Give `task='regression'`.")
     if y.dim() == 2 and y.size(1) == 1 and (names is None or len(names) != 1):
         y = y[:, 0]  # The form of the OGB data sets.
     y = torch.where(y.isnan(), -1, y) if y.is_floating_point() else y.long()
-
-    if y.dim() == 2:
-        _check_range(y, 2, "multi-label targets are 0 or 1")
-        if names is not None and len(names) != y.size(1):
-            raise ValueError(f"y has {y.size(1)} columns, but class_names has {len(names)} names.")
-        y, count = y.to(torch.int8), y.size(1)
-    else:
+    if y.dim() == 1:
         limit = MAX_CLASSES if names is None else len(names)
         _check_range(y, limit, f"classes are whole numbers from 0 to {limit - 1}")
-        y, count = y.long(), int(y.max()) + 1
-    return Labels(y, list(range(count)) if names is None else [str(name) for name in names])
+        return replace(examples, target=y.long())
+    _check_range(y, 2, "multi-label targets are 0 or 1")
+    if names is not None and len(names) != y.size(1):
+        raise ValueError(f"y has {y.size(1)} columns, but class_names has {len(names)} names.")
+    return replace(examples, target=y.to(torch.int8))
 
 
-def read_amounts(store: Store, num_nodes: int) -> Labels:
-    """Labels that were read as classes give the numbers that their names spell."""
-    y = _checked(store.y, num_nodes)
-    if "class_names" in store:
-        classes = read_classes(store, num_nodes)
-        numbers = _as_numbers(classes.names) if classes.y.dim() == 1 else None
-        if numbers is None:
-            raise ValueError(
-                f"A regression needs numbers, but the labels are classes such as "
-                f"{classes.names[-1]!r}. Give `task='classification'`, or another label column."
-            )
-        y = torch.where(classes.y >= 0, numbers[classes.y], torch.nan)
-    y = y.double().reshape(num_nodes, -1)
+def as_amounts(examples: Examples, nodes: NodeTable) -> Examples:
+    """With a target of float64 [K, targets]. Classes give the numbers that their names spell."""
+    y, names = examples.target, examples.target_names
+    assert y is not None
+    if examples.class_names is not None:
+        y = _spelt_numbers(as_classes(examples))
+    y = y.double().reshape(len(y), -1)
     if len(bad := (y.abs() > _MAX_AMOUNT).nonzero()):
-        node, column = bad[0].tolist()
-        name = f"Node {store.node_ids[node]!r}" if "node_ids" in store else f"y[{node}]"
+        row, column = bad[0].tolist()
         raise ValueError(
-            f"{name} has the amount {float(y[node, column]):g}, but the limit is "
-            f"{_MAX_AMOUNT:g} either way. Mark a missing target with NaN or an empty cell."
+            f"{nodes.called(int(examples.nodes[row]))} has the amount {float(y[row, column]):g}, "
+            f"but the limit is {_MAX_AMOUNT:g} either way. Mark a missing target with NaN or an "
+            "empty cell."
         )
-    return Labels(y, names_of(store, "target_names", y.size(1)) or list(range(y.size(1))))
+    if names is not None and not len(names) == len(set(names)) == y.size(1):
+        raise ValueError(f"target_names must hold {y.size(1)} distinct names, but is {names}.")
+    return replace(examples, target=y, class_names=None)
 
 
-def _as_numbers(names: list[Any]) -> Tensor | None:
-    """The numbers that `names` spell, if all do."""
+def usual_task(examples: Examples | None) -> str:
+    """The task that the labels call for, if the user has named none."""
+    if examples is None or examples.target is None or examples.class_names is not None:
+        return "classification"
+    if examples.target_names is not None:
+        return "regression"
+    classes = as_classes(examples)
+    assert classes.target is not None
+    known = classes.target[classes.known()]
+    count = len(known.unique()) if known.dim() == 1 else 0
+    if count > max(_MANY_CLASSES, len(known) / _FEW_NODES):
+        raise ValueError(
+            f"The labels are {count:,} different whole numbers on {len(known):,} nodes, so they "
+            "may be amounts or classes. Give `task='regression'` or `task='classification'`."
+        )
+    return "classification"
+
+
+def _spelt_numbers(classes: Examples) -> Tensor:
+    y, names = classes.target, classes.class_names
+    assert y is not None and names is not None
     try:
-        return torch.tensor([float(name) for name in names], dtype=torch.float64)
+        numbers = torch.tensor([float(name) for name in names], dtype=torch.float64)
     except ValueError:
-        return None
-
-
-def _checked(y: Any, num_nodes: int) -> Tensor:
-    if not isinstance(y, Tensor):
-        raise TypeError(f"y must be a tensor, not {type(y).__name__}.")
-    if y.dim() not in (1, 2) or len(y) != num_nodes or y.numel() == 0:
+        numbers = None
+    if numbers is None or y.dim() == 2:
         raise ValueError(
-            f"y has shape {list(y.shape)}, but must be [{num_nodes}], or [{num_nodes}, columns] "
-            "for several targets. Mark a missing class with -1, and a missing amount with NaN."
+            f"A regression needs numbers, but the labels are classes such as {names[-1]!r}. Give "
+            "`task='classification'`, or give `task='regression'` to read_graph too."
         )
-    return y.detach().cpu()
+    return torch.where(y >= 0, numbers[y], torch.nan)
 
 
 def _check_range(y: Tensor, limit: int, rule: str) -> None:

@@ -5,14 +5,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.graph.graph import AnyData, Graph, of_type, store_of
+from pyg_sage_ext.graph.examples import PARTS, Examples
+from pyg_sage_ext.graph.graph import Graph
 from pyg_sage_ext.graph.randomness import generator
 from pyg_sage_ext.ops.adjacency import Adjacency
 from pyg_sage_ext.ops.blocks import EdgeType, ends
 from pyg_sage_ext.ops.distinct import distinct
 from pyg_sage_ext.ops.features import row_entries
 from pyg_sage_ext.sampling.hidden import both_directions, reverses
-from pyg_sage_ext.sampling.limits import checked_times
 
 _HELD_OUT = 0.1  # for validation, and as much again for the test
 
@@ -38,15 +38,14 @@ class Lists(NamedTuple):
         return torch.repeat_interleave(self.pointers.diff(), output_size=len(self.nodes))
 
 
-def predicted_relation(data: AnyData, graph: Graph) -> EdgeType:
-    """The relation that `data.predict` names, or else the only one that is no reverse."""
+def predicted_relation(graph: Graph) -> EdgeType:
+    """The relation that is marked, or else the only one that is no reverse."""
     if None in graph.edges:
         return None
-    names = [name for name in graph.edges if name and not name[1].startswith("rev_")]
-    wanted = getattr(data, "predict", None)
+    names = graph.given_relations
+    wanted = graph.predict
     if wanted is None and len(names) == 1:
         return names[0]
-    wanted = tuple(wanted) if isinstance(wanted, list) else wanted
     if wanted is None or wanted not in list(graph.edges):
         cause = "none is marked" if wanted is None else f"not {wanted!r}"
         raise ValueError(
@@ -56,12 +55,12 @@ def predicted_relation(data: AnyData, graph: Graph) -> EdgeType:
     return wanted
 
 
-def mirrors(data: AnyData, graph: Graph, name: EdgeType) -> list[EdgeType]:
+def mirrors(graph: Graph, name: EdgeType) -> list[EdgeType]:
     """The relations that hold exactly the edges of `name` turned round.
 
     An undirected relation within one type is its own mirror.
     """
-    directed = getattr(store_of(data, name), "directed", None)
+    directed = graph.edges[name].directed
     turned, found = graph.edges[name].index.flip(0), []
     for other in reverses(name, graph.edges):
         index = graph.edges[other].index
@@ -80,17 +79,17 @@ def distinct_links(graph: Graph, name: EdgeType) -> Tensor:
     return _pairs(graph, name, _distinct_keys(graph, name, _without_loops(graph, name)[0]))
 
 
-def hold_out(data: AnyData, graph: Graph, name: EdgeType, key: int) -> tuple[Graph, Tensor, Tensor]:
-    """The graph to train on, and the validation and the test links [2, L] that it lacks.
+def hold_out(graph: Graph, name: EdgeType, key: int) -> tuple[Graph, Examples]:
+    """The graph to train on, and the links, of which it lacks the validation and test ones.
 
-    They are each source's latest links, or random ones if the edges have no times. An undirected
+    Those are each source's latest links, or random ones if the edges have no times. An undirected
     link has no source, so there they are the latest of all, and come in both directions.
     """
-    undirected, draws = name in mirrors(data, graph, name), generator(key)
+    undirected, draws = name in mirrors(graph, name), generator(key)
     pairs, kept = _without_loops(graph, name)
     if undirected:
         pairs = pairs.sort(0).values
-    time = _times(data, graph, name)
+    time = graph.edges[name].time
     keys, order = _ordered(_keys(graph, name, pairs), time if time is None else time[kept], draws)
     links = _pairs(graph, name, keys[order])
     owner, order = (links[0] * (not undirected)).sort(stable=True)
@@ -111,7 +110,11 @@ def hold_out(data: AnyData, graph: Graph, name: EdgeType, key: int) -> tuple[Gra
         masks[other] = ~torch.isin(edges, _keys(graph, other, held))
     if undirected:
         val, test = (torch.cat([each, each.flip(0)], 1) for each in (val, test))
-    return graph.keeping(masks), val, test
+    rest = graph.keeping(masks)
+    parts = [distinct_links(rest, name), val, test]
+    codes = torch.arange(len(PARTS)).repeat_interleave(torch.tensor([p.size(1) for p in parts]))
+    split = {part: codes == code for code, part in enumerate(PARTS)}
+    return rest, Examples(ends(name)[0], torch.cat(parts, 1).T, split=split)
 
 
 class Timeline:
@@ -121,9 +124,9 @@ class Timeline:
         relations: Those that carry the links to their sources. There are none without times.
     """
 
-    def __init__(self, data: AnyData, graph: Graph, name: EdgeType, key: int) -> None:
-        self._name, time = name, _times(data, graph, name)
-        self.relations = [] if time is None else mirrors(data, graph, name)
+    def __init__(self, graph: Graph, name: EdgeType, key: int) -> None:
+        self._name, time = name, graph.edges[name].time
+        self.relations = [] if time is None else mirrors(graph, name)
         if self.relations:
             edges = _keys(graph, name, graph.edges[name].index)
             self._keys, order = _ordered(edges, time, generator(key))
@@ -164,11 +167,6 @@ def _ordered(edges: Tensor, time: Tensor | None, draws: torch.Generator) -> tupl
         first.scatter_reduce_(0, link, time, "amin", include_self=False)
         order = order[first[order].argsort(stable=True)]
     return keys, order
-
-
-def _times(data: AnyData, graph: Graph, name: EdgeType) -> Tensor | None:
-    time, count = getattr(store_of(data, name), "edge_time", None), graph.edges[name].index.size(1)
-    return None if time is None else checked_times(time, count, f"edge_time{of_type(name)}")
 
 
 def _without_loops(graph: Graph, name: EdgeType) -> tuple[Tensor, Tensor]:

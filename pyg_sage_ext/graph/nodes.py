@@ -7,22 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.graph.graph import Store
-from pyg_sage_ext.graph.schema import positions_of
+from pyg_sage_ext.graph.graph import NodeTable
 from pyg_sage_ext.ops.features import check_range
 
 Nodes = Tensor | Sequence[str] | Sequence[int] | None
 
 
-def ids_at(store: Store, num_nodes: int, nodes: Tensor | None) -> Sequence[Any]:
-    """The ids of the positions `nodes`, or of all. Without ids, the positions stand in."""
-    ids = getattr(store, "node_ids", range(num_nodes))
-    return ids if nodes is None else [ids[node] for node in nodes.tolist()]
-
-
-def positions(nodes: Any, store: Store, num_nodes: int) -> Tensor:
+def positions(nodes: Any, table: NodeTable) -> Tensor:
     """The checked int64 positions of a user's `nodes`. None means all."""
-    ids = getattr(store, "node_ids", None)
+    ids, num_nodes = table.ids, table.count
     if nodes is None:
         return torch.arange(num_nodes)
     if isinstance(nodes, Tensor):
@@ -46,6 +39,16 @@ def positions(nodes: Any, store: Store, num_nodes: int) -> Tensor:
                     f"'{node}', or positions as a tensor."
                 )
     return _checked(torch.from_numpy(numbers), num_nodes)
+
+
+def positions_of(wanted: Sequence[str], ids: Sequence[str], complaint: str) -> Tensor:
+    """Where each of `wanted` is in `ids`, in memory that follows `wanted`."""
+    needed = set(wanted)
+    found = {name: position for position, name in enumerate(ids) if name in needed}
+    if missing := [name for name in wanted if name not in found]:
+        others = f" (like {len(missing) - 1} more)" if len(missing) > 1 else ""
+        raise ValueError(f"Node {missing[0]!r}{others} {complaint}")
+    return torch.tensor([found[name] for name in wanted], dtype=torch.int64)
 
 
 def _checked(nodes: Tensor, num_nodes: int) -> Tensor:

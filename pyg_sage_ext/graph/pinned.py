@@ -36,7 +36,7 @@ def pinning(features: Features, device: torch.device) -> Iterator[Pinned | None]
     ``pin_memory`` would make a second copy. A mapped file may be larger than the memory.
     """
     x = features.x
-    is_plain = not features.sparse and x.is_cpu and x.is_contiguous()
+    is_plain = not features.sparse and features.offset is None and x.is_cpu and x.is_contiguous()
     if not (is_plain and kernels(backend_name(device)).offers.host_rows):
         yield None
     elif x.is_pinned():  # first, because CUDA's own pinned memory is listed as a mapped file

@@ -1,93 +1,126 @@
-"""Which nodes train, which choose the epoch, and which give the final score."""
+"""Which examples train, which choose the epoch and which give the final score, and what each of
+these parts may see of the graph."""
 
-import warnings
-from dataclasses import dataclass
-from itertools import combinations
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.graph.graph import Store
+from pyg_sage_ext.graph.column_encoders import seconds_of
+from pyg_sage_ext.graph.examples import PARTS, Examples
+from pyg_sage_ext.graph.graph import Graph, NodeTable, of_type
+from pyg_sage_ext.graph.pyg_columns import matrix_columns
 from pyg_sage_ext.graph.randomness import shuffled, subkey
-
-_MASKS = ("train_mask", "val_mask", "test_mask")
+from pyg_sage_ext.io.cells import DATE, NUMBER
+from pyg_sage_ext.io.messages import quoted
+from pyg_sage_ext.io.names import fold
+from pyg_sage_ext.ops.blocks import NodeType
 
 
 @dataclass(frozen=True)
 class Split:
-    """Positions of the labelled nodes of each part, and a mask of all validation and test nodes."""
+    """The rows of each part that have a target.
+
+    Attributes:
+        held_out: A mask of all validation and test nodes, labelled or not.
+        starts: With times, those at which the validation and the test part start.
+    """
 
     train: Tensor
     val: Tensor
     test: Tensor
     held_out: Tensor
+    starts: tuple[float, float] | None = None
+
+    def visible(self, graph: Graph, node_type: NodeType, inductive: bool) -> dict[str, Graph]:
+        """The graph from which each part's examples receive their messages."""
+        seen = dict.fromkeys(PARTS, graph)
+        if self.starts is not None:
+            seen["train"], seen["val"] = map(graph.before, self.starts)
+        if inductive:
+            seen["train"] = seen["train"].without_nodes({node_type: self.held_out})
+        return seen
 
 
-def make_split(store: Store, labelled: Tensor, seed: int, validates: bool) -> Split:
-    """The split in `store`'s masks, or else a seeded 60/20/20 one of the `labelled` nodes.
+def make_split(examples: Examples, graph: Graph, seed: int, validates: bool) -> Split:
+    """By the nodes' times if they have any, or else as the examples say, or else 60/20/20 at
+    random. If the run `validates` and the examples name no such part, training gives up a fifth."""
+    nodes, labelled = graph.nodes[examples.node_type], examples.known()
+    given, key, starts = examples.split, subkey(seed, "split"), None
+    if nodes.time is not None:
+        time = nodes.time[examples.nodes]
+        starts = _starts(time[labelled])
+        train, test = time < starts[0], time >= starts[1]
+        val, held_out = (time >= starts[0]) & ~test, nodes.time >= starts[0]
+    else:
+        val, test = (given.get(part, torch.zeros_like(labelled)).clone() for part in PARTS[1:])
+        train = given.get("train", ~(val | test)) & labelled
+        if not given or ("val" not in given and validates):
+            rows = shuffled(_rows(train), key)
+            fifth = len(rows) // 5
+            val[rows[:fifth]] = True
+            if not given:
+                test[rows[fifth : 2 * fifth]] = True
+        held_out = examples.by_node(val | test, nodes.count)
+    _check_edge_times(graph, starts)
+    train, val, test = (_rows(mask & labelled) for mask in (train & ~(val | test), val, test))
+    return Split(train, val, test, held_out, starts)
 
-    If the run `validates` and the masks have no validation set, the training nodes give one.
-    """
-    given = {name: _mask(name, store[name], len(labelled)) for name in _MASKS if name in store}
-    for first, second in combinations(given, 2):
-        if len(both := (given[first] & given[second]).nonzero()):
-            raise ValueError(
-                f"Node {int(both[0])} is in both {first} and {second}, which would inflate the "
-                "score. Put each node in one of them at most."
-            )
-    key = subkey(seed, "split")
-    val, test = (given.get(name, torch.zeros_like(labelled)).clone() for name in _MASKS[1:])
-    train = given.get("train_mask", ~(val | test)) & labelled
-    if not given:
-        nodes = shuffled(_positions(train), key)
-        fifth = len(nodes) // 5
-        val[nodes[:fifth]] = True
-        test[nodes[fifth : 2 * fifth]] = True
-    elif "val_mask" not in given and validates:
-        nodes = shuffled(_positions(train), key)
-        val[nodes[: len(nodes) // 5]] = True
-    return _split(train, val, test, labelled)
+
+def with_node_times(graph: Graph, node_type: NodeType, split_by: str | None) -> Graph:
+    """`graph`, with the feature `split_by` as that type's times if it has none yet."""
+    nodes = graph.nodes[node_type]
+    if split_by is None or nodes.time is not None:
+        return graph
+    timed = replace(nodes, time=_feature_times(nodes, split_by))
+    return replace(graph, nodes=graph.nodes | {node_type: timed})
 
 
-def split_in_order(order: Tensor, labelled: Tensor, name: str) -> Split:
-    """The earliest 60% of the `labelled` nodes train, and the latest 20% are the test. Nodes with
-    the same value in `order` stay together, and those with NaN are in no part."""
-    if unordered := int((labelled & order.isnan()).sum()):
-        warnings.warn(
-            f"{name!r} is empty for {unordered:,} of the labelled nodes, which `split_by` "
-            "therefore leaves out of training and of the scores.",
-            stacklevel=2,
+def _feature_times(nodes: NodeTable, name: str) -> Tensor:
+    columns = nodes.columns
+    if nodes.x is not None and nodes.feature_names is not None:
+        columns = matrix_columns(nodes.x, nodes.feature_names)
+    usable = {key: column for key, column in columns.items() if column.kind in (NUMBER, DATE)}
+    column = usable.get(name) or {fold(key): usable[key] for key in usable}.get(fold(name))
+    if column is None:
+        raise ValueError(
+            f"`split_by` is {name!r}, but the graph has no numbers or dates of that name"
+            + (f", only {quoted([*usable])}" if usable else "")
+            + ". For a column that is no feature, give `split_by` to read_graph."
         )
-    values, counts = order[labelled & ~order.isnan()].unique(return_counts=True)
+    return torch.from_numpy(seconds_of(column) if column.kind == DATE else column.numbers())
+
+
+def _starts(time: Tensor) -> tuple[float, float]:
+    """About 60% of the times come before the first, and 80% before the second."""
+    values, counts = time[~time.isnan()].unique(return_counts=True)
     if len(values) < 3:
         raise ValueError(
-            f"`split_by` needs three different values among the labelled nodes, one for each part, "
-            f"but {name!r} has {len(values)}. Choose another column."
+            "`split_by` needs three different values among the labelled nodes, one for each part, "
+            f"but its column has {len(values)}. Choose another column."
         )
     before = (counts.cumsum(0) - counts) / counts.sum()
-    first_val = 1 + int((before[1:-1] - 0.6).abs().argmin())
-    first_test = first_val + 1 + int((before[first_val + 1 :] - 0.8).abs().argmin())
-    test = order >= values[first_test]
-    return _split(order < values[first_val], (order >= values[first_val]) & ~test, test, labelled)
+    val = 1 + int((before[1:-1] - 0.6).abs().argmin())
+    test = val + 1 + int((before[val + 1 :] - 0.8).abs().argmin())
+    return float(values[val]), float(values[test])
 
 
-def _split(train: Tensor, val: Tensor, test: Tensor, labelled: Tensor) -> Split:
-    held_out = val | test
-    parts = (_positions(mask & labelled) for mask in (train & ~held_out, val, test))
-    return Split(*parts, held_out=held_out)  # type: ignore[misc]
+def _check_edge_times(graph: Graph, starts: tuple[float, float] | None) -> None:
+    for name, edges in graph.edges.items():
+        if edges.time is None or not len(edges.time):
+            continue
+        if starts is None:
+            raise ValueError(
+                f"The edges{of_type(name)} have times, but the nodes have none, so a node would "
+                "read edges that came after its label. Give the nodes' times with `split_by`. If "
+                "every edge is older than every label, drop `time_column`, or data.edge_time."
+            )
+        if (first := float(edges.time.min())) >= starts[0]:
+            raise ValueError(
+                f"The first edge{of_type(name)} has the time {first:g}, but by `split_by` training "
+                f"ends at {starts[0]:g}, so it would see none. Give both in one unit, or as dates."
+            )
 
 
-def _positions(mask: Tensor) -> Tensor:
+def _rows(mask: Tensor) -> Tensor:
     return mask.nonzero().view(-1)
-
-
-def _mask(name: str, mask: Tensor, num_nodes: int) -> Tensor:
-    if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
-        kind = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
-        raise TypeError(f"{name} must be a boolean tensor, not {kind}.")
-    if mask.shape != (num_nodes,):
-        raise ValueError(
-            f"{name} has shape {list(mask.shape)}, but must be [{num_nodes}]. "
-            "If it holds several splits, keep one column."
-        )
-    return mask.cpu()

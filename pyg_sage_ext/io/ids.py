@@ -49,10 +49,12 @@ def read_nodes(source: Any, data: Any) -> Tensor:
     """The positions of the nodes that `source` lists, in its order. `data` is a graph, or the
     store of one node type."""
     with database(source) as db:
-        known = data.node_ids if "node_ids" in data else ()
+        known = data.ids or ()
         table, column = read_ids(db, source, lambda cells: cells[0] not in known)
         advice = " If this is a header, name the column id."
-        return torch.from_numpy(_known(table, column, _index(db, data), advice))
+        return torch.from_numpy(
+            _known(table, column, Index.of_list(db, known) if known else Index(data.count), advice)
+        )
 
 
 def read_pairs(source: Any, data: Any, relation: tuple[str, str, str] | None = None) -> Tensor:

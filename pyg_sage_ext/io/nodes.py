@@ -77,6 +77,8 @@ class NodeReader:
             node = self.listed[1]
             answers = _answers(features, reader) + _split_columns(features, node)
             add_features(store, features, node, nodes, options, answers, vocabulary)
+            if options.fill_features:
+                store.summary["filled_nodes"] = nodes.count - features.distinct(node)
             _doubt_flags_of_a_split(features, answers, options)
             if reader and reader.split is None and not reader.masks:
                 self._add_masks(store, features, node)

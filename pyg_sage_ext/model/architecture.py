@@ -49,7 +49,7 @@ class Architecture:
             options |= {"norm": "layer_norm", "norm_kwargs": {"mode": "node"}}
         if self.linear_head:
             options["jk"] = "last"  # PyG's name for it
-        sizes = (schema.nodes[None].num_features, self.hidden_channels, self.num_layers)
+        sizes = (schema.nodes[None].width, self.hidden_channels, self.num_layers)
         outputs = None if self.recipe == "paper" else head.out_channels
         unit = schema.relations[None] or 1
         make = GraphSAGE if unit == 1 else partial(WeightedGraphSAGE, unit)
@@ -71,12 +71,13 @@ class Architecture:
                 "type. Choose another `variant`, such as mean."
             )
         return TypedGraphSAGE(
-            {kind: node.num_features for kind, node in schema.nodes.items()},
+            {kind: node.width for kind, node in schema.nodes.items()},
             list(schema.relations),
             self.hidden_channels,
             self.num_layers,
             head.out_channels,
             layer_norm=self.layer_norm,
             seed_types=head.seed_types,
+            weight_units=schema.relations,
             **options,
         )

@@ -11,7 +11,7 @@ from torch import Tensor
 from pyg_sage_ext.graph.memory import check_fits
 from pyg_sage_ext.io.atomic import replacing
 
-VERSION = 2
+VERSION = 3
 
 
 def write_archive(

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from pyg_sage_ext.graph.memory import check_fits
 from pyg_sage_ext.graph.schema import Schema
-from pyg_sage_ext.model import version1
 from pyg_sage_ext.model.architecture import Architecture
 from pyg_sage_ext.model.archive import packed, read_archive, unpacked, write_archive
+from pyg_sage_ext.model.migrations import version1
 from pyg_sage_ext.model.network import Network
 from pyg_sage_ext.tasks.registry import HEADS
 

@@ -3,48 +3,48 @@
 import numbers
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch_geometric.data import Data
 
-from pyg_sage_ext.graph.features import Features, from_degrees
-from pyg_sage_ext.graph.graph import Graph, Store, of_type
+from pyg_sage_ext.graph.features import Features, csr, from_degrees
+from pyg_sage_ext.graph.graph import Graph, NodeTable, of_type
 from pyg_sage_ext.graph.nodes import Nodes, positions
-from pyg_sage_ext.graph.schema import names_of
+from pyg_sage_ext.graph.structure import End
 from pyg_sage_ext.io.messages import quoted
 from pyg_sage_ext.model.network import Network
-from pyg_sage_ext.ops.blocks import NodeType
+from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
 from pyg_sage_ext.ops.features import to_csr
 
 Name = str | int  # an id or, in a graph without ids, a position
 
 
 class GrowingNodes:
-    """`features` are those of the nodes that were there at first. They are read in place."""
+    """The features of the nodes that were there at first are read in place."""
 
-    def __init__(
-        self, network: Network, kind: NodeType, store: Store, graph: Graph, features: Features
-    ) -> None:
-        self._network, self._kind, self._features = network, kind, features
+    def __init__(self, network: Network, kind: NodeType, graph: Graph) -> None:
+        self._network, self._kind = network, kind
+        self._features, nodes = network.own_features(graph, kind), graph.nodes[kind]
         self._schema = schema = network.schema.nodes[kind]
-        self.size = self._first_new = graph.num_nodes[kind]
-        self._ids = list(store["node_ids"]) if "node_ids" in store else None
-        names = names_of(store, "node_ids", self.size) or ()
-        self._places = {name: place for place, name in enumerate(names)}
+        self.size = self._first_new = nodes.count
+        self._ids = None if nodes.ids is None else list(nodes.ids)
+        self._places = {name: place for place, name in enumerate(nodes.ids or ())}
         self._later: list[Tensor] = []  # a row for each new node
-        self._given_names = getattr(store, "feature_names", None)
+        self._given_names = list(nodes.columns) or nodes.feature_names
         self._columns = {name: place for place, name in enumerate(schema.feature_names or ())}
-        self._sparse = features.rows(torch.arange(0)).layout != torch.strided
+        self._sparse = self._features.rows(torch.arange(0)).layout != torch.strided
 
-        self.follows_edges = schema.inputs == "degree"
-        outgoing = (False, True) if self.follows_edges else ()
-        self._degrees = [graph.degree(kind, each).cpu().numpy() for each in outgoing]
-        self._gained: list[Counter[int]] = [Counter(), Counter()]
+        self.follows_edges = schema.follows_edges
+        # For each end of a relation that has this type: the first numbers of edges, and the gains.
+        self._counts: dict[End, tuple[NDArray, Counter[int]]] = {
+            (name, end): (graph.count_edges(name, end).cpu().numpy(), Counter())
+            for name in graph.edges
+            for end in (0, 1)
+            if self.follows_edges and ends(name)[end] == kind
+        }
         if schema.inputs == "table":
             self._mean_row = network.tensor("table", kind).detach().mean(0, keepdim=True).cpu()
             trained = enumerate(schema.table_ids or ())
@@ -62,7 +62,7 @@ class GrowingNodes:
                 if missing := [node for node in nodes if node not in self._places]:
                     raise ValueError(f"{self._called(missing[0])} is not in the graph.")
                 return torch.tensor([self._places[node] for node in nodes], dtype=torch.int64)  # type: ignore[index]
-        return positions(nodes, SimpleNamespace(node_ids=self._ids), self.size)
+        return positions(nodes, NodeTable(self.size, self._ids))
 
     def name(self, node: Any) -> Name:
         """`node` as this graph names it."""
@@ -99,11 +99,12 @@ class GrowingNodes:
                 raise ValueError(f"The model was trained without features{of_type(self._kind)}.")
             if schema.inputs == "table":
                 return self._table_row(name, place)
-            return torch.zeros(1, schema.num_features)  # Degrees are looked up in `rows`.
+            return torch.zeros(1, schema.num_features)  # Degrees are looked up in `features`.
         if values is None:
             raise ValueError(f"{self._called(name)} is new, so it needs an entry in `features`.")
         try:
-            row = self._scaled(self._raw(values)).rows(torch.arange(1)).to_dense()
+            row = self._network.scaled(self._raw(values), self._kind).rows(torch.arange(1))
+            row = row.to_dense()
         except (TypeError, ValueError) as error:
             raise ValueError(f"{self._called(name)}: {error}") from None
         if not row.isfinite().all():
@@ -112,28 +113,36 @@ class GrowingNodes:
 
     def append(self, name: Name, row: Tensor) -> None:
         if self._ids is not None:
-            self._ids.append(name)
+            self._ids.append(str(name))
             self._places[str(name)] = self.size
         self._later.append(row)
         self.size += 1
 
-    def count_edge(self, node: int, outgoing: bool) -> None:
+    def count_edge(self, name: EdgeType, end: int, node: int) -> None:
         if self.follows_edges:
-            self._gained[outgoing][node] += 1
+            self._counts[name, end][1][node] += 1
 
-    def rows(self, nodes: NDArray) -> Tensor:
+    def features(self, nodes: NDArray) -> Features:
         """What the first layer reads for the sorted `nodes`, on the host."""
         old, new = np.split(nodes, [np.searchsorted(nodes, self._first_new)])
-        if self.follows_edges:
-            degrees = [
-                np.pad(first[old], (0, len(new))) + [gained[node] for node in nodes.tolist()]
-                for first, gained in zip(self._degrees, self._gained, strict=True)
-            ]
-            features = self._scaled(from_degrees(*map(torch.from_numpy, degrees)))
-            return features.rows(torch.arange(len(nodes)))
-        parts = [self._features.rows(torch.from_numpy(old)).cpu()]
-        parts += [self._later[node - self._first_new] for node in new.tolist()]
-        return _stacked(parts) if self._sparse else torch.cat(parts)
+
+        def count(name: EdgeType, end: int) -> Tensor:
+            first, gained = self._counts[name, end]
+            gains = np.array([gained[node] for node in nodes.tolist()], np.int64)
+            return torch.from_numpy(np.pad(first[old], (0, len(new))) + gains)
+
+        if self._schema.inputs == "degree":
+            degrees = torch.zeros(2, len(nodes), dtype=torch.int64)
+            for name, end in self._counts:
+                degrees[end] += count(name, end)
+            own = self._network.scaled(from_degrees(degrees[1], degrees[0]), self._kind)
+        else:
+            parts = [self._features.rows(torch.from_numpy(old)).cpu()]
+            parts += [self._later[node - self._first_new] for node in new.tolist()]
+            own = Features(_stacked(parts) if self._sparse else torch.cat(parts))
+        if (structure := self._schema.structure) is None:
+            return own
+        return structure.joined(own, count, torch.from_numpy(nodes), self._ids)
 
     def _called(self, node: Any) -> str:
         return f"Node {node!r}{of_type(self._kind)}"
@@ -146,8 +155,8 @@ class GrowingNodes:
             names = self._given_names
             if names is not None and x.size(1) != len(names):
                 raise ValueError(f"it has {x.size(1)} features, but the graph has {len(names)}.")
-            store = Data(x=x, feature_names=names)
-            return schema.features(store, Graph({self._kind: 1}, {}), self._kind)
+            graph = Graph({self._kind: NodeTable(1, x=x, feature_names=names)}, {})
+            return schema.features(graph, self._kind)
         if schema.encoder is not None:
             return Features(schema.encoder.encode_rows([values]))
         if not self._columns:
@@ -159,15 +168,10 @@ class GrowingNodes:
                 f"its features are {quoted([*given])}, but the model's are "
                 f"{quoted([*self._columns])}."
             )
-        row = np.zeros((1, schema.num_features), np.float32)
+        row = np.zeros((1, schema.num_features))
         for name in given.keys() & self._columns.keys():
             row[0, self._columns[name]] = float(given[name])
         return Features(torch.from_numpy(row))
-
-    def _scaled(self, features: Features) -> Features:
-        if not self._schema.standardized:
-            return features
-        return features.scaled(*(self._network.tensor(n, self._kind) for n in ("mean", "scale")))
 
     def _table_row(self, name: Name, place: int) -> Tensor:
         schema = self._schema
@@ -193,4 +197,4 @@ def _stacked(parts: list[Tensor]) -> Tensor:
         torch.cat([part.values() for part in parts]),
         (len(counts) - 1, parts[0].size(1)),
     )
-    return torch.sparse_csr_tensor(counts.cumsum(0), columns, values, shape, check_invariants=False)
+    return csr(counts.cumsum(0), columns, values, shape)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from pyg_sage_ext.graph.features import Features
-from pyg_sage_ext.graph.graph import AnyData, Graph, of_type, store_of
+from pyg_sage_ext.graph.graph import Graph, of_type
 from pyg_sage_ext.graph.randomness import Initialising
 from pyg_sage_ext.graph.schema import Schema
 from pyg_sage_ext.model.architecture import Architecture
@@ -78,26 +78,37 @@ class Network(torch.nn.Module):
         """A node type's "mean", "scale" or "table"."""
         return getattr(self, self._name(name, node_type))
 
-    def features(self, data: AnyData, graph: Graph, node_type: NodeType) -> Features:
-        """What the first layer reads for one node type."""
-        node, store = self.schema.nodes[node_type], store_of(data, node_type)
-        if node.inputs == "table":
-            table = self.tensor("table", node_type)
-            if (order := node.table_order(store, graph.num_nodes[node_type])) is not None:
-                table = torch.cat([table, table.mean(0, keepdim=True)])[order.to(table.device)]
-            return Features(table)
-        features = node.features(store, graph, node_type)
-        if node.standardized:
-            return features.scaled(self.tensor("mean", node_type), self.tensor("scale", node_type))
-        return features
+    def scaled(self, features: Features, node_type: NodeType) -> Features:
+        """A type's own inputs, scaled as in training."""
+        if not (node := self.schema.nodes[node_type]).standardized:
+            return features
+        mean, scale = (self.tensor(name, node_type) for name in ("mean", "scale"))
+        return features.scaled(mean, scale, node.offset)
 
-    def view(self, data: AnyData, graph: Graph, like: View | None = None) -> View:
-        """`graph`, which is `data`'s or a part of it, with the features to read on it. `like`, an
-        earlier view of `data`, lends its features unless they depend on the edges."""
+    def own_features(self, graph: Graph, node_type: NodeType) -> Features:
+        """A type's inputs without those of its `Structure`."""
+        node = self.schema.nodes[node_type]
+        if node.inputs != "table":
+            return self.scaled(node.features(graph, node_type), node_type)
+        table = self.tensor("table", node_type)
+        if (order := node.table_order(graph.nodes[node_type])) is not None:
+            table = torch.cat([table, table.mean(0, keepdim=True)])[order.to(table.device)]
+        return Features(table)
+
+    def features(self, graph: Graph, node_type: NodeType) -> Features:
+        """What the first layer reads for one node type."""
+        own, nodes = self.own_features(graph, node_type), graph.nodes[node_type]
+        if (structure := self.schema.nodes[node_type].structure) is None:
+            return own
+        return structure.joined(own, graph.count_edges, torch.arange(nodes.count), nodes.ids)
+
+    def view(self, graph: Graph, like: View | None = None) -> View:
+        """`graph` with the features to read on it. `like`, a view of other edges between the same
+        nodes, lends its features unless they depend on the edges."""
         features = {
-            kind: like.features[kind]
-            if like is not None and node.inputs != "degree"
-            else self.features(data, graph, kind)
+            kind: self.features(graph, kind)
+            if like is None or node.follows_edges
+            else like.features[kind]
             for kind, node in self.schema.nodes.items()
         }
         return View(graph.topology(self.schema.relations), features)

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.graph.features import Features
-from pyg_sage_ext.graph.graph import AnyData, store_of
+from pyg_sage_ext.graph.graph import Graph
 from pyg_sage_ext.graph.links import mirrors
 from pyg_sage_ext.graph.nodes import Nodes
 from pyg_sage_ext.model.additions import Additions, Rules, checked_additions
@@ -46,26 +45,22 @@ class StandingGraph:
         torch.Size([1, 4])
     """
 
-    def __init__(self, trained: "TrainedModel", data: AnyData) -> None:
-        network, graph = trained._network, trained._graph(data)
+    def __init__(self, trained: "TrainedModel", graph: Graph) -> None:
+        network = trained._network
         self._trained, self._scorer = trained, Scorer(network, None)
         self._lock = threading.Lock()
         with torch.no_grad():
-            view = network.view(data, graph)
-            self._nodes = {
-                kind: GrowingNodes(network, kind, store_of(data, kind), graph, features)
-                for kind, features in view.features.items()
-            }
+            self._nodes = {kind: GrowingNodes(network, kind, graph) for kind in graph.nodes}
+        topology = graph.topology(network.schema.relations)
         self._incoming = {
             name: GrowingEdges(relation.rowptr, relation.col, relation.message_weight)
-            for name, relation in view.topology.relations.items()
+            for name, relation in topology.relations.items()
         }
         head = network.head
-        named = [name for name in graph.edges if not (name and name[1].startswith("rev_"))]
         self._rules = Rules(
             network.schema.relations,
-            {name: mirrors(data, graph, name) for name in graph.edges},
-            [head.relation] if isinstance(head, Linker) else named,
+            {name: mirrors(graph, name) for name in graph.edges},
+            [head.relation] if isinstance(head, Linker) else graph.given_relations,
         )
         # For recommendations: the edges by source, and every target's vector. The vectors within
         # reach of the `touched` nodes are out of date.
@@ -76,8 +71,10 @@ class StandingGraph:
                 if turned:
                     self._outgoing[name] = self._incoming[turned[0]]
                 else:
-                    self._outgoing[name] = GrowingEdges(*view.topology.by_source(name)[:2])
+                    self._outgoing[name] = GrowingEdges(*topology.by_source(name)[:2])
             everyone = {head.target_type: torch.arange(graph.num_nodes[head.target_type])}
+            with torch.no_grad():
+                view = View(topology, {kind: network.features(graph, kind) for kind in graph.nodes})
             out = view.finite(self._scorer(view, everyone))
             self._targets = to_unit_length(out[head.target_type])
 
@@ -196,10 +193,8 @@ class StandingGraph:
             self._incoming[name].add(target, source, weight)
             if self._outgoing and not self._rules.mirrors[name]:
                 self._outgoing[name].add(source, target, weight)
-            for kind, node, outgoing in zip(
-                ends(name), (source, target), (True, False), strict=True
-            ):
-                self._nodes[kind].count_edge(node, outgoing)
+            for end, (kind, node) in enumerate(zip(ends(name), (source, target), strict=True)):
+                self._nodes[kind].count_edge(name, end, node)
                 touched.append((kind, node))
         for kind, node in touched if self._outgoing else ():
             self._touched[kind].add(node)
@@ -214,7 +209,7 @@ class StandingGraph:
         network, seeds = self._scorer.network, nodes.clone().numpy()
         depth = network.embedding_depth if embed else network.architecture.num_layers
         reached, topology = neighbourhood(self._incoming, list(self._nodes), {kind: seeds}, depth)
-        features = {each: Features(self._nodes[each].rows(some)) for each, some in reached.items()}
+        features = {each: self._nodes[each].features(some) for each, some in reached.items()}
         return View(topology, features), torch.from_numpy(np.searchsorted(reached[kind], seeds))
 
     def _embeddings(self, kind: NodeType, view: View, places: Tensor) -> Tensor:

@@ -7,16 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.graph.graph import AnyData, Graph, store_of
-from pyg_sage_ext.graph.nodes import Nodes, ids_at, positions
-from pyg_sage_ext.model import version1
+from pyg_sage_ext.graph.graph import Graph
+from pyg_sage_ext.graph.memory import check_fits
+from pyg_sage_ext.graph.nodes import Nodes, positions
+from pyg_sage_ext.graph.pyg import AnyData, from_pyg
 from pyg_sage_ext.model.architecture import Model
 from pyg_sage_ext.model.archive import VERSION
 from pyg_sage_ext.model.file import network_of, read_model, write_model
 from pyg_sage_ext.model.inference import Scorer
+from pyg_sage_ext.model.migrations import version1
 from pyg_sage_ext.model.network import Network, View
 from pyg_sage_ext.model.recommend import Recommendation, checked_k, linker_of, recommended
 from pyg_sage_ext.model.standing import StandingGraph
+from pyg_sage_ext.nn.typed_model import TypedGraphSAGE
 from pyg_sage_ext.ops.blocks import NodeType, ends
 from pyg_sage_ext.ops.transfer import host_by_default
 from pyg_sage_ext.tasks.link import Linker
@@ -53,7 +56,7 @@ class TrainedModel:
 
     @property
     def model(self) -> Model:
-        """The `GraphSAGE` module, which reads `features`. Move it to predict on another device."""
+        """The GraphSAGE module, which reads `features`. Move it to predict on another device."""
         return self._network.model
 
     @host_by_default()
@@ -80,14 +83,8 @@ class TrainedModel:
             >>> prediction.ids, len(prediction.labels)
             ([0, 33], 2)
         """
-        head, scorer = self._node_head(), Scorer(self._network, scratch)
-        view, wanted = self._asked(data, nodes, head.node_type)
-        results, at = scorer.matrix(len(wanted), len(head.names), head.dtype), 0
-        for rows in self._results(scorer, view, wanted):
-            results[at : at + len(rows)], at = rows, at + len(rows)
-        size = view.topology.num_nodes[head.node_type]
-        ids = ids_at(store_of(data, head.node_type), size, None if nodes is None else wanted)
-        return head.prediction(ids, results)
+        self._node_head()  # A model of another kind says so before the graph is read.
+        return self._predict(self._graph(data), nodes, scratch)
 
     @host_by_default()
     def embed(
@@ -116,8 +113,7 @@ class TrainedModel:
             torch.Size([34, 128])
         """
         kind = self._node_type(node_type)
-        view, wanted = self._asked(data, nodes, kind)
-        return view.finite(Scorer(self._network, scratch)(view, {kind: wanted}, embed=True))[kind]
+        return self._embed(self._graph(data), kind, nodes, scratch)
 
     @host_by_default()
     def recommend(
@@ -148,12 +144,10 @@ class TrainedModel:
             ([5], 3)
         """
         head, k, graph = linker_of(self._network), checked_k(k), self._graph(data)
-        of_sources, of_targets = (
-            (store_of(data, kind), graph.num_nodes[kind]) for kind in ends(head.relation)
-        )
-        sources, view = positions(nodes, *of_sources), self._network.view(data, graph)
+        of_sources, of_targets = (graph.nodes[kind] for kind in ends(head.relation))
+        sources, view = positions(nodes, of_sources), self._network.view(graph)
         runs = recommended(Scorer(self._network, scratch), view, graph, sources, k)
-        return Recommendation.of(ids_at(*of_sources, sources), runs, ids_at(*of_targets, None))
+        return Recommendation.of(of_sources.ids_at(sources), runs, of_targets.ids_at())
 
     @host_by_default()
     def bind(self, data: AnyData) -> StandingGraph:
@@ -178,7 +172,7 @@ class TrainedModel:
             >>> live.predict([34]).ids
             [34]
         """
-        return StandingGraph(self, data)
+        return StandingGraph(self, self._graph(data))
 
     @host_by_default()
     def features(self, data: AnyData) -> Tensor | dict[str, Tensor]:
@@ -203,8 +197,10 @@ class TrainedModel:
         graph = self._graph(data)
         found: dict[Any, Tensor] = {}
         for kind, size in graph.num_nodes.items():
-            rows = self._network.features(data, graph, kind).rows(torch.arange(size))
-            found[kind] = rows.detach().cpu().to_dense()
+            features = self._network.features(graph, kind)
+            what = f"A dense matrix of {size:,} by {features.width:,} features"
+            check_fits(4 * size * features.width, what, "Give a smaller graph.")
+            found[kind] = features.rows(torch.arange(size)).detach().cpu().to_dense()
         return found.get(None, found)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -254,10 +250,11 @@ class TrainedModel:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if not isinstance(old := state["_network"], Network):  # pickled by release 0.1.0
-            header = version1.header(vars(old.settings), vars(old.schema), self.report)
-            network = network_of(header, version1.renamed(old.state_dict()))
-            self._network = network.to(next(old.parameters()).device)
+        if not isinstance(old := state["_network"], Network):
+            self._network = network_of(*version1.unpickled(old, self.report))
+            self._network.to(next(old.parameters()).device)
+        elif isinstance(old.model, TypedGraphSAGE):  # In format 2, only the schema had them.
+            old.model.weight_units = dict(old.schema.relations)
 
     def _node_head(self) -> NodeHead:
         if isinstance(self._network.head, Linker):
@@ -277,15 +274,23 @@ class TrainedModel:
         return self._network.head.node_type if wanted is None else wanted
 
     def _graph(self, data: AnyData) -> Graph:
-        """`data`'s edges, if it is a graph that the model can read."""
-        graph = Graph.of(data)
-        self._network.schema.check(data, graph)
+        """`data`, if it is a graph that the model can read."""
+        graph = from_pyg(data)
+        self._network.schema.check(graph)
         return graph
 
-    def _asked(self, data: AnyData, nodes: Nodes, node_type: NodeType) -> tuple[View, Tensor]:
-        graph = self._graph(data)
-        wanted = positions(nodes, store_of(data, node_type), graph.num_nodes[node_type])
-        return self._network.view(data, graph), wanted
+    def _predict(self, graph: Graph, nodes: Nodes, scratch: Folder = None) -> Any:
+        head, scorer = self._node_head(), Scorer(self._network, scratch)
+        table = graph.nodes[head.node_type]
+        wanted = positions(nodes, table)
+        results, at = scorer.matrix(len(wanted), len(head.names), head.dtype), 0
+        for rows in self._results(scorer, self._network.view(graph), wanted):
+            results[at : at + len(rows)], at = rows, at + len(rows)
+        return head.prediction(table.ids_at(None if nodes is None else wanted), results)
+
+    def _embed(self, graph: Graph, kind: NodeType, nodes: Nodes, scratch: Folder = None) -> Tensor:
+        wanted, view = positions(nodes, graph.nodes[kind]), self._network.view(graph)
+        return view.finite(Scorer(self._network, scratch)(view, {kind: wanted}, embed=True))[kind]
 
     def _results(self, scorer: Scorer, view: View, nodes: Tensor) -> Iterator[Tensor]:
         """The results of `nodes`, some rows at a time."""

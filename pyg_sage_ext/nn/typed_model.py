@@ -1,6 +1,7 @@
 """GraphSAGE for several node types, as `fit` trains it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -15,14 +16,17 @@ from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
 class TypedGraphSAGE(torch.nn.Module):
     """A layer per relation and depth, summed for each node type, with ReLU and dropout between.
 
-    It runs through `run_minibatch` and `infer_typed`. Modules are named by their type's position
-    in `in_channels` or `edge_types`, since users' names may hold any character.
+    Training runs it through `run_minibatch` and `infer_typed`. Modules are named by their type's
+    position in `in_channels` or `edge_types`, since users' names may hold any character.
 
     Args:
         in_channels: The width of each node type's features.
         seed_types: The types whose outputs are read. Layers that cannot reach them are not built.
+        weight_units: What `forward` divides each weighted relation's weights by.
         options: Arguments of each layer.
     """
+
+    weight_units: Mapping[EdgeType, float | None] = MappingProxyType({})
 
     def __init__(
         self,
@@ -36,12 +40,14 @@ class TypedGraphSAGE(torch.nn.Module):
         variant: str = "mean",
         layer_norm: bool = False,
         seed_types: Iterable[NodeType] | None = None,
+        weight_units: Mapping[EdgeType, float | None] | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
         check_choices(variant, "pyg", options)
         self.node_types, self.edge_types = list(in_channels), list(edge_types)
         self.num_layers, self.out_channels = num_layers, out_channels or hidden_channels
+        self.weight_units = dict(weight_units or {})
         self.act, self.dropout = torch.nn.ReLU(), torch.nn.Dropout(dropout)
         self.convs, self.linears, self.norms = ModuleList(), ModuleList(), ModuleList()
 
@@ -68,6 +74,42 @@ class TypedGraphSAGE(torch.nn.Module):
             self.linears.append(linears)
             self.norms.append(norms)
             widths = dict.fromkeys(kinds, width)
+
+    def forward(
+        self,
+        x_dict: Mapping[NodeType, Tensor],
+        edge_index_dict: Mapping[EdgeType, Tensor],
+        edge_weight_dict: Mapping[EdgeType, Tensor] | None = None,
+    ) -> dict[NodeType, Tensor]:
+        """The outputs of the seed types, from all edges. A relation ``rev_NAME`` that is not given
+        has the edges of ``NAME`` turned round. Weights are the graph's own."""
+        x = dict(x_dict)
+        edges = {
+            k: self._edges(k, edge_index_dict, edge_weight_dict or {}) for k in self.edge_types
+        }
+        for stage in self._sage_stack().stages:
+            out = {kind: linear(x[kind]) for kind, linear in stage.linears.items()}
+            for name, conv in stage.convs.items():
+                (source, target), (index, weight) = ends(name), edges[name]
+                part = conv((x[source], x[target]), index, edge_weight=weight)
+                out[target] = out[target] + part if target in out else part
+            for kind, after in stage.after.items():
+                out[kind] = self.dropout(self.act(after.norm(out[kind])))
+            x = out
+        return x
+
+    def _edges(
+        self, name: Any, indices: Mapping[EdgeType, Tensor], weights: Mapping[EdgeType, Tensor]
+    ) -> tuple[Tensor, Tensor | None]:
+        given = name if name in indices else (name[2], name[1].removeprefix("rev_"), name[0])
+        if name not in indices and not (name[1].startswith("rev_") and given in indices):
+            raise ValueError(f"edge_index_dict lacks the relation {name}.")
+        index = indices[given] if given == name else indices[given].flip(0)
+        if (unit := self.weight_units.get(name)) is None:
+            return index, weights.get(given)
+        if given not in weights:
+            raise ValueError(f"The model was trained with weights for {given}. Give them too.")
+        return index, weights[given] / unit
 
     def _sage_stack(self) -> Stack:
         def named(modules: Any, names: list[Any]) -> dict[Any, Any]:

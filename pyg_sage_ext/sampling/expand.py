@@ -72,11 +72,11 @@ def expand(
     plan: Plan,
     key: int,
     gaps: dict[EdgeType, Gaps],
-    leading: dict[EdgeType, NDArray],
+    earlier: dict[EdgeType, NDArray],
 ) -> Drawn:
     """Sample around checked `seeds`, as if the edges in `gaps` did not exist.
 
-    `seed_time` runs over the seeds of all types, in order. `leading` has a count for each of the
+    `seed_time` runs over the seeds of all types, in order. `earlier` has a count for each of the
     first seeds of a relation's target type: the seed draws from that many of its first edges.
     """
     rows = _first_rows(topology, seeds, plan.disjoint)
@@ -97,9 +97,9 @@ def expand(
                 assert seed_time is not None
                 limit = seed_time[targets.subgraph[frontier]]
                 drop_later(array(relation.time), start, degree, limit)
-            if name in leading and first == 0:
-                some = degree[: len(leading[name])]
-                np.minimum(some, leading[name], out=some)
+            if name in earlier and first == 0:
+                some = degree[: len(earlier[name])]
+                np.minimum(some, earlier[name], out=some)
             if name in gaps:
                 start, degree = gaps[name].close(start, degree)
             if plan.latest and relation.time is not None and fanout > 0:

@@ -47,17 +47,17 @@ class Sampler:
         seeds: dict[NodeType, Tensor],
         key: int,
         hidden: dict[EdgeType, Tensor] | None = None,
-        leading: dict[EdgeType, Tensor] | None = None,
+        earlier: dict[EdgeType, Tensor] | None = None,
     ) -> MiniBatch:
         """Sample around `seeds`, which are checked, int64 and on the host, and may repeat.
 
         The links in `hidden`, [2, L] for a relation, carry no message in either direction. With
-        `leading`, seed i draws only from its first `leading[name][i]` edges of that relation.
+        `earlier`, seed i draws only from its first `earlier[name][i]` edges of that relation.
         """
-        if not (hidden or leading) and self.on_device is not None:
+        if not (hidden or earlier) and self.on_device is not None:
             return self.on_device.sample(seeds[None], key)
         without = both_directions(hidden or {}, self.topology.relations)
-        drawn, weights = self._draw_on_host(seeds, key, without, None, leading), {}
+        drawn, weights = self._draw_on_host(seeds, key, without, None, earlier), {}
         for name, edges in drawn.edges.items():
             if (weight := self.topology.relations[name].message_weight) is not None:
                 weights[name] = weight.index_select(0, edges.position)
@@ -81,12 +81,12 @@ class Sampler:
         key: int,
         without: dict[EdgeType, Tensor],
         seed_time: NDArray | None,
-        leading: dict[EdgeType, Tensor] | None = None,
+        earlier: dict[EdgeType, Tensor] | None = None,
     ) -> Drawn:
         check_batch(sum(map(len, seeds.values())), "seeds")
         gaps = {name: Gaps(self.topology, name, pairs) for name, pairs in without.items()}
         arrays = {kind: array(nodes) for kind, nodes in seeds.items()}
-        counts = {name: array(each) for name, each in (leading or {}).items()}
+        counts = {name: array(each) for name, each in (earlier or {}).items()}
         return expand(self.topology, arrays, seed_time, self.plan, key, gaps, counts)
 
     @property

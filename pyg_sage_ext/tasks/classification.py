@@ -1,6 +1,5 @@
 """Telling classes apart: one for each node or, if multi-label, any number."""
 
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,16 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
-from pyg_sage_ext.graph.graph import AnyData, Graph, Store
-from pyg_sage_ext.graph.labels import Labels, read_classes
+from pyg_sage_ext.graph.examples import Examples
+from pyg_sage_ext.graph.graph import Graph
+from pyg_sage_ext.graph.labels import as_classes
 from pyg_sage_ext.io.write import Destination, write_predictions
 from pyg_sage_ext.ops.blocks import NodeType
 from pyg_sage_ext.tasks import metrics, regression
 from pyg_sage_ext.tasks.nodes import NodeHead, NodeTask, Scores
 from pyg_sage_ext.tasks.task import Metric, Outputs, Report, TaskSettings, chosen_metric
 
-# So many classes, with so few nodes in each, are more likely amounts.
-_MANY_CLASSES, _FEW_NODES = 50, 20
 # Well below a half, so that chance does not swap two classes of about the same size.
 _RARE_SHARE = 0.4
 
@@ -34,7 +32,9 @@ class Prediction:
         multilabel: Whether a node gets every class whose probability is above `threshold`.
         positive: With two classes, the column of the rarer one. A node gets that class if its
             probability is above `threshold`.
-        threshold: 0.5, unless training chose another on the validation nodes.
+        threshold: 0.5, unless training chose another.
+        class_weights: If training weighed the classes, and there are more than two or several to
+            a node, `labels` are chosen with each class's odds multiplied by its weight.
 
     Example:
         >>> from torch_geometric.datasets import KarateClub
@@ -51,6 +51,7 @@ class Prediction:
     multilabel: bool
     positive: int | None = None
     threshold: float = 0.5
+    class_weights: list[float] | None = field(default=None, repr=False)
 
     @property
     def labels(self) -> list[Any]:
@@ -61,16 +62,24 @@ class Prediction:
         return [[self.classes[column] for column in row.nonzero()[0]] for row in chosen.numpy()]
 
     def _chosen(self) -> Tensor:
-        if self.multilabel:
-            return self.probabilities > self.threshold
         if self.positive is None:
-            return self.probabilities.argmax(1)
+            weighed = _weighed(self.probabilities, self.class_weights, self.multilabel)
+            return weighed > self.threshold if self.multilabel else weighed.argmax(1)
         above = self.probabilities[:, self.positive] > self.threshold
         return torch.where(above, self.positive, 1 - self.positive)
 
 
+def _weighed(probabilities: Tensor, weights: list[float] | None, multilabel: bool) -> Tensor:
+    """What decides between classes: their probabilities, with the odds multiplied by `weights`."""
+    if weights is None:
+        return probabilities
+    odds = probabilities * probabilities.new_tensor(weights)
+    return odds / (odds + 1 - probabilities) if multilabel else odds
+
+
 class Classifier(NodeHead):
     kind = "classification"
+    class_weights: list[float] | None = None
     weight: Tensor | None  # of each class in the loss; it is here to follow the network's device
 
     def __init__(
@@ -81,20 +90,22 @@ class Classifier(NodeHead):
         multilabel: bool = False,
         positive: int | None = None,
         threshold: float = 0.5,
+        class_weights: list[float] | None = None,
     ) -> None:
         super().__init__(node_type, names, probe_width)
         self.multilabel, self.positive, self.threshold = multilabel, positive, threshold
+        self.class_weights = class_weights
         self.register_buffer("weight", None, persistent=False)
 
     def arguments(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("multilabel", "positive", "threshold")}
-        return super().arguments() | own
+        own = ("multilabel", "positive", "threshold", "class_weights")
+        return super().arguments() | {name: getattr(self, name) for name in own}
 
     def results(self, out: Tensor) -> Tensor:
         return out.sigmoid() if self.multilabel else out.softmax(1)
 
     def prediction(self, ids: Sequence[Any], results: Tensor) -> Prediction:
-        rule = (self.multilabel, self.positive, self.threshold)
+        rule = (self.multilabel, self.positive, self.threshold, self.class_weights)
         return Prediction(ids, results, list(self.names), *rule)
 
     def write(
@@ -110,10 +121,17 @@ class Classification(NodeTask):
     head: Classifier
     constant_name = "majority"
 
-    def __init__(self, data: AnyData, graph: Graph, settings: TaskSettings) -> None:
-        super().__init__(data, graph, settings)
-        self.truth, names = self.labels.y, self.labels.names
+    def __init__(self, graph: Graph, examples: Examples | None, settings: TaskSettings) -> None:
+        super().__init__(graph, examples, settings)
+        self.truth = self.y
         y, multilabel = self.truth[self.split.train], self.truth.dim() == 2
+        count = y.size(1) if multilabel else int(self.truth.max()) + 1
+        names: list[Any] = self.examples.class_names or list(range(count))
+        if not multilabel and len(y) > 1 and (y == y[0]).all():
+            raise ValueError(
+                f"All {len(y):,} training nodes have the class {names[y[0]]!r}, so the model could "
+                "learn no other. Check the labels, or split them another way."
+            )
         counts = (y == 1).sum(0) if multilabel else torch.bincount(y, minlength=len(names))
         two = len(names) == 2 and not multilabel
         positive = int(counts[0] >= _RARE_SHARE * len(y)) if two else None
@@ -128,6 +146,11 @@ class Classification(NodeTask):
             wanted = wanted or "macro_f1"
             share = (y == 0).sum(0) if multilabel else len(y) / (counts > 0).sum()
             self.head.weight = share.clamp(min=1) / counts.clamp(min=1)
+            self.head.class_weights = self.head.weight.tolist()
+            if positive is not None:
+                weight = self.head.weight
+                # Without a validation set to choose it, it is where both classes weigh alike.
+                self.head.threshold = float(weight[1 - positive] / weight.sum())
         what = "multi-label targets" if multilabel else f"{len(names):,} classes"
         if any(metric.name == wanted for metric in regression.METRICS):
             raise ValueError(
@@ -135,43 +158,19 @@ class Classification(NodeTask):
                 f"{what} choose from: {', '.join(offered)}."
             )
         self.metric = chosen_metric(wanted, [Metric(name) for name in offered], what)
-        if not multilabel:
-            self._doubt_split()
 
-    def _doubt_split(self) -> None:
-        """Warns of a part with one class, where the lack of the other makes a score misleading."""
-        ranks = self.metric.name in ("auc", "ap")
-        losses = {"train": "the model cannot learn another"}
-        losses |= {"val": "the loss alone picks the epoch"} if ranks else {}
-        for part, loss in losses.items():
-            y = self.truth[getattr(self.split, part)]
-            if len(y) > 1 and (y == y[0]).all():
-                warnings.warn(
-                    f"All {len(y):,} {'training' if part == 'train' else 'validation'} nodes have "
-                    f"the class {self.labels.names[y[0]]!r}, so {loss}. Check the labels, or "
-                    "split them another way.",
-                    stacklevel=2,
-                )
-
-    def read_labels(self, store: Store, num_nodes: int) -> Labels:
-        labels = read_classes(store, num_nodes)
-        known = labels.y[labels.known()]
-        count = len(known.unique()) if known.dim() == 1 else 0
-        # Classes with names are meant as such, or else the file's reader has said this already.
-        if count > max(_MANY_CLASSES, len(known) / _FEW_NODES) and "class_names" not in store:
-            warnings.warn(
-                f"The labels are {count:,} different numbers on {len(known):,} nodes, and each is "
-                "taken as a class. If they are amounts, give `task='regression'`; if not, "
-                "give the graph class_names.",
-                stacklevel=2,
-            )
-        return labels
+    def checked(self, examples: Examples) -> Examples:
+        return as_classes(examples)
 
     def label_loss(self, out: Tensor, truth: Tensor) -> Tensor:
         """Cross-entropy per node. A multi-label row sums its cells, so that weight decay weighs
         the same whatever their number; a missing cell adds nothing."""
         out, weight = out.float(), self.head.weight
         weight = None if weight is None else weight.to(out.device)
+        if weight is not None and self.head.class_weights is not None:
+            # Weights multiply the odds that minimise the loss. With that factor put in here, the
+            # outputs themselves learn the true odds.
+            out = out + weight.log()
         if truth.dim() == 2:
             cells, known = (truth == 1).float(), (truth >= 0).float()
             mean = binary_cross_entropy_with_logits(out, cells, known, pos_weight=weight)
@@ -182,19 +181,22 @@ class Classification(NodeTask):
         return cross_entropy(out, truth, weight, reduction="sum") / len(truth)
 
     def constant(self) -> Tensor:
+        shift = torch.tensor(self.head.class_weights or 1.0).log()  # which `guesses` adds again
         if not self.head.multilabel:
-            return (self.counts + 0.5).log()
+            return (self.counts + 0.5).log() - shift * (self.head.positive is None)
         counts, order = self.counts.sort(descending=True, stable=True)
         predicted = (self.truth[self.split.train] >= 0).sum(0)[order].cumsum(0)
         last = (counts.cumsum(0) / (predicted + counts.sum()).clamp(min=1)).argmax()
-        return torch.where(order.argsort() <= last, 1.0, -1.0)
+        return torch.where(order.argsort() <= last, 1.0, -1.0) - shift
 
     def guesses(self, out: Tensor) -> Tensor:
-        """Each label's probability, the positive class's, or else the likeliest class."""
-        if self.head.multilabel:
-            return out.sigmoid()
-        positive = self.head.positive
-        return out.argmax(1) if positive is None else out.softmax(1)[:, positive]
+        """The positive class's probability, each label's after weighing, or else the class."""
+        head = self.head
+        if head.positive is not None:
+            return out.softmax(1)[:, head.positive]
+        if head.class_weights is not None:
+            out = out + out.new_tensor(head.class_weights).log()
+        return out.sigmoid() if head.multilabel else out.argmax(1)
 
     def choose(self, guesses: Tensor) -> dict[str, float]:
         """A run that asks for no more than accuracy keeps the likelier class."""
@@ -203,10 +205,10 @@ class Classification(NodeTask):
         if self.head.positive is None or plain:
             return {}
         truth = self.truth[self.split.val] == self.head.positive
-        return {"threshold": metrics.best_threshold(guesses, truth, name)}
+        return {"threshold": metrics.best_threshold(guesses, truth, name, self.head.threshold)}
 
-    def measure(self, guesses: Tensor, nodes: Tensor, **choices: float) -> Scores:
-        truth, threshold = self.truth[nodes], choices.get("threshold", 0.5)
+    def measure(self, guesses: Tensor, rows: Tensor, **choices: float) -> Scores:
+        truth, threshold = self.truth[rows], choices.get("threshold", self.head.threshold)
         if self.head.multilabel:
             return metrics.of_labels(guesses > threshold, truth) | metrics.of_ranks(guesses, truth)
         if self.head.positive is None:
@@ -215,13 +217,13 @@ class Classification(NodeTask):
         decided = metrics.of_classes((guesses > threshold).long(), truth)
         return decided | metrics.of_ranks(guesses[:, None], truth[:, None])
 
-    def score(self, guesses: Tensor, nodes: Tensor) -> float | None:
+    def score(self, guesses: Tensor, rows: Tensor) -> float | None:
         if self.head.multilabel and self.metric.name.endswith("_f1"):  # Spares a sort per label.
-            return metrics.of_labels(guesses > 0.5, self.truth[nodes])[self.metric.name]
-        return super().score(guesses, nodes)
+            return metrics.of_labels(guesses > 0.5, self.truth[rows])[self.metric.name]
+        return super().score(guesses, rows)
 
     def scores(self, outputs: Outputs) -> Report:
         report, head = super().scores(outputs), self.head
         if head.positive is not None:
             report |= {"positive_class": head.names[head.positive], "threshold": head.threshold}
-        return report
+        return report | ({"class_weights": head.class_weights} if head.class_weights else {})

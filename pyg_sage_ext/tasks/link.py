@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, normalize
 
-from pyg_sage_ext.graph.graph import AnyData, Graph, of_type
+from pyg_sage_ext.graph.examples import PARTS, Examples
+from pyg_sage_ext.graph.graph import Graph, of_type
 from pyg_sage_ext.graph.links import Lists, Timeline, distinct_links, hold_out, predicted_relation
 from pyg_sage_ext.graph.randomness import at_most, generator, subkey
 from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
@@ -18,11 +19,11 @@ from pyg_sage_ext.sampling.topology import Topology
 from pyg_sage_ext.tasks.ranking import best_targets, most_common_neighbours, ranking_scores
 from pyg_sage_ext.tasks.task import (
     ByType,
-    Examples,
     Head,
     Metric,
     Outputs,
     Report,
+    Seeds,
     Share,
     Task,
     TaskSettings,
@@ -34,6 +35,7 @@ _METRICS = [Metric("ndcg"), Metric("recall"), Metric("mrr")]
 _SHARPNESS = 8  # what the softmax multiplies a cosine by
 _DRAWN = 512  # uniform negatives of a step, beside the targets of its other links
 _MOST_SOURCES = 4096  # that are scored, since each is ranked against all targets
+_SMALL_TYPE = 1000  # nodes
 _MOST_LINKS = 1024  # in the validation loss
 
 
@@ -88,9 +90,9 @@ class Link(Task):
     head: Linker
     updates_rows = True
 
-    def __init__(self, data: AnyData, graph: Graph, settings: TaskSettings) -> None:
-        super().__init__(data, graph, settings)
-        relation = predicted_relation(data, graph)
+    def __init__(self, graph: Graph, examples: Examples | None, settings: TaskSettings) -> None:
+        super().__init__(graph, examples, settings)
+        relation = predicted_relation(graph)
         self.head = Linker(relation)
         self.metric = chosen_metric(settings.metric, _METRICS, "link prediction")
         self.sizes = [graph.num_nodes[kind] for kind in ends(relation)]
@@ -101,10 +103,11 @@ class Link(Task):
             )
         self._columns = np.full(self.sizes[1], -1, np.int32)  # of a step's candidates, or -1
         self.key = subkey(settings.seed_of_split, "held-out links")
-        rest, val, test = hold_out(data, graph, relation, self.key)
-        self._timeline = Timeline(data, graph, relation, self.key)
+        rest, self.examples = hold_out(graph, relation, self.key)
+        train, val, test = (self.examples.part(name).T.contiguous() for name in PARTS)
+        self._timeline = Timeline(graph, relation, self.key)
         self.edges_in_order = bool(self._timeline.relations)
-        self._train_on(rest)
+        self._train_on(rest, train)
         if not self.links.size(1):
             raise ValueError(
                 f"The graph has no link{of_type(relation)} between two different nodes."
@@ -115,9 +118,9 @@ class Link(Task):
         parts = {"train": self.links, "val": val, "test": test}
         self.counts = {part: links.size(1) for part, links in parts.items()}
 
-    def _train_on(self, graph: Graph) -> None:
+    def _train_on(self, graph: Graph, links: Tensor) -> None:
         self.train_graph = self._timeline.sorted(graph)
-        self.links = distinct_links(graph, self.head.relation)
+        self.links = links
         self._earlier = self._timeline.earlier(self.train_graph, self.links)
         self.known = Lists.by_source(self.links, *self.sizes)
         self.popularity = torch.bincount(self.links[1], minlength=self.sizes[1])
@@ -132,7 +135,7 @@ class Link(Task):
         # A source is known by its links alone, so one that training never saw needs nothing more.
         if node_type in self.head.seed_types:
             return "table" if node_type == self.head.target_type else "constant"
-        return super().featureless(node_type)
+        return "table" if 0 < self.graph.num_nodes[node_type] <= _SMALL_TYPE else "degree"
 
     def fingerprint(self) -> list[Tensor]:
         return [self.links, *self._earlier.values()]
@@ -141,16 +144,14 @@ class Link(Task):
         if self.val is None and self.test is None:
             return None
         task = copy.copy(self)
-        task._train_on(self.graph)
+        task._train_on(self.graph, distinct_links(self.graph, self.head.relation))
         task.val = task.test = None
         return task
 
     def steps(self, batch_size: int) -> int:
         return math.ceil(self.links.size(1) / batch_size)
 
-    def examples(
-        self, topology: Topology, batch_size: int, key: int, share: Share
-    ) -> Iterator[Examples]:
+    def seeds(self, topology: Topology, batch_size: int, key: int, share: Share) -> Iterator[Seeds]:
         draws = generator(subkey(key, "links"))
         for places in torch.randperm(self.links.size(1), generator=draws).split(batch_size):
             mine, weight = share(places)
@@ -158,7 +159,7 @@ class Link(Task):
             candidates, offsets = self._candidates(links, draws)
             seeds = self.head.seeds(links[0], candidates)
             earlier = {name: counts[mine] for name, counts in self._earlier.items()}
-            yield Examples(seeds, offsets, weight, {self.head.relation: links}, leading=earlier)
+            yield Seeds(seeds, offsets, weight, {self.head.relation: links}, earlier=earlier)
 
     def _candidates(self, links: Tensor, draws: torch.Generator) -> tuple[Tensor, Tensor]:
         """The targets that `links` choose among, their own first, and what to add to each logit.

@@ -57,12 +57,12 @@ def ranked(scores: Tensor, positive: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return values, hits, reached - hits
 
 
-def best_threshold(scores: Tensor, positive: Tensor, metric: str) -> float:
+def best_threshold(scores: Tensor, positive: Tensor, metric: str, default: float = 0.5) -> float:
     """The cut between two scores that is best for `metric`. A metric of ranks depends on no cut,
     so it gets the one with the best F1 of the positive class."""
     values, hits, false = ranked(scores, positive)
     if len(values) < 2 or not (hits[-1] and false[-1]):
-        return 0.5
+        return default
     missed, rejected = hits[-1] - hits, false[-1] - false
     goodness = 2 * hits / (2 * hits + false + missed)
     if metric == "macro_f1":

@@ -9,27 +9,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.graph.encoder import order_column
-from pyg_sage_ext.graph.graph import AnyData, Graph, Store, store_of
-from pyg_sage_ext.graph.labels import Labels, labelled_types
+from pyg_sage_ext.graph.examples import PARTS, Examples
+from pyg_sage_ext.graph.graph import Graph
 from pyg_sage_ext.graph.randomness import shuffled
-from pyg_sage_ext.graph.split import Split, make_split, split_in_order
+from pyg_sage_ext.graph.split import make_split
 from pyg_sage_ext.io.write import Destination
 from pyg_sage_ext.ops.blocks import NodeType
 from pyg_sage_ext.sampling.topology import Topology
 from pyg_sage_ext.tasks.probe import MAX_WEIGHTS, fit_probe, probe_outputs
 from pyg_sage_ext.tasks.task import (
     ByType,
-    Examples,
     Head,
     Outputs,
     Report,
+    Seeds,
     Share,
     Task,
     TaskSettings,
 )
 
-RowsOf = Callable[[Tensor], Tensor]  # from nodes to a row for each
+RowsOf = Callable[[Tensor], Tensor]  # from nodes or examples to a row for each
+Predictor = Callable[[Graph, Tensor], Tensor]  # the outputs of some examples on a graph
 Scores = dict[str, float | None]
 
 _RUN_VALUES = 1 << 24
@@ -76,32 +76,41 @@ class NodeHead(Head):
 
 
 class NodeTask(Task):
-    """Trains on the graph that training may see, and scores on the whole one."""
+    """Each part of the split is predicted from the graph that it may see. `rows` are of `examples`,
+    which are the nodes that have a label or a part."""
 
     head: NodeHead
     fixed_shapes = True
-    truth: Tensor  # each node's label, in the form that the loss reads
+    truth: Tensor  # each example's label, in the form that the loss reads
     constant_name: str  # of the baseline that ignores its input
 
-    def __init__(self, data: AnyData, graph: Graph, settings: TaskSettings) -> None:
-        super().__init__(data, graph, settings)
-        if not (types := labelled_types(data, graph)):
+    def __init__(self, graph: Graph, examples: Examples | None, settings: TaskSettings) -> None:
+        super().__init__(graph, examples, settings)
+        if examples is None or examples.target is None:
             raise ValueError("The graph has no labels (y). Give some, or add `unsupervised`.")
-        (self.node_type,) = types
-        store = store_of(data, self.node_type)
-        self.labels = self.read_labels(store, graph.num_nodes[self.node_type])
-        self.split = split_of(data, self.node_type, self.labels.known(), settings)
+        examples, self.node_type = self.checked(examples), examples.node_type
+        wanted = examples.known()
+        for mask in examples.split.values():
+            wanted = wanted | mask
+        # In the order of the nodes, so that the order of a file's rows does not change the split.
+        rows = wanted.nonzero().view(-1)
+        self.examples = examples.take(rows[examples.nodes[rows].argsort()])
+        assert self.examples.target is not None
+        self.y: Tensor = self.examples.target
+        validates = settings.patience > 0 and not settings.unsupervised
+        self.split = make_split(self.examples, graph, settings.seed_of_split, validates)
         if len(self.split.train) == 0:
             raise ValueError(
-                f"The training set is empty: none of the {int(self.labels.known().sum()):,} "
+                f"The training set is empty: none of the {int(self.examples.known().sum()):,} "
                 "labelled nodes is in it. Check the labels and the split."
             )
-        if settings.inductive:
-            self.seen = self.train_graph = graph.without_nodes(self.node_type, self.split.held_out)
+        self.visible = self.split.visible(graph, self.node_type, settings.inductive)
+        self.seen = self.train_graph = self.visible["train"]
         self.probe_width = settings.hidden_channels if settings.unsupervised else 0
 
     @abstractmethod
-    def read_labels(self, store: Store, num_nodes: int) -> Labels: ...
+    def checked(self, examples: Examples) -> Examples:
+        """With targets of the task's own form."""
 
     @abstractmethod
     def label_loss(self, out: Tensor, truth: Tensor) -> Tensor:
@@ -112,8 +121,8 @@ class NodeTask(Task):
         """The one row of outputs that does best on the training nodes."""
 
     @abstractmethod
-    def measure(self, guesses: Tensor, nodes: Tensor, **choices: float) -> Scores:
-        """Every metric of the `guesses` for `nodes`, of which there is at least one."""
+    def measure(self, guesses: Tensor, rows: Tensor, **choices: float) -> Scores:
+        """Every metric of the `guesses` for `rows`, of which there is at least one."""
 
     def guesses(self, out: Tensor) -> Tensor:
         """As much of the results as `measure` needs."""
@@ -123,9 +132,9 @@ class NodeTask(Task):
         """Attributes of the head that are chosen on the validation nodes, such as a threshold."""
         return {}
 
-    def score(self, guesses: Tensor, nodes: Tensor) -> float | None:
+    def score(self, guesses: Tensor, rows: Tensor) -> float | None:
         """The run's own metric on the validation nodes, which each epoch needs."""
-        return self.measure(guesses, nodes, **self.choose(guesses))[self.metric.name]
+        return self.measure(guesses, rows, **self.choose(guesses))[self.metric.name]
 
     def seen_nodes(self, node_type: NodeType) -> Tensor:
         if self.settings.inductive and node_type == self.node_type:
@@ -133,29 +142,27 @@ class NodeTask(Task):
         return super().seen_nodes(node_type)
 
     def fingerprint(self) -> list[Tensor]:
-        return [self.labels.y, self.split.train, self.split.val]
+        return [self.examples.nodes, self.y, self.split.train, self.split.val]
 
     def steps(self, batch_size: int) -> int:
         return math.ceil(len(self.split.train) / batch_size)
 
-    def examples(
-        self, topology: Topology, batch_size: int, key: int, share: Share
-    ) -> Iterator[Examples]:
+    def seeds(self, topology: Topology, batch_size: int, key: int, share: Share) -> Iterator[Seeds]:
         # Equal steps: a last batch of a few seeds would get a whole step of Adam for its noise.
         for joined in shuffled(self.split.train, key).tensor_split(self.steps(batch_size)):
-            seeds, weight = share(joined)
-            yield Examples({self.node_type: seeds}, self.truth[seeds], weight, total=len(joined))
+            rows, weight = share(joined)
+            nodes = {self.node_type: self.examples.nodes[rows]}
+            yield Seeds(nodes, self.truth[rows], weight, total=len(joined))
 
     def loss(self, out: ByType, truth: Tensor | None) -> Tensor:
         assert truth is not None
         return self.label_loss(out[self.node_type], truth)
 
     def validate(self, outputs: Outputs) -> tuple[float, float] | None:
-        nodes = self.split.val
-        if len(nodes) == 0:
+        if len(rows := self.split.val) == 0:
             return None
-        guesses, loss = self._guess(partial(self._outputs, outputs, self.graph), nodes)
-        return self.score(guesses, nodes) or 0.0, loss
+        guesses, loss = self._guess(partial(self._outputs, outputs, self.visible["val"]), rows)
+        return self.score(guesses, rows) or 0.0, loss
 
     def scores(self, outputs: Outputs) -> Report:
         probe = self._probe(outputs)
@@ -166,7 +173,9 @@ class NodeTask(Task):
         if self.settings.sampled_scores:
             exact = self._judge(self._model(partial(outputs, exact=True), probe))[0]
             report["exact_test"] = exact["test"]
-        sizes = {part: len(getattr(self.split, part)) for part in ("train", "val", "test")}
+        sizes = {part: len(getattr(self.split, part)) for part in PARTS}
+        if unused := int(self.examples.known().sum()) - sum(sizes.values()):
+            report["unused_labels"] = unused
         return report | {"nodes": sizes}
 
     def baselines(self, outputs: Outputs, untrained: Outputs | None) -> Report:
@@ -176,10 +185,12 @@ class NodeTask(Task):
         found = {self.constant_name: self.measure(guesses, test) if len(test) else {}}
         features = outputs.features(self.graph, self.node_type)
         if not features.learned and len(test) and features.width * len(constant) <= MAX_WEIGHTS:
-            probe = self._fit(features.rows, features.row_size)
+            nodes = self.examples.nodes
+            probe = self._fit(lambda rows: features.rows(nodes[rows]), features.row_size)
 
-            def linear(nodes: Tensor) -> Tensor:
-                return torch.cat([probe_outputs(probe, rows) for _, rows in features.chunks(nodes)])
+            def linear(graph: Graph, rows: Tensor) -> Tensor:
+                runs = features.chunks(nodes[rows])
+                return torch.cat([probe_outputs(probe, run) for _, run in runs])
 
             found["features"] = self._judge(linear)[0]["scores"]["test"]
         if untrained is not None:
@@ -188,12 +199,12 @@ class NodeTask(Task):
         chosen = {name: scores.get(self.metric.name) for name, scores in found.items()}
         return {"baselines": chosen, "baseline_scores": found}
 
-    def _outputs(self, outputs: Callable[..., ByType], graph: Graph, nodes: Tensor) -> Tensor:
-        return outputs(graph, {self.node_type: nodes})[self.node_type]
+    def _outputs(self, outputs: Callable[..., ByType], graph: Graph, rows: Tensor) -> Tensor:
+        return outputs(graph, {self.node_type: self.examples.nodes[rows]})[self.node_type]
 
-    def _model(self, outputs: Callable[..., ByType], probe: Tensor | None) -> RowsOf:
-        rows = partial(self._outputs, outputs, self.graph)
-        return rows if probe is None else lambda nodes: probe_outputs(probe, rows(nodes))
+    def _model(self, outputs: Callable[..., ByType], probe: Tensor | None) -> Predictor:
+        model = partial(self._outputs, outputs)
+        return model if probe is None else lambda *given: probe_outputs(probe, model(*given))
 
     def _probe(self, outputs: Outputs) -> Tensor | None:
         if not self.probe_width:
@@ -201,37 +212,30 @@ class NodeTask(Task):
         return self._fit(partial(self._outputs, outputs, self.seen), self.probe_width)
 
     def _fit(self, rows: RowsOf, row_size: int) -> Tensor:
-        width = len(self.labels.names)
+        width = len(self.head.names)
         return fit_probe(rows, row_size, self.split.train, self.truth, self.label_loss, width)
 
-    def _guess(self, model: RowsOf, nodes: Tensor) -> tuple[Tensor, float]:
-        """The guesses for `nodes` and their mean loss, never holding nodes by classes."""
+    def _guess(self, model: RowsOf, rows: Tensor) -> tuple[Tensor, float]:
+        """The guesses for `rows` and their mean loss, never holding rows by classes."""
         guesses, loss = [], 0.0
-        for run in self.head.runs(nodes, len(self.truth)):
+        for run in self.head.runs(rows, self.graph.num_nodes[self.node_type]):
             out = model(run)
             guesses.append(self.guesses(out))
-            loss += float(self.label_loss(out, self.truth[run])) * (len(run) / len(nodes))
+            loss += float(self.label_loss(out, self.truth[run])) * (len(run) / len(rows))
         return torch.cat(guesses), loss
 
-    def _judge(self, model: RowsOf) -> tuple[Report, dict[str, float]]:
+    def _judge(self, model: Predictor) -> tuple[Report, dict[str, float]]:
         """The scores of `model`, and the choices on the validation nodes that they rest on."""
-        parts = {"val": self.split.val, "test": self.split.test}
-        scores: dict[str, Scores] = {"val": {}, "test": {}}
-        choices: dict[str, float] = {}
-        if len(nodes := torch.cat(list(parts.values()))):
-            both = self._guess(model, nodes)[0].split(list(map(len, parts.values())))
-            choices = self.choose(both[0]) if len(both[0]) else {}
-            for (part, some), guesses in zip(parts.items(), both, strict=True):
-                scores[part] = self.measure(guesses, some, **choices) if len(some) else {}
-        chosen = {part: scores[part].get(self.metric.name) for part in parts}
+        parts = {part: rows for part in PARTS[1:] if len(rows := getattr(self.split, part))}
+        guesses: dict[str, Tensor] = {}
+        for graph in dict.fromkeys(self.visible[part] for part in parts):  # one pass for each
+            some = {part: rows for part, rows in parts.items() if self.visible[part] is graph}
+            found = self._guess(partial(model, graph), torch.cat([*some.values()]))[0]
+            guesses |= zip(some, found.split([*map(len, some.values())]), strict=True)
+        choices = self.choose(guesses["val"]) if "val" in parts else {}
+        scores = {
+            part: self.measure(guesses[part], parts[part], **choices) if part in parts else {}
+            for part in PARTS[1:]
+        }
+        chosen = {part: found.get(self.metric.name) for part, found in scores.items()}
         return {"metric": self.metric.name, **chosen, "scores": scores}, choices
-
-
-def split_of(data: AnyData, node_type: NodeType, labelled: Tensor, settings: TaskSettings) -> Split:
-    store, column = store_of(data, node_type), settings.split_by
-    if column is None:
-        validates = settings.patience > 0 and not settings.unsupervised
-        return make_split(store, labelled, settings.seed_of_split, validates)
-    was_read = getattr(data, "read_options", {}).get("split_by") == column and "node_time" in store
-    order = store.node_time if was_read else order_column(store, column)
-    return split_in_order(order, labelled, column)

@@ -1,7 +1,8 @@
 """The tasks by the name that `fit` takes, and their heads by the name in a model file."""
 
-from pyg_sage_ext.graph.graph import AnyData, Graph
-from pyg_sage_ext.graph.labels import labelled_types
+from pyg_sage_ext.graph.examples import Examples
+from pyg_sage_ext.graph.graph import Graph
+from pyg_sage_ext.graph.split import with_node_times
 from pyg_sage_ext.tasks.classification import Classification, Classifier
 from pyg_sage_ext.tasks.link import Link, Linker
 from pyg_sage_ext.tasks.nodes import NodeTask
@@ -17,11 +18,13 @@ TASKS: dict[str, type[Task]] = {
 HEADS: dict[str, type[Head]] = {head.kind: head for head in (Head, Classifier, Regressor, Linker)}
 
 
-def make_task(name: str, data: AnyData, settings: TaskSettings) -> Task:
+def make_task(name: str, graph: Graph, examples: Examples | None, settings: TaskSettings) -> Task:
     """An unsupervised run learns from walks, and the named task only scores its embeddings."""
-    graph = Graph.of(data)
+    if examples is not None:
+        graph = with_node_times(graph, examples.node_type, settings.split_by)
     if not settings.unsupervised:
-        return TASKS[name](data, graph, settings)
-    probed = TASKS[name](data, graph, settings) if labelled_types(data, graph) else None
+        return TASKS[name](graph, examples, settings)
+    labelled = examples is not None and examples.target is not None
+    probed = TASKS[name](graph, examples, settings) if labelled else None
     assert probed is None or isinstance(probed, NodeTask)
-    return Walks(data, graph, settings, probed)
+    return Walks(graph, examples, settings, probed)

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.graph.graph import AnyData, Graph, Store
-from pyg_sage_ext.graph.labels import Labels, read_amounts
+from pyg_sage_ext.graph.examples import Examples
+from pyg_sage_ext.graph.graph import Graph
+from pyg_sage_ext.graph.labels import as_amounts
 from pyg_sage_ext.io.write import Destination, write_values
 from pyg_sage_ext.ops.blocks import NodeType
 from pyg_sage_ext.tasks import metrics
@@ -84,22 +85,23 @@ class Regression(NodeTask):
     head: Regressor
     constant_name = "mean"
 
-    def __init__(self, data: AnyData, graph: Graph, settings: TaskSettings) -> None:
+    def __init__(self, graph: Graph, examples: Examples | None, settings: TaskSettings) -> None:
         self.metric = chosen_metric(settings.metric, METRICS, "a regression")
-        super().__init__(data, graph, settings)
-        y, names = self.labels.y[self.split.train], self.labels.names
+        super().__init__(graph, examples, settings)
+        y = self.y[self.split.train]
+        names: list[Any] = self.examples.target_names or list(range(y.size(1)))
         mean = y.nanmean(0)
         if mean.isnan().any():
             name = names[int(mean.isnan().nonzero()[0])]
             raise ValueError(f"No training node has a value for the target {name!r}. Leave it out.")
         scale = (y - mean).square().nanmean(0).sqrt()
-        self.truth = ((self.labels.y - mean) / torch.where(scale > 0, scale, 1)).float()
+        self.truth = ((self.y - mean) / torch.where(scale > 0, scale, 1)).float()
         self.head = Regressor(
             self.node_type, names, self.probe_width, mean.tolist(), scale.tolist()
         )
 
-    def read_labels(self, store: Store, num_nodes: int) -> Labels:
-        return read_amounts(store, num_nodes)
+    def checked(self, examples: Examples) -> Examples:
+        return as_amounts(examples, self.graph.nodes[examples.node_type])
 
     def label_loss(self, out: Tensor, truth: Tensor) -> Tensor:
         """A row sums its targets' squared errors. A missing one adds nothing."""
@@ -107,14 +109,14 @@ class Regression(NodeTask):
         return error.square().sum(1).mean()
 
     def constant(self) -> Tensor:
-        return torch.zeros(len(self.labels.names))
+        return torch.zeros(len(self.head.names))
 
-    def measure(self, guesses: Tensor, nodes: Tensor, **choices: float) -> Scores:
+    def measure(self, guesses: Tensor, rows: Tensor, **choices: float) -> Scores:
         """Several targets give the mean of their scores, and each one's as ``r2/NAME``."""
-        each = list(map(metrics.of_amounts, guesses.T, self.labels.y[nodes].T))
+        each = list(map(metrics.of_amounts, guesses.T, self.y[rows].T))
         scores = {name: metrics.mean_of(one[name] for one in each) for name, _ in METRICS}
         if len(each) > 1:
-            for target, one in zip(self.labels.names, each, strict=True):
+            for target, one in zip(self.head.names, each, strict=True):
                 scores |= {f"{name}/{target}": value for name, value in one.items()}
         return scores
 

@@ -8,8 +8,9 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from pyg_sage_ext.graph.examples import Examples
 from pyg_sage_ext.graph.features import Features
-from pyg_sage_ext.graph.graph import AnyData, Graph
+from pyg_sage_ext.graph.graph import Graph
 from pyg_sage_ext.ops.blocks import EdgeType, NodeType
 from pyg_sage_ext.sampling.topology import Topology
 
@@ -17,8 +18,6 @@ ByType = dict[NodeType, Tensor]
 Report = dict[str, Any]
 # From the rows of the whole job's batch to this process's rows, and the weight of their loss.
 Share = Callable[[Tensor], tuple[Tensor, float]]
-
-_SMALL_TYPE = 1000  # nodes
 
 
 @dataclass(frozen=True)
@@ -49,15 +48,15 @@ class Metric(NamedTuple):
     higher_is_better: bool = True
 
 
-class Examples(NamedTuple):
+class Seeds(NamedTuple):
     """One step's work for one process, before its neighbours are sampled."""
 
-    seeds: ByType
+    nodes: ByType
     truth: Tensor | None = None  # what the loss compares the seeds' outputs with
     share: float = 1.0  # the weight of the mean loss
     hidden: dict[EdgeType, Tensor] | None = None  # links [2, L] that must carry no message
     total: int = 0  # the seeds of all processes, which a task with `fixed_shapes` must give
-    leading: dict[EdgeType, Tensor] | None = None  # how many of its first edges each seed may read
+    earlier: dict[EdgeType, Tensor] | None = None  # how many of its first edges each seed may read
 
 
 class Outputs(Protocol):
@@ -67,7 +66,7 @@ class Outputs(Protocol):
         """The outputs of `nodes`, on the CPU. They are exact unless the run has sampled scores."""
 
     def features(self, graph: Graph, node_type: NodeType) -> Features:
-        """What the first layer reads."""
+        """A type's own inputs, as the first layer reads them."""
 
 
 class Head(torch.nn.Module):
@@ -95,19 +94,22 @@ class Task(ABC):
 
     Attributes:
         graph: All edges.
-        seen: The edges that training may know of: fewer than `graph`'s if it is inductive.
+        examples: The nodes or the links to predict.
+        seen: The edges that training may know of: fewer than `graph`'s if it is inductive, or
+            split by time.
         train_graph: The edges that batches are sampled from: `seen`, less any held-out links.
         metric: What `validate` returns, and so what picks the best epoch.
     """
 
     head: Head
+    examples: Examples
     metric: Metric
     fixed_shapes = False  # whether steps with equally many seeds compute the same shapes in `loss`
-    edges_in_order = False  # whether `examples` rely on the order of each node's edges
+    edges_in_order = False  # whether `seeds` rely on the order of each node's edges
     updates_rows = False  # whether a step may leave alone the unread rows of a large node table
 
-    def __init__(self, data: AnyData, graph: Graph, settings: TaskSettings) -> None:
-        self.data, self.settings = data, settings
+    def __init__(self, graph: Graph, examples: Examples | None, settings: TaskSettings) -> None:
+        self.settings = settings
         self.graph = self.seen = self.train_graph = graph
 
     def seen_nodes(self, node_type: NodeType) -> Tensor:
@@ -116,9 +118,8 @@ class Task(ABC):
 
     def featureless(self, node_type: NodeType) -> str:
         """The inputs of a type without features: "table", "degree" or "constant"."""
-        # A learned row for each node of the predicted type would only memorise its label.
-        small = 0 < self.graph.num_nodes[node_type] <= _SMALL_TYPE
-        return "table" if small and node_type != self.head.node_type else "degree"
+        # Another type's degrees would mostly name its nodes. It gets them if they are relevant.
+        return "degree" if node_type == self.head.node_type else "constant"
 
     def fingerprint(self) -> list[Tensor]:
         """What a checkpoint must find unchanged, besides the edges and the features."""
@@ -126,12 +127,10 @@ class Task(ABC):
 
     @abstractmethod
     def steps(self, batch_size: int) -> int:
-        """The most that `examples` yields."""
+        """The most that `seeds` yields."""
 
     @abstractmethod
-    def examples(
-        self, topology: Topology, batch_size: int, key: int, share: Share
-    ) -> Iterator[Examples]:
+    def seeds(self, topology: Topology, batch_size: int, key: int, share: Share) -> Iterator[Seeds]:
         """One epoch, equally long in every process, and a function of `key` alone. `topology` is
         that of `train_graph`, and `batch_size` that of all processes together."""
 

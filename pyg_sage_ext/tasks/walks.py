@@ -7,22 +7,24 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from pyg_sage_ext.graph.graph import AnyData, Graph
+from pyg_sage_ext.graph.examples import Examples
+from pyg_sage_ext.graph.graph import Graph
 from pyg_sage_ext.graph.randomness import generator, subkey
+from pyg_sage_ext.graph.split import make_split
 from pyg_sage_ext.nn.loss import unsupervised_loss
 from pyg_sage_ext.ops.blocks import NodeType
 from pyg_sage_ext.sampling.negatives import DegreeNegatives
 from pyg_sage_ext.sampling.topology import Topology
 from pyg_sage_ext.sampling.walks import RandomWalks
 from pyg_sage_ext.tasks.metrics import reciprocal_ranks
-from pyg_sage_ext.tasks.nodes import NodeTask, RowsOf, split_of
+from pyg_sage_ext.tasks.nodes import NodeTask, RowsOf
 from pyg_sage_ext.tasks.task import (
     ByType,
-    Examples,
     Head,
     Metric,
     Outputs,
     Report,
+    Seeds,
     Share,
     Task,
     TaskSettings,
@@ -65,23 +67,26 @@ class Walks(Task):
     metric = Metric("mrr")
 
     def __init__(
-        self, data: AnyData, graph: Graph, settings: TaskSettings, probed: NodeTask | None
+        self,
+        graph: Graph,
+        examples: Examples | None,
+        settings: TaskSettings,
+        probed: NodeTask | None,
     ) -> None:
-        super().__init__(data, graph, settings)
+        super().__init__(graph, examples, settings)
         if None not in graph.num_nodes:
             raise ValueError(
                 "`unsupervised` walks on one node type. To learn from the edges between several "
                 "types, give `task='link'`."
             )
         self.probed, self.head = probed, probed.head if probed else Head()
-        nobody = torch.zeros(graph.num_nodes[None], dtype=torch.bool)
-        self.split = probed.split if probed else split_of(data, None, nobody, settings)
         if probed:
-            self.seen = probed.seen
+            self.examples, self.split, self.seen = probed.examples, probed.split, probed.seen
         else:
             chosen_metric(settings.metric, [self.metric], "a graph without labels")
-            if settings.inductive:
-                self.seen = graph.without_nodes(None, self.split.held_out)
+            self.examples = examples or Examples(None, torch.arange(0))
+            self.split = make_split(self.examples, graph, settings.seed_of_split, validates=False)
+            self.seen = self.split.visible(graph, None, settings.inductive)["train"]
         seed = settings.seed_of_split
         self.train_graph, held_out = hold_out(self.seen, subkey(seed, "held-out edges"))
         self.test_pairs, self.val_pairs = held_out.tensor_split(2, dim=1)
@@ -101,16 +106,14 @@ class Walks(Task):
     def steps(self, batch_size: int) -> int:
         return math.ceil(self.pairs / batch_size)
 
-    def examples(
-        self, topology: Topology, batch_size: int, key: int, share: Share
-    ) -> Iterator[Examples]:
+    def seeds(self, topology: Topology, batch_size: int, key: int, share: Share) -> Iterator[Seeds]:
         # Walks cost little beside a step, so every rank makes them all and agrees on their number.
         length, count = self.settings.walk_length, self.settings.walks_per_node
         walks = RandomWalks(topology, length=length, walks_per_node=count)
         for step, pair in enumerate(walks.pairs(batch_size, subkey(key, "walks"))):
             mine, weight = share(torch.stack(pair, dim=1))
             negatives = self.negatives.draw(self.drawn, subkey(key, "negatives", step))
-            yield Examples({None: torch.cat([*mine.T, negatives])}, share=weight)
+            yield Seeds({None: torch.cat([*mine.T, negatives])}, share=weight)
 
     def loss(self, out: ByType, truth: Tensor | None) -> Tensor:
         pairs = (len(out[None]) - self.drawn) // 2

@@ -12,7 +12,7 @@ from pyg_sage_ext.graph.pinned import Pinned, pinning
 from pyg_sage_ext.model.network import View
 from pyg_sage_ext.ops.blocks import MiniBatch, NodeType
 from pyg_sage_ext.sampling.sampler import Sampler
-from pyg_sage_ext.tasks.task import ByType, Examples
+from pyg_sage_ext.tasks.task import ByType, Seeds
 from pyg_sage_ext.train.settings import Settings
 
 
@@ -47,13 +47,13 @@ class Batches:
             resample=settings.resample,
         )
 
-    def draw(self, examples: Examples, key: int) -> Batch:
-        minibatch = self.sampler.sample(examples.seeds, key, examples.hidden, examples.leading)
+    def draw(self, seeds: Seeds, key: int) -> Batch:
+        minibatch = self.sampler.sample(seeds.nodes, key, seeds.hidden, seeds.earlier)
         rows, x = dict(minibatch.rows), {}
         for kind in minibatch.rows:
             if kind not in self.in_place:
                 x[kind] = self._rows(kind, rows.pop(kind))
-        return Batch(replace(minibatch, rows=rows), x, examples.truth, examples.share)
+        return Batch(replace(minibatch, rows=rows), x, seeds.truth, seeds.share)
 
     @contextmanager
     def pinning(self) -> Iterator[None]:

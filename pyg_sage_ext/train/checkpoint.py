@@ -1,14 +1,20 @@
 """One file that holds the last finished epoch, from which a run goes on bit for bit."""
 
+import hashlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from pyg_sage_ext.graph.schema import Schema
 from pyg_sage_ext.io.atomic import check_writable
-from pyg_sage_ext.model import version1
-from pyg_sage_ext.model.archive import VERSION, read_archive, write_archive
+from pyg_sage_ext.model.archive import VERSION, packed, read_archive, unpacked, write_archive
+from pyg_sage_ext.model.migrations import checkpoints, version1
+from pyg_sage_ext.model.network import Network
+from pyg_sage_ext.tasks.task import Task
 from pyg_sage_ext.train.ranks import Ranks
+from pyg_sage_ext.train.run import Run
 from pyg_sage_ext.train.settings import Settings
 from pyg_sage_ext.train.state import State
 
@@ -20,38 +26,71 @@ class Checkpoint:
         self.path, self.resume = Path(folder, f"{name}.safetensors"), resume
         self.ranks = ranks
         self._saved = ranks.from_first(self._read)
-        self.begun_in = self._saved[0].get("begun_in", 1) if self._saved else VERSION
 
-    def start(self, state: State, digest: str) -> None:
-        """Brings `state` up to the saved epoch, if there is one. `digest` is the data's."""
-        # No step depends on how many epochs are to come, so a finished run can be extended.
-        run = state.settings.of_model() | {"epochs": None, "processes": self.ranks.size}
-        self.header = {"run": run, "data": digest, "begun_in": self.begun_in}
+    def schema(self, task: Task) -> Schema | None:
+        """That of the saved run, which goes on with the inputs that it began with."""
         if self._saved is None:
+            return None
+        version, header, tensors = self._saved
+        if version < VERSION:
+            schema = checkpoints.schema(task, header, tensors)
+        else:
+            schema = Schema.from_state(**unpacked(header["schema"], tensors))
+        checkpoints.restore_loss(task, header)
+        try:
+            schema.check(task.graph)
+            for node_type, node in schema.nodes.items():
+                if node.inputs == "table" and node.table_rows != task.graph.num_nodes[node_type]:
+                    raise self._other_data()
+        except ValueError as error:
+            raise self._other_data() from error
+        return schema
+
+    def restore_scales(self, network: Network) -> None:
+        """Ahead of the weights, since the features are scaled before training starts."""
+        for name, buffer in network.named_buffers(recurse=False) if self._saved else ():
+            buffer.copy_(self._saved[2][f"network/{name}"])
+
+    def start(self, state: State, run: Run) -> None:
+        """Brings `state` up to the saved epoch, if there is one."""
+        # No step depends on how many epochs are to come, so a finished run can be extended.
+        settings = state.settings.of_model() | {"epochs": None, "processes": self.ranks.size}
+        self._tensors: dict[str, Tensor] = {}
+        schema = packed(run.network.schema.state(), "schema", self._tensors)
+        self._header = {"run": settings, "data": _digest(run.fingerprint()), "schema": schema}
+        if self._saved is None:
+            self._header["begun_in"] = VERSION
             return
-        (header, tensors), self._saved = self._saved, None
+        (version, header, tensors), self._saved = self._saved, None
+        self._header["begun_in"] = header.get("begun_in", 1)
         # A setting that is newer than the file had its default there.
         saved = Settings().resolved().of_model() | header["run"]
-        for name, value in run.items():
+        for name, value in settings.items():
             if saved[name] != value:
                 raise ValueError(
                     f"{self.path} was made with {name} {saved[name]}, not {value}. Resume with the "
                     "same settings, or choose another folder."
                 )
+        digest = self._header["data"]
+        if version < VERSION:
+            digest = _digest(checkpoints.fingerprint(run.task, run.view(run.task.graph)))
         if self.ranks.any(header["data"] != digest):
-            raise ValueError(
-                f"{self.path} was made on other data. Resume on the same graph, labels and split, "
-                "or choose another folder."
-            )
+            raise self._other_data()
         state.restore(header["history"], tensors)
 
     def save(self, state: State) -> None:
-        header = self.header | {"history": state.history}
+        header = self._header | {"history": state.history}
         self.ranks.from_first(
-            lambda: write_archive(self.path, "checkpoint", header, state.tensors())
+            lambda: write_archive(self.path, "checkpoint", header, self._tensors | state.tensors())
         )
 
-    def _read(self) -> tuple[dict[str, Any], dict[str, Tensor]] | None:
+    def _other_data(self) -> ValueError:
+        return ValueError(
+            f"{self.path} was made on other data. Resume on the same graph, labels and split, or "
+            "choose another folder."
+        )
+
+    def _read(self) -> tuple[int, dict[str, Any], dict[str, Tensor]] | None:
         import safetensors  # noqa: F401  (Like the folder: if it is missing, fail before an epoch.)
 
         self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -66,4 +105,12 @@ class Checkpoint:
                 "another folder."
             )
         version, header, tensors = read_archive(self.path, "checkpoint")
-        return header, version1.renamed(tensors) if version == 1 else tensors
+        return version, header, version1.renamed(tensors) if version == 1 else tensors
+
+
+def _digest(parts: Iterable[Tensor]) -> str:
+    result = hashlib.sha256()
+    for tensor in parts:
+        result.update(str(tensor.shape).encode())
+        result.update(tensor.cpu().contiguous().numpy().data)
+    return result.hexdigest()

@@ -10,9 +10,11 @@ from typing import Any
 
 import torch
 
-from pyg_sage_ext.graph.graph import AnyData
+from pyg_sage_ext.graph.examples import Examples
+from pyg_sage_ext.graph.graph import Graph
+from pyg_sage_ext.graph.labels import usual_task
+from pyg_sage_ext.graph.pyg import AnyData, examples_of, from_pyg
 from pyg_sage_ext.io.keywords import keywords_of
-from pyg_sage_ext.model.archive import VERSION
 from pyg_sage_ext.model.trained import TrainedModel
 from pyg_sage_ext.ops.backend import backend_name
 from pyg_sage_ext.ops.transfer import host_by_default
@@ -48,7 +50,7 @@ def fit(data: AnyData, *, on_epoch: OnEpoch | None = None, **options: Any) -> Tr
         on_epoch: Is called after each epoch with its record: ``epoch``, ``loss``, ``val``,
             ``val_loss`` and ``seconds``. If it returns True, training ends there.
         **options: The settings listed below, which are also the flags of ``pyg-sage train``. The
-            main ones are ``task``, ``metric``, ``variant`` and ``epochs``. A "long table" there
+            main ones are ``task``, ``metric``, ``variant`` and ``epochs``. A "tall table" there
             has one node type, at least 1,000 training nodes, and 20 for each encoded input.
 
     Returns:
@@ -63,20 +65,26 @@ def fit(data: AnyData, *, on_epoch: OnEpoch | None = None, **options: Any) -> Tr
     """
     if on_epoch is not None and not callable(on_epoch):
         raise TypeError(f"on_epoch must be a function of an epoch's record, not {on_epoch!r}.")
-    return fit_task(data, Settings(**options), on_epoch)[0]
+    settings = Settings(**options)
+    with host_by_default():
+        graph = from_pyg(data, settings.split_by)
+        examples = None if settings.task == "link" else examples_of(data, graph)
+    return fit_task(graph, examples, settings, on_epoch)[0]
 
 
 @host_by_default()
 def fit_task(
-    data: AnyData,
+    graph: Graph,
+    examples: Examples | None,
     given: Settings,
     on_epoch: OnEpoch | None = None,
     keep: Callable[[TrainedModel], None] = lambda trained: None,
 ) -> tuple[TrainedModel, Task]:
     """`keep` gets the model as soon as it is scored, and again once the baselines are in its
     report. So a command can save it before anything else has the chance to fail or hang."""
-    started, settings = time.perf_counter(), given.resolved()
-    task = make_task(settings.task, data, settings.part(TaskSettings))
+    started, given = time.perf_counter(), _as_read(given, graph, examples)
+    settings = given.resolved()
+    task = make_task(settings.task, graph, examples, settings.part(TaskSettings))
     with joined(settings.device or str(task.graph.device)) as ranks, torch.enable_grad():
         report = {
             "task": settings.task,
@@ -117,12 +125,21 @@ def fit_task(
     return trained, task
 
 
+def _as_read(given: Settings, graph: Graph, examples: Examples | None) -> Settings:
+    """What `read_graph` was told about the task and the split holds for training too."""
+    read = graph.read_options
+    task = given.task or read.get("task") or usual_task(examples)
+    return replace(given, task=task, split_by=given.split_by or read.get("split_by"))
+
+
 def _prepared(
     task: Task, given: Settings, ranks: Ranks, name: str
 ) -> tuple[Run, Checkpoint | None]:
     folder = given.checkpoint
     checkpoint = None if folder is None else Checkpoint(folder, name, given.resume, ranks)
-    network, settings = new_network(task, given, checkpoint.begun_in if checkpoint else VERSION)
+    network, settings = new_network(task, given, checkpoint.schema(task) if checkpoint else None)
+    if checkpoint:
+        checkpoint.restore_scales(network)
     return Run(task, network.to(ranks.device), settings, ranks), checkpoint
 
 

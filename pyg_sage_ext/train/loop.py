@@ -26,7 +26,7 @@ def train(
     with make_steps(run) as steps, tqdm(total=run.steps, unit="step", disable=run.quiet) as bar:
         state = State(network, steps.optimizer, settings, run.task.metric)
         if checkpoint:
-            checkpoint.start(state, run.digest())
+            checkpoint.start(state, run)
         while not (state.finished or interrupted or enough):
             epoch = len(state.history) + 1
             bar.set_description(f"epoch {epoch}/{settings.epochs}", refresh=False)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from pyg_sage_ext.ops.dense import draw_key, keys_from
 from pyg_sage_ext.ops.transfer import key_tensor, side_stream
-from pyg_sage_ext.tasks.task import ByType, Examples
+from pyg_sage_ext.tasks.task import ByType, Seeds
 from pyg_sage_ext.train.batches import Batch, Batches
 from pyg_sage_ext.train.capture import CaptureError, Graphs, Staged
 from pyg_sage_ext.train.run import Run
@@ -131,7 +131,7 @@ class PaddedSteps(Steps):
         for stream in filter(None, (self._stream, self._ahead)):
             stream.wait_stream(torch.cuda.current_stream(self._device))
         with self.training(key), torch.cuda.stream(self._stream):
-            for step, (examples, sample_key) in enumerate(self.run.examples(key), 1):
+            for step, (examples, sample_key) in enumerate(self.run.seeds(key), 1):
                 self._step(examples, sample_key, step)
                 advance()
                 if alone and step % _LOOK_EVERY == 0:
@@ -147,10 +147,10 @@ class PaddedSteps(Steps):
             raise self.not_finite(number, int(finite_steps) + 1)
         return total / max(step, 1), stopped
 
-    def _step(self, examples: Examples, key: int, step: int) -> None:
+    def _step(self, examples: Seeds, key: int, step: int) -> None:
         masks = [draw_key() for _ in range(self._masks or 0)]
         masks += [0] * (self.run.settings.num_layers - len(masks))
-        seeds, share = examples.seeds[None], torch.tensor(examples.share, dtype=torch.float32)
+        seeds, share = examples.nodes[None], torch.tensor(examples.share, dtype=torch.float32)
         values = [seeds, key_tensor([key]), key_tensor(masks), share]
         values += [] if examples.truth is None else [examples.truth]
         # All ranks must give a step the same name, though their shares differ. A batch that is

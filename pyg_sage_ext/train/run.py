@@ -1,6 +1,5 @@
 """A network at work on a task: the graphs as it sees them, its batches and its outputs."""
 
-import hashlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,18 +10,17 @@ from torch import Tensor
 
 from pyg_sage_ext.graph.features import Features
 from pyg_sage_ext.graph.graph import Graph
+from pyg_sage_ext.graph.neighbor_table import neighbor_table
 from pyg_sage_ext.graph.randomness import subkey
 from pyg_sage_ext.model.inference import Scorer
 from pyg_sage_ext.model.network import Network, View
 from pyg_sage_ext.model.placement import Placement
 from pyg_sage_ext.ops.blocks import NodeType
 from pyg_sage_ext.sampling.keys import derive
-from pyg_sage_ext.tasks.task import ByType, Examples, Outputs, Report, Task
+from pyg_sage_ext.tasks.task import ByType, Outputs, Report, Seeds, Task
 from pyg_sage_ext.train.batches import Batches
 from pyg_sage_ext.train.ranks import Ranks
 from pyg_sage_ext.train.settings import Settings
-
-_SAMPLED_ROWS = 1024
 
 
 class Run:
@@ -30,7 +28,7 @@ class Run:
 
     def __init__(self, task: Task, network: Network, settings: Settings, ranks: Ranks) -> None:
         self.task, self.network, self.settings, self.ranks = task, network, settings, ranks
-        whole = network.view(task.data, task.graph)
+        whole = network.view(task.graph)
         # The other variants also transform every source of the first layer.
         fanouts = settings.num_neighbors[: -1 if settings.variant in ("mean", "gcn") else None]
         growth = (math.inf if each < 0 else 1 + each for each in fanouts)
@@ -45,7 +43,7 @@ class Run:
 
     def view(self, graph: Graph) -> View:
         if graph not in self._views:
-            view = self.network.view(self.task.data, graph, like=self._views[self.task.graph])
+            view = self.network.view(graph, like=self._views[self.task.graph])
             self._views[graph] = self.placement.apply(view)
         return self._views[graph]
 
@@ -53,8 +51,8 @@ class Run:
         if graph not in self._batches:
             view, settings = self.view(graph), self.settings
             if settings.neighbor_table:
-                table = graph.neighbor_table(
-                    settings.neighbor_table, subkey(settings.seed, "table")
+                table = neighbor_table(
+                    graph, settings.neighbor_table, subkey(settings.seed, "table")
                 )
                 topology = table.topology(self.network.schema.relations)
                 view = self.placement.apply(View(topology, view.features))
@@ -74,31 +72,33 @@ class Run:
             "inference": "device" if self.placement.buffers else elsewhere,
         }
 
-    def examples(self, key: int) -> Iterator[tuple[Examples, int]]:
+    def seeds(self, key: int) -> Iterator[tuple[Seeds, int]]:
         """This rank's steps of the epoch with `key`, each with the key of its sample."""
         task, ranks = self.task, self.ranks
         topology, size = self.view(task.train_graph).topology, self.settings.batch_size * ranks.size
-        steps = islice(task.examples(topology, size, key, ranks.share), self.steps)
-        for step, examples in enumerate(steps):
-            yield examples, _sample_key(subkey(key, step), "rank", ranks.rank)
+        steps = islice(task.seeds(topology, size, key, ranks.share), self.steps)
+        for step, seeds in enumerate(steps):
+            yield seeds, _sample_key(subkey(key, step), "rank", ranks.rank)
 
     def outputs(self, network: Network | None = None) -> Outputs:
         """Of the run's network, or of a copy of it."""
         return _Outputs(self, network or self.network)
 
-    def digest(self) -> str:
-        """A fingerprint of the edges, the labels, the split and a sample of the feature rows."""
-        graph, result = self.task.graph, hashlib.sha256()
-        parts = [part for edges in graph.edges.values() for part in edges if part is not None]
-        for features in self.view(graph).features.values():
+    def fingerprint(self) -> Iterator[Tensor]:
+        """The edges, the features, the labels and the split, some rows at a time."""
+        graph = self.task.graph
+        for edges in graph.edges.values():
+            yield from (
+                part for part in (edges.index, edges.weight, edges.time) if part is not None
+            )
+        for node_type, features in self.view(graph).features.items():
             if not features.learned:
-                size = len(features.x)
-                rows = features.rows(torch.arange(0, size, max(size // _SAMPLED_ROWS, 1)))
-                parts += [rows.col_indices(), rows.values()] if rows.is_sparse_csr else [rows]
-        for tensor in (*parts, *self.task.fingerprint()):
-            result.update(str(tensor.shape).encode())
-            result.update(tensor.cpu().contiguous().numpy().data)
-        return result.hexdigest()
+                for _, rows in features.chunks(torch.arange(graph.num_nodes[node_type])):
+                    if rows.is_sparse_csr:
+                        yield from (rows.crow_indices(), rows.col_indices(), rows.values())
+                    else:
+                        yield rows
+        yield from self.task.fingerprint()
 
 
 def _sample_key(key: int, *place: int | str) -> int:
@@ -124,6 +124,8 @@ class _Outputs:
         return view.finite(out)  # After the gather, so that every rank raises the same error.
 
     def features(self, graph: Graph, node_type: NodeType) -> Features:
+        if self.network.schema.nodes[node_type].structure is not None:
+            return self.network.own_features(graph, node_type)
         return self.run.view(graph).features[node_type]
 
     @torch.no_grad()
@@ -132,6 +134,6 @@ class _Outputs:
         batches, settings, out = self.run.batches(graph), self.run.settings, []
         for number, seeds in enumerate(nodes.split(settings.batch_size)):
             key = _sample_key(settings.seed, "scores", number)
-            batch = batches.draw(Examples({node_type: seeds}), key).to(self.network.device)
+            batch = batches.draw(Seeds({node_type: seeds}), key).to(self.network.device)
             out.append(self.network(batch.minibatch, batches.in_place | batch.x)[node_type].cpu())
         return torch.cat(out)

@@ -24,9 +24,10 @@ class Settings:
     """What to train and how. A setting left at None takes the recipe's value in `resolved`."""
 
     task: str = _setting(
-        "classification",
+        None,
         str,
-        "what to learn: each node's classes, its amounts, or which links to expect",
+        "what to learn: each node's classes, its amounts, or which links to expect (default: what "
+        "the labels call for)",
         choices=("classification", "regression", "link"),
     )
     metric: str | None = _setting(
@@ -77,17 +78,17 @@ class Settings:
     )
     layer_norm: bool = _setting(False, bool, "normalise each node's row between layers")
     linear_head: bool = _setting(
-        None, bool, "end in a linear layer after the graph layers (default: for a long table)"
+        None, bool, "end in a linear layer after the graph layers (default: for a tall table)"
     )
     dropout: float = _setting(
-        None, float, "dropout probability (default: 0.5; for a long table 0.3)", limits=(0, 1)
+        None, float, "dropout probability (default: 0.5; for a tall table 0.3)", limits=(0, 1)
     )
     epochs: int = _setting(None, int, "most epochs to run (default: 100)", limits=(1, math.inf))
     patience: int = _setting(
         None,
         int,
         "stop after this many epochs without a gain on validation, and keep the best epoch; "
-        "0 runs every epoch and keeps the last (default: 10; for a long table 20)",
+        "0 runs every epoch and keeps the last (default: 10; for a tall table 20)",
         limits=(0, math.inf),
     )
     steps_per_epoch: int | None = _setting(
@@ -99,11 +100,11 @@ class Settings:
     lr: float = _setting(
         None,
         float,
-        "Adam's learning rate (default: 0.01; for a long table 0.005)",
+        "Adam's learning rate (default: 0.01; for a tall table 0.005)",
         limits=(0, math.inf),
     )
     weight_decay: float = _setting(
-        None, float, "L2 penalty (default: 0.0005; for a long table 0)", limits=(0, math.inf)
+        None, float, "L2 penalty (default: 0.0005; for a tall table 0)", limits=(0, math.inf)
     )
     clip: float = _setting(
         None, float, "bound on each gradient element (default: 0, none)", limits=(0, math.inf)
@@ -181,7 +182,7 @@ class Settings:
                 f"num_layers is {self.num_layers}, but num_neighbors has "
                 f"{len(self.num_neighbors)} hops. Give one fan-out per layer."
             )
-        if self.class_weight and self.task != "classification":
+        if self.class_weight and self.task not in (None, "classification"):
             raise ValueError(f"class_weight needs classes, which a {self.task} has not. Drop it.")
         if self.linear_head and (self.recipe != "pyg" or self.unsupervised or self.task == "link"):
             raise ValueError("linear_head is for node labels under the default recipe. Drop it.")
@@ -204,14 +205,14 @@ class Settings:
                     f"{name} has no effect on supervised training. Add `unsupervised`."
                 )
 
-    def resolved(self, long_table: bool = False) -> "Settings":
-        """These settings, with the recipe's value for each one that was not given. A `long_table`
+    def resolved(self, tall_table: bool = False) -> "Settings":
+        """These settings, with the recipe's value for each one that was not given. A `tall_table`
         has many labelled rows for its few columns."""
         supervised, unsupervised = _RECIPES[self.recipe]
-        own = _WALKS | unsupervised if self.unsupervised else _TASKS[self.task]
+        own = _WALKS | unsupervised if self.unsupervised else _TASKS[self.task or "classification"]
         values = _COMMON | supervised | own
-        if long_table and self.recipe == "pyg":
-            values |= _LONG_TABLE
+        if tall_table and self.recipe == "pyg":
+            values |= _TALL_TABLE
         if self.node_table:
             values |= {"inductive": False, "standardize": False}
         if self.inductive and not self.unsupervised:
@@ -234,6 +235,7 @@ class Settings:
 
 
 _COMMON: dict[str, Any] = {
+    "task": "classification",
     "hidden_channels": 128,
     "num_neighbors": [10, 25],
     "linear_head": False,
@@ -265,7 +267,7 @@ _TASKS: dict[str, dict[str, Any]] = {
 }
 # The common values keep a model from memorising a few labels by thousands of words. With many
 # labels and few columns they underfit, since the work lies in how the columns interact.
-_LONG_TABLE: dict[str, Any] = {
+_TALL_TABLE: dict[str, Any] = {
     "linear_head": True,
     "dropout": 0.3,
     "weight_decay": 0.0,

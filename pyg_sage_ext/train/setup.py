@@ -2,16 +2,15 @@
 
 from dataclasses import replace
 
-from torch import Tensor
-
-from pyg_sage_ext.graph.encoder import Encoder, has_columns
-from pyg_sage_ext.graph.features import DEGREE_FEATURES, Features, scaling
-from pyg_sage_ext.graph.graph import store_of
+from pyg_sage_ext.graph.encoder import Encoder
+from pyg_sage_ext.graph.features import DEGREE_FEATURES
 from pyg_sage_ext.graph.memory import check_fits
 from pyg_sage_ext.graph.randomness import subkey
-from pyg_sage_ext.graph.schema import NodeSchema, Schema, has_features, names_of, weight_unit
+from pyg_sage_ext.graph.relevance import relevant_structure
+from pyg_sage_ext.graph.scaling import Scaling, scaling
+from pyg_sage_ext.graph.schema import NodeSchema, Schema, weight_unit
+from pyg_sage_ext.graph.structure import Structure
 from pyg_sage_ext.model.architecture import Architecture
-from pyg_sage_ext.model.archive import VERSION
 from pyg_sage_ext.model.network import Network
 from pyg_sage_ext.ops.blocks import NodeType
 from pyg_sage_ext.tasks.nodes import NodeTask
@@ -19,33 +18,25 @@ from pyg_sage_ext.tasks.task import Task
 from pyg_sage_ext.train.settings import Settings
 
 _BYTES_PER_WEIGHT = 20  # itself, its gradient, Adam's two moments and the best epoch's copy
-_LONG_ROWS, _ROWS_PER_INPUT = 1000, 20  # what a long table has at least, of training nodes
+_TALL_ROWS, _ROWS_PER_INPUT = 1000, 20  # what a tall table has at least, of training nodes
+_NARROW = 64  # A copy of so many columns is smaller than one layer's activations.
 
 
-def new_network(task: Task, given: Settings, version: int = VERSION) -> tuple[Network, Settings]:
-    """Also returns the `given` settings resolved, since some defaults depend on the inputs. A run
-    that was begun in `version` 1 goes on as it was: with no encoders, and raw edge weights."""
-    data, settings = task.data, given.resolved()
-    if settings.node_table and all(has_features(store_of(data, k)) for k in task.graph.num_nodes):
+def new_network(task: Task, given: Settings, schema: Schema | None) -> tuple[Network, Settings]:
+    """Also returns the `given` settings resolved, since some defaults depend on the inputs. With a
+    checkpoint's `schema`, the scales are left for the checkpoint to fill in."""
+    settings = given.resolved()
+    if settings.node_table and all(nodes.has_features for nodes in task.graph.nodes.values()):
         raise ValueError("`node_table` is for graphs without features. Drop it, or drop them.")
     if settings.neighbor_table and task.edges_in_order:
         raise ValueError(
             "A table of neighbours is drawn from all of a node's links, so it would show the model "
             "later ones. Set `neighbor_table` to 0, or drop the links' times."
         )
-    nodes, moments = {}, {}
-    for kind in task.graph.num_nodes:
-        nodes[kind] = _inputs(task, kind, settings, encodes=version > 1)
-        if found := _moments(task, kind, nodes[kind], settings):
-            nodes[kind], moments[kind] = replace(nodes[kind], standardized=True), found
-    units = {name: weight_unit(edges.weight) for name, edges in task.seen.edges.items()}
-    schema = Schema(
-        nodes,
-        units if version > 1 else {name: unit and 1.0 for name, unit in units.items()},
-        bool(data.directed) if hasattr(data, "directed") else None,
-        dict(getattr(data, "read_options", {})),
-    )
-    settings = given.resolved(_is_long_table(task, schema))
+    scales: dict[NodeType, Scaling] = {}
+    if schema is None:
+        schema, scales = _schema(task, settings)
+    settings = given.resolved(_is_tall_table(task, schema))
     architecture = settings.part(Architecture)
     weights = architecture.count_weights(schema, task.head)
     check_fits(
@@ -54,46 +45,76 @@ def new_network(task: Task, given: Settings, version: int = VERSION) -> tuple[Ne
         "Lower `hidden_channels`, `num_layers` or `node_table`.",
     )
     network = Network(architecture, schema, task.head, subkey(settings.seed, "weights"))
-    for kind, (mean, scale) in moments.items():
-        network.tensor("mean", kind).copy_(mean)
-        network.tensor("scale", kind).copy_(scale)
+    for node_type, (mean, scale, _) in scales.items():
+        network.tensor("mean", node_type).copy_(mean)
+        network.tensor("scale", node_type).copy_(scale)
     return network, settings
 
 
-def _is_long_table(task: Task, schema: Schema) -> bool:
+def _schema(task: Task, settings: Settings) -> tuple[Schema, dict[NodeType, Scaling]]:
+    graph, scales = task.graph, {}
+    nodes = {node_type: _inputs(task, node_type, settings) for node_type in graph.nodes}
+    for node_type, node in nodes.items():
+        if found := _scaling(task, node_type, node, settings):
+            nodes[node_type] = replace(node, standardized=True, offset=found.offset)
+            scales[node_type] = found
+    for node_type, structure in _structures(task, nodes, settings).items():
+        nodes[node_type] = replace(nodes[node_type], structure=structure)
+    units = {name: weight_unit(edges.weight) for name, edges in task.seen.edges.items()}
+    return Schema(nodes, units, graph.directed, dict(graph.read_options)), scales
+
+
+def _is_tall_table(task: Task, schema: Schema) -> bool:
     node = schema.nodes.get(None)
     if node is None or node.inputs != "columns" or not isinstance(task, NodeTask):
         return False
-    return len(task.split.train) >= max(_LONG_ROWS, _ROWS_PER_INPUT * node.num_features)
+    return len(task.split.train) >= max(_TALL_ROWS, _ROWS_PER_INPUT * node.num_features)
 
 
-def _inputs(task: Task, kind: NodeType, settings: Settings, encodes: bool) -> NodeSchema:
-    store, size = store_of(task.data, kind), task.graph.num_nodes[kind]
-    if encodes and has_columns(store):
-        encoder = Encoder.fit(store, task.seen_nodes(kind), settings.standardize)
+def _inputs(task: Task, node_type: NodeType, settings: Settings) -> NodeSchema:
+    nodes = task.graph.nodes[node_type]
+    if nodes.columns:
+        encoder = Encoder.fit(nodes, task.seen_nodes(node_type), settings.standardize)
         return NodeSchema("columns", encoder.width, encoder=encoder)
-    if has_features(store):
-        width = Features.of(store.x, size).width
-        return NodeSchema("features", width, names_of(store, "feature_names", width))
-    inputs = task.featureless(kind)
+    if nodes.x is not None:
+        return NodeSchema("features", nodes.x.size(1), nodes.feature_names)
+    inputs = task.featureless(node_type)
     if settings.node_table or inputs == "table":
         return NodeSchema(
             "table",
             settings.node_table or settings.hidden_channels,
-            table_rows=size,
-            table_ids=names_of(store, "node_ids", size),
-            takes_new_nodes=kind is not None or inputs == "table",
+            table_rows=nodes.count,
+            table_ids=None if nodes.ids is None else list(nodes.ids),
+            takes_new_nodes=node_type is not None or inputs == "table",
         )
     # A constant is as wide: a layer with one input starts with biases that drown other relations.
     return NodeSchema(inputs, DEGREE_FEATURES)
 
 
-def _moments(
-    task: Task, kind: NodeType, node: NodeSchema, settings: Settings
-) -> tuple[Tensor, Tensor] | None:
-    """The mean and the scale of a type's features, if they are to be standardized."""
-    nodes = task.seen_nodes(kind)
-    if node.inputs not in ("features", "degree") or settings.standardize is False or not len(nodes):
+def _scaling(
+    task: Task, node_type: NodeType, node: NodeSchema, settings: Settings
+) -> Scaling | None:
+    """Encoders scale their own columns, and degree features are made at unit size."""
+    scaled = {None: ("features",), True: ("features", "degree"), False: ()}[settings.standardize]
+    if node.inputs not in scaled or not len(nodes := task.seen_nodes(node_type)):
         return None
-    features = node.features(store_of(task.data, kind), task.seen, kind)
-    return scaling(features, nodes, always=bool(settings.standardize))
+    return scaling(node.features(task.seen, node_type), nodes, always=bool(settings.standardize))
+
+
+def _structures(
+    task: Task, nodes: dict[NodeType, NodeSchema], settings: Settings
+) -> dict[NodeType, Structure]:
+    """The other recipes stay as published. A wide dense matrix stays in place, and tells its nodes
+    apart anyway. On one node type, degree features are all the counts that there are."""
+
+    def takes_more(node_type: NodeType) -> bool:
+        node, x = nodes[node_type], task.graph.nodes[node_type].x
+        if x is not None:
+            return x.is_sparse or x.is_sparse_csr or x.size(1) <= _NARROW
+        return node.inputs == "columns" or (node.inputs != "table" and node_type is not None)
+
+    types = [node_type for node_type in nodes if takes_more(node_type)]
+    if not (types and isinstance(task, NodeTask) and settings.recipe == "pyg"):
+        return {}
+    train = task.examples.take(task.split.train)
+    return relevant_structure(task.seen, train, settings.num_layers, types)

@@ -32,7 +32,7 @@ class Steps:
     ) -> tuple[float, bool]:
         """Returns the mean loss of one epoch's steps, and whether any rank was told to stop."""
         run, ranks = self.run, self.run.ranks
-        batches = prefetch((self.batches.draw(*each) for each in run.examples(key)), ranks.device)
+        batches = prefetch((self.batches.draw(*each) for each in run.seeds(key)), ranks.device)
         # DDP sums its first step in another order than the later ones. With a wrapper per epoch,
         # the first epoch of a resumed run is no exception.
         module = ranks.synchronised(run.network)

@@ -77,7 +77,7 @@ def test_info_gives_the_flags_that_train_the_model_again(run, labels):
     about = json.loads(run("info model.sage --json").out)
     assert again["settings"] == about["settings"]
     assert again["history"][-1]["loss"] == about["history"][-1]["loss"]
-    assert (about["format_version"], about["schema"]["classes"]) == (2, ["x", "y", "z"])
+    assert (about["format_version"], about["schema"]["classes"]) == (3, ["x", "y", "z"])
 
 
 def test_a_mismatch_or_a_bad_output_is_refused_and_writes_nothing(run, labels):

@@ -54,7 +54,7 @@ def test_a_regression_writes_values_in_the_targets_units(run, table):
 
 def test_several_targets_get_a_column_and_a_score_each(run, table):
     line = f"train {TABLE} --labels nodes.csv --label-column price age {QUICK}"
-    assert "--task regression" in run(line, 1).err
+    assert "--task regression" in run(f"{line} --task classification", 1).err
     assert "RMSE of age" in _plotted(run, f"{line} --task regression")[0]
     assert run(f"predict model.sage {TABLE}").out.startswith("id,value_price,value_age\n")
 
@@ -105,7 +105,6 @@ def test_a_score_that_is_undefined_is_explained_and_a_small_one_has_digits(run):
     rows = [(node, int(n % 6 == 0), n / 1e4, parts[n]) for n, node in enumerate(labels)]
     write_rows("labels.csv", [("id", "fraud", "rate", "split"), *rows])
     with_auc = run(f"{TRAIN} --epochs 1 --label-column fraud --metric auc")
-    assert "the loss alone picks the epoch" in with_auc.err
     assert "No test score: AUC is undefined" in with_auc.out and "Average" not in with_auc.out
     assert "0.00433" in run(f"{TRAIN} --epochs 1 --label-column rate --task regression").out
 

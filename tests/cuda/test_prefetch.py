@@ -9,7 +9,7 @@ from pyg_sage_ext.graph.features import Features
 from pyg_sage_ext.model.network import View
 from pyg_sage_ext.ops.backend import backend_name
 from pyg_sage_ext.sampling.topology import Topology
-from pyg_sage_ext.tasks.task import Examples
+from pyg_sage_ext.tasks.task import Seeds
 from pyg_sage_ext.train import prefetch as module
 from pyg_sage_ext.train.batches import Batches
 from pyg_sage_ext.train.prefetch import prefetch
@@ -27,7 +27,7 @@ def batches(device="cpu", sparse=False, count=5, **options):
     view = View(Topology.from_edges(edges, {None: 30}, weights), {None: features})
     made = Batches(view, Settings(num_neighbors=[3, 2], **options).resolved(), CUDA)
     seeds = (torch.arange(4) + step for step in range(count))
-    return (made.draw(Examples({None: some}, some), key) for key, some in enumerate(seeds))
+    return (made.draw(Seeds({None: some}, some), key) for key, some in enumerate(seeds))
 
 
 def tensors(batch):

@@ -5,11 +5,13 @@ import math
 import numpy as np
 import pytest
 import torch
-from torch_geometric.data import Data
 
 from pyg_sage_ext import read_graph
 from pyg_sage_ext.graph import column_encoders
-from pyg_sage_ext.graph.encoder import Encoder, has_columns, order_column
+from pyg_sage_ext.graph.encoder import Encoder
+from pyg_sage_ext.graph.graph import NodeTable
+from pyg_sage_ext.graph.pyg import from_pyg
+from pyg_sage_ext.graph.split import with_node_times
 
 pytest.importorskip("duckdb")
 pandas = pytest.importorskip("pandas")
@@ -34,13 +36,21 @@ def graph(rows, edges=((0, 0),), **options):
     return read_graph(np.array([*edges] * 3), features=frame, **options)
 
 
+def nodes_of(data):
+    return from_pyg(data).nodes[None]
+
+
+def order_column(data, name):
+    return with_node_times(from_pyg(data, name), None, name).nodes[None].time
+
+
 def fitted(data, standardize=None):
-    return Encoder.fit(data, torch.arange(data.num_nodes), standardize)
+    return Encoder.fit(nodes_of(data), torch.arange(data.num_nodes), standardize)
 
 
 def encoded(values, **options):
     data = graph({"v": values}, **options)
-    return fitted(data).encode(data)
+    return fitted(data).encode(nodes_of(data))
 
 
 @pytest.mark.parametrize("left_out, sparse", [([], True), (["bio"], False)])
@@ -48,7 +58,7 @@ def test_python_rows_and_a_restored_encoder_give_the_tables_rows(left_out, spars
     rows = [{name: row[name] for name in row if name not in left_out} for row in ROWS]
     data = graph(rows)
     encoder = fitted(data)
-    x = encoder.encode(data)
+    x = encoder.encode(nodes_of(data))
     assert (x.dtype, x.shape, encoder.sparse) == (torch.float32, (140, encoder.width), sparse)
     assert x.layout == (torch.sparse_csr if sparse else torch.strided)
     assert x.to_dense().isfinite().all()
@@ -56,7 +66,7 @@ def test_python_rows_and_a_restored_encoder_give_the_tables_rows(left_out, spars
         parts = x.crow_indices(), x.col_indices(), x.values()
         torch.sparse_csr_tensor(*parts, x.shape, check_invariants=True)
     restored = Encoder.from_state(copy.deepcopy(encoder.state()))
-    assert restored.encode(data).to_dense().equal(x.to_dense())
+    assert restored.encode(nodes_of(data)).to_dense().equal(x.to_dense())
     assert restored.encode_rows(rows).to_dense().equal(x.to_dense())
     assert restored.encode_rows([]).shape == (0, encoder.width)
 
@@ -66,16 +76,18 @@ def test_a_few_rows_get_the_same_values_whatever_kinds_they_seem_to_have():
     encoder = fitted(graph(rows))
     few = graph(rows[:2])
     assert few.summary["columns"] == {"zip": "number", "ok": "yes/no"}
-    assert encoder.encode(few).equal(encoder.encode(graph(rows))[:2])
+    assert encoder.encode(nodes_of(few)).equal(encoder.encode(nodes_of(graph(rows)))[:2])
 
 
 def test_columns_are_found_by_name():
     encoder = fitted(graph({"Home town": ["a", "b"], "age": [30, 40]}))
     expected = encoder.encode_rows([{"Home town": "b", "age": 30}])
     with pytest.warns(UserWarning, match="Ignoring 1 feature .* 'new'"):
-        assert encoder.encode(graph([{"age": 30, "new": 1, "home_town": "b"}])).equal(expected)
+        assert encoder.encode(nodes_of(graph([{"age": 30, "new": 1, "home_town": "b"}]))).equal(
+            expected
+        )
     with pytest.raises(ValueError, match="lacks 1 of the model's 2 features, such as 'age'"):
-        encoder.encode(graph({"Home town": ["a"]}))
+        encoder.encode(nodes_of(graph({"Home town": ["a"]})))
     with pytest.raises(ValueError, match=r"no column 'aeg'. Its columns are 'Home town', 'age'"):
         encoder.encode_rows([{"aeg": 30}])
 
@@ -83,9 +95,9 @@ def test_columns_are_found_by_name():
 def test_a_bare_matrix_is_read_by_position():
     data = graph({"p": [10, 20], "q": [5, 0]})
     encoder = fitted(data)
-    assert encoder.encode(Data(x=data.x)).equal(encoder.encode(data))
+    assert encoder.encode(NodeTable(len(data.x), x=data.x)).equal(encoder.encode(nodes_of(data)))
     with pytest.raises(ValueError, match="has 1 feature, but the model was trained on 2"):
-        encoder.encode(Data(x=data.x[:, :1]))
+        encoder.encode(NodeTable(len(data.x), x=data.x[:, :1]))
 
 
 @pytest.mark.parametrize(
@@ -105,8 +117,8 @@ def test_a_value_of_the_wrong_kind_is_refused(row, cause):
 def test_only_the_given_rows_shape_the_encoder():
     other = {"age": 1e6, "city": "Kyiv", "bio": "new words in this one", "tags": ["z"]}
     data = graph(ROWS + [ROWS[1] | other | {"place": [1e5, 1e5]}] * 5)
-    x = Encoder.fit(data, torch.arange(140)).encode(data).to_dense()
-    assert x[:140].equal(fitted(graph(ROWS)).encode(graph(ROWS)).to_dense())
+    x = Encoder.fit(nodes_of(data), torch.arange(140)).encode(nodes_of(data)).to_dense()
+    assert x[:140].equal(fitted(graph(ROWS)).encode(nodes_of(graph(ROWS))).to_dense())
 
 
 def test_unseen_categories_and_words_add_nothing():
@@ -156,17 +168,17 @@ def test_a_number_beyond_those_of_training_counts_as_the_nearest():
 def test_nodes_that_are_filled_in_are_missing_and_not_zero():
     columns = {"year": [2016, 2017, 2018], "size": [5, 6, 9]}
     data = graph(columns, edges=[(0, 3)], fill_features=True)
-    x = fitted(data).encode(data)
-    assert x[:3, :2].equal(fitted(graph(columns)).encode(graph(columns)))
+    x = fitted(data).encode(nodes_of(data))
+    assert x[:3, :2].equal(fitted(graph(columns)).encode(nodes_of(graph(columns))))
     torch.testing.assert_close(x[3, :2], x[:3, :2].mean(0))
     assert x[:, 2:].tolist() == [[0], [0], [0], [1]]
 
 
-@pytest.mark.parametrize("values, standardize", [([0.1, 0.0, 0.7], None), ([5, 900, 7], False)])
-def test_numbers_of_unit_size_stay_as_they_are(values, standardize):
+@pytest.mark.parametrize("values, standardize", [([0.1, 0.0, 0.7], False), ([5, 900, 7], False)])
+def test_numbers_stay_as_they_are_if_asked(values, standardize):
     data = graph({"v": values})
-    assert fitted(data, standardize).encode(data).equal(data.x)
-    assert not fitted(data, True).encode(data).equal(data.x)
+    assert fitted(data, standardize).encode(nodes_of(data)).equal(data.x)
+    assert not fitted(data, True).encode(nodes_of(data)).equal(data.x)
 
 
 def test_a_date_gives_its_moment_and_its_place_in_the_week():
@@ -187,11 +199,11 @@ def test_the_order_of_day_and_month_is_remembered_and_never_guessed():
 def test_a_matrix_that_the_user_has_changed_is_the_one_that_counts():
     data = graph({"v": [10.1, 20.1, 30.1]})
     encoder = fitted(data)
-    expected = encoder.encode(data).flip(0)
+    expected = encoder.encode(nodes_of(data)).flip(0)
     data.x = data.x.flip(0)
-    torch.testing.assert_close(encoder.encode(data), expected)
-    data.x = torch.ones(3, 2)
-    assert not has_columns(data)
+    torch.testing.assert_close(encoder.encode(nodes_of(data)), expected)
+    data.x, data.feature_names = torch.ones(3, 2), None
+    assert not nodes_of(data).columns
 
 
 def test_a_feature_or_a_tensor_orders_the_nodes():

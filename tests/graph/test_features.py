@@ -2,14 +2,16 @@ import pytest
 import torch
 from torch_geometric.data import Data
 
-from pyg_sage_ext.graph.features import Features, scaling
-from pyg_sage_ext.graph.graph import Edges, Graph
+from pyg_sage_ext.graph.features import Features
+from pyg_sage_ext.graph.graph import EdgeTable, Graph, NodeTable
+from pyg_sage_ext.graph.neighbor_table import neighbor_table
+from pyg_sage_ext.graph.scaling import scaling
 from tests.train.helpers import changed, quick_fit, same_weights, small_graph, weights
 
 
 def test_scaling_survives_a_huge_offset_and_a_constant_column():
     x = torch.tensor([[1e7 - 1, 5], [1e7 + 1, 5], [0, 0]])
-    mean, scale = scaling(Features(x), torch.arange(2), always=False)
+    mean, scale, _ = scaling(Features(x), torch.arange(2), always=False)
     assert (mean.tolist(), scale.tolist()) == ([1e7, 5], [1, 1])
 
 
@@ -33,10 +35,10 @@ def test_sparse_features_train_as_their_dense_copy(layout):
 
 
 def test_sparse_features_stay_sparse_when_standardized():
-    features = Features.of(torch.tensor([[0.0, 300], [8, 0], [0, 0], [0, 400]]).to_sparse(), 4)
+    features = Features.of(torch.tensor([[0.0, 300], [8, 0], [0, 0], [0, 400]]).to_sparse())
     rows = features.scaled(*scaling(features, torch.arange(4), False)).rows(torch.tensor([1, 3]))
     assert rows.layout == torch.sparse_csr
-    torch.testing.assert_close(rows.to_dense(), torch.tensor([[2, 0], [0, 1.6]]))
+    torch.testing.assert_close(rows.to_dense(), torch.tensor([[1, 0], [0, 400 / 125_000**0.5]]))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64, torch.int8])
@@ -80,8 +82,10 @@ def test_a_node_table_follows_ids_and_refuses_new_nodes():
 
 def test_a_neighbour_table_cuts_long_lists_and_fills_short_ones():
     edges = torch.tensor([[*range(3, 13), 3, 4], [0] * 10 + [1] * 2])
-    table = Graph({None: 13}, {None: Edges(edges, edges[0].float())}).neighbor_table(8, key=0)
-    (source, target), weight = table.edges[None]
+    table = neighbor_table(
+        Graph({None: NodeTable(13)}, {None: EdgeTable(edges, edges[0].float())}), 8, key=0
+    )
+    (source, target), weight = table.edges[None].index, table.edges[None].weight
     assert table.degree()[:3].tolist() == [8, 8, 0]
     assert len(source[target == 0].unique()) == 8
     assert source[target == 1].unique().tolist() == [3, 4]

@@ -31,8 +31,7 @@ def test_nodes_of_one_day_stay_together_and_no_part_is_empty(counts):
 
 def test_a_node_without_a_date_is_in_no_part():
     day = torch.arange(240.0).index_fill(0, torch.tensor(7), torch.nan)
-    with pytest.warns(UserWarning, match="'day' is empty for 1 of"):
-        split = task_of(small_graph(day=day), split_by="day").split
+    split = task_of(small_graph(day=day), split_by="day").split
     assert sorted(torch.cat([split.train, split.val, split.test])) == [*range(7), *range(8, 240)]
 
 

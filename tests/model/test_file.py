@@ -72,7 +72,7 @@ def test_the_file_is_safetensors_with_a_json_header_that_lists_no_names(path):
     quick_fit(data, node_table=4).save(path)
     with safetensors.safe_open(path, "pt") as file:
         metadata = file.metadata()
-    assert (metadata["format"], metadata["version"]) == ("pyg-sage model", "2")
+    assert (metadata["format"], metadata["version"]) == ("pyg-sage model", "3")
     assert json.loads(metadata["header"]).keys() == {"architecture", "schema", "head", "report"}
     assert ids[7] not in metadata["header"] and "green" not in metadata["header"]
     assert TrainedModel.load(path).predict(data, ids[7:8]).classes == data.class_names
@@ -112,8 +112,8 @@ def test_a_damaged_file_is_refused(path, damage):
 
 
 def test_a_newer_file_asks_for_an_upgrade(path):
-    path.write_bytes(path.read_bytes().replace(b'"version":"1"', b'"version":"3"'))
-    with pytest.raises(ValueError, match=r"version '3'.*upgrade"):
+    path.write_bytes(path.read_bytes().replace(b'"version":"1"', b'"version":"4"'))
+    with pytest.raises(ValueError, match=r"version '4'.*upgrade"):
         TrainedModel.load(path)
 
 

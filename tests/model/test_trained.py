@@ -103,8 +103,7 @@ def test_only_the_neighbourhood_asked_for_is_read(trained, data):
 def test_features_are_matched_by_name(trained, data, sparse):
     x = torch.cat([torch.ones(240, 1), data.x.flip(1)], dim=1)
     other = changed(data, x=x.to_sparse_csr() if sparse else x, feature_names=["?", *NAMES[::-1]])
-    with pytest.warns(UserWarning, match=r"Ignoring 1 feature.*'\?'"):
-        torch.testing.assert_close(trained.embed(other), trained.embed(data))
+    torch.testing.assert_close(trained.embed(other), trained.embed(data))
 
 
 def test_a_word_that_no_node_has_is_a_zero(trained, data):

@@ -4,11 +4,18 @@ import pytest
 import torch
 from torch_geometric.data import Data
 
-from pyg_sage_ext.graph.labels import read_classes
+from pyg_sage_ext.graph.labels import as_classes
+from pyg_sage_ext.graph.pyg import examples_of, from_pyg
 from pyg_sage_ext.graph.split import make_split
 from pyg_sage_ext.tasks.metrics import of_labels, reciprocal_ranks
 from pyg_sage_ext.tasks.probe import fit_probe, probe_outputs
 from tests.train.helpers import quick_fit, same_weights, small_graph, task_of
+
+
+def _examples(data):
+    data.edge_index = torch.tensor([[0], [1]])
+    graph = from_pyg(data)
+    return examples_of(data, graph), graph
 
 
 def micro_f1(predicted, truth):
@@ -96,12 +103,14 @@ def test_an_unlabelled_node_is_as_if_in_no_split(missing):
 )
 def test_a_label_outside_its_range_is_named(fields, words):
     with pytest.raises(ValueError, match=words):
-        read_classes(Data(**fields), 2)
+        as_classes(_examples(Data(**fields, num_nodes=2))[0])
 
 
 def test_without_masks_the_labelled_nodes_are_split_60_20_20_by_the_seed():
     labelled = torch.arange(200) % 2 == 0
-    first, again, other = (make_split(Data(), labelled, seed, True) for seed in (0, 0, 1))
+    first, again, other = (
+        make_split(*_examples(Data(y=labelled.long() - 1)), seed, True) for seed in (0, 0, 1)
+    )
     assert (len(first.train), len(first.val), len(first.test)) == (60, 20, 20)
     assert sorted(torch.cat([first.train, first.val, first.test]).tolist()) == [*range(0, 200, 2)]
     assert torch.equal(first.test, again.test) and not torch.equal(first.test, other.test)
@@ -109,8 +118,8 @@ def test_without_masks_the_labelled_nodes_are_split_60_20_20_by_the_seed():
 
 def test_a_missing_validation_set_comes_out_of_the_training_nodes():
     test = torch.arange(100) >= 50
-    data = Data(train_mask=~test, test_mask=test)
-    split = make_split(data, torch.ones(100, dtype=torch.bool), 0, True)
+    data = Data(y=test.long(), train_mask=~test, test_mask=test)
+    split = make_split(*_examples(data), 0, True)
     assert (len(split.train), len(split.val), len(split.test)) == (40, 10, 50)
     assert split.val.max() < 50
 

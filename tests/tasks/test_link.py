@@ -110,9 +110,9 @@ def test_with_times_a_source_reads_exactly_its_earlier_links(graph, resample):
     first = task_of(data, task="link")
     for task in first, first.refit():
         topology = task.train_graph.topology({})
-        step = next(task.examples(topology, 64, 0, lambda rows: (rows, 1.0)))
+        step = next(task.seeds(topology, 64, 0, lambda rows: (rows, 1.0)))
         sampler = Sampler(topology, [-1, -1], resample=resample)
-        batch = sampler.sample(step.seeds, 0, step.hidden, step.leading)
+        batch = sampler.sample(step.nodes, 0, step.hidden, step.earlier)
         hidden = as_set(step.hidden[name])
         hidden |= {pair[::-1] for pair in hidden if graph is friends}
         shown = as_set(task.links) - hidden
@@ -166,8 +166,8 @@ def test_the_first_runs_optimizer_is_freed_before_the_refit():
 def test_a_steps_size_does_not_follow_the_number_of_targets():
     def seeds(items):
         task = task_of(shop(items=items), task="link")
-        examples = next(task.examples(None, 64, 0, lambda rows: (rows, 1.0)))
-        return [len(some) for some in examples.seeds.values()], examples.truth.shape
+        examples = next(task.seeds(None, 64, 0, lambda rows: (rows, 1.0)))
+        return [len(some) for some in examples.nodes.values()], examples.truth.shape
 
     assert seeds(240) == seeds(24_000)
 

@@ -54,13 +54,29 @@ def test_balanced_weights_find_the_rare_class(data):
     plain, balanced = (quick_fit(data, epochs=15, class_weight=w) for w in (None, "balanced"))
     assert balanced.report["metric"] == "macro_f1"
     assert _recall(plain, data) < 0.1 and _recall(balanced, data) > 0.2
-    assert balanced.predict(data).probabilities[:, 0].mean() > 0.25
+
+
+@pytest.mark.parametrize("labels", ["two", "three", "several"])
+def test_balanced_weights_leave_the_probabilities_calibrated(data, labels):
+    fraud, community = data.y == 0, small_graph(1500).y
+    y = {
+        "two": fraud.long(),
+        "three": torch.where(fraud, 2, (community == 1).long()),
+        "several": torch.stack([fraud, community == 1], 1).long(),
+    }[labels]
+    data = changed(data, y=y, class_names=None)
+    trained = quick_fit(data, epochs=40, class_weight="balanced")
+    found, column = trained.predict(data), {"two": 1, "three": 2, "several": 0}[labels]
+    assert 0.6 < found.probabilities[:, column].mean() / fraud.float().mean() < 1.4
+    flagged = [column in each if labels == "several" else column == each for each in found.labels]
+    assert torch.tensor(flagged)[fraud].float().mean() > 0.3
 
 
 def test_balanced_weights_give_each_class_the_same_share_of_the_loss(data):
     task, y = task_of(data, class_weight="balanced"), data.y[data.train_mask]
     out = torch.randn(len(y), 2)
-    each = [torch.nn.functional.cross_entropy(out[y == k], y[y == k]) for k in (0, 1)]
+    weighed = out + (len(y) / y.bincount()).log()
+    each = [torch.nn.functional.cross_entropy(weighed[y == k], y[y == k]) for k in (0, 1)]
     torch.testing.assert_close(task.label_loss(out, y), sum(each) / 2)
 
 
@@ -89,17 +105,18 @@ def test_the_second_class_is_positive_unless_the_first_is_rare(zeros, positive):
     )
 
 
-def test_a_part_with_one_class_is_pointed_out():
-    nodes = torch.arange(240)
-    with pytest.warns(UserWarning, match="144 training nodes have the class 0, so .* cannot learn"):
-        task_of(small_graph(y=(nodes > 200).long()))
-    with pytest.warns(UserWarning, match="48 validation nodes .* the loss alone picks the epoch"):
-        task_of(small_graph(y=(nodes < 9).long()), metric="auc")
+def test_training_nodes_of_one_class_are_refused():
+    with pytest.raises(ValueError, match="All 144 training nodes have the class 0"):
+        task_of(small_graph(y=(torch.arange(240) > 200).long()))
 
 
-def test_many_whole_numbers_are_doubted_as_classes():
-    with pytest.warns(UserWarning, match="120 different numbers on 240 nodes.*regression"):
-        task_of(small_graph(y=torch.arange(240) // 2))
+def test_many_whole_numbers_need_a_task():
+    data = small_graph(y=torch.arange(240) % 120)
+    with pytest.raises(
+        ValueError, match=r"120 different whole numbers.*regression.*classification"
+    ):
+        quick_fit(data)
+    assert len(quick_fit(data, task="classification").predict(data).classes) == 120
 
 
 def test_many_classes_are_scored_in_runs_with_the_same_result(monkeypatch):

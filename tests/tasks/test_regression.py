@@ -104,7 +104,7 @@ def test_a_probe_on_unsupervised_embeddings_estimates_amounts():
 @pytest.mark.parametrize(
     ("y", "words"),
     [
-        (torch.ones(240).index_fill(0, torch.tensor(3), torch.inf), r"y\[3\] has the amount inf"),
+        (torch.ones(240).index_fill(0, torch.tensor(3), torch.inf), r"Node 3 has the amount inf"),
         (torch.full((240,), -1.7e308, dtype=torch.float64), r"-1.7e\+308, but the limit"),
         (torch.tensor([1, torch.nan]).repeat(240, 1), "No training node has a value .* 1"),
     ],

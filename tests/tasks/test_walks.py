@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn.functional import softplus
 
-from pyg_sage_ext.graph.graph import Edges, Graph
+from pyg_sage_ext.graph.graph import EdgeTable, Graph, NodeTable
 from pyg_sage_ext.tasks.walks import hold_out
 from tests.train.helpers import changed, quick_fit, same_weights, small_graph
 
@@ -55,7 +55,9 @@ def test_without_labels_the_score_is_mrr_and_only_embedding_works():
 
 def test_a_held_out_edge_is_gone_in_both_directions_with_its_repeats():
     edges = small_graph().edge_index
-    rest, pairs = hold_out(Graph({None: 240}, {None: Edges(edges.repeat(1, 2))}), key=0)
+    rest, pairs = hold_out(
+        Graph({None: NodeTable(240)}, {None: EdgeTable(edges.repeat(1, 2))}), key=0
+    )
 
     def listed(index):
         return set(map(tuple, index.T.tolist()))

@@ -7,6 +7,7 @@ import torch
 from torch_geometric.data import HeteroData
 
 from pyg_sage_ext import fit
+from pyg_sage_ext.graph.pyg import examples_of, from_pyg
 from pyg_sage_ext.io.generated import generated_graph
 from pyg_sage_ext.tasks.registry import make_task
 from pyg_sage_ext.tasks.task import TaskSettings
@@ -52,7 +53,8 @@ def quick_fit(data, **options):
 
 def task_of(data, **options):
     settings = Settings(**options).resolved()
-    return make_task(settings.task, data, settings.part(TaskSettings))
+    graph = from_pyg(data, settings.split_by)
+    return make_task(settings.task, graph, examples_of(data, graph), settings.part(TaskSettings))
 
 
 def weights(trained):

@@ -54,24 +54,31 @@ def test_a_relation_gets_its_reverse_unless_it_has_one_or_is_directed():
     assert quick_fit(data).model.edge_types == [WROTE, ABOUT]
 
 
-def test_a_small_type_without_features_learns_rows_and_a_large_one_uses_degrees():
-    data = typed_graph()
-    data["author"].x, data["author"].num_nodes = None, 5000
-    nodes = quick_fit(data, epochs=1)._network.schema.nodes
-    inputs = {kind: node.inputs for kind, node in nodes.items()}
-    assert inputs == {"paper": "features", "author": "degree", "topic.v2": "table"}
-
-
-def test_a_new_node_of_a_learned_type_gets_the_mean_row_and_known_ones_keep_theirs(trained):
+def test_a_new_node_without_features_has_no_input_and_known_ones_keep_theirs(trained):
     data, known = typed_graph(), trained.features(typed_graph())["topic.v2"]
     data["topic.v2"].node_ids = ["new", *data["topic.v2"].node_ids]
     data[ABOUT].edge_index[1] += 1
     expected = trained.predict(typed_graph()).probabilities
     torch.testing.assert_close(trained.predict(data).probabilities, expected)
     rows = trained.features(data)["topic.v2"]
-    torch.testing.assert_close(rows, torch.cat([known.mean(0, keepdim=True), known]))
+    assert torch.equal(known[:, -6:], torch.eye(6))
+    torch.testing.assert_close(rows, torch.cat([torch.zeros_like(known[:1]), known]))
     data[ABOUT].edge_index[1, 0] = 0
     assert trained.predict(data, [0]).probabilities.isfinite().all()
+
+
+@pytest.mark.parametrize("variant", ["mean", "maxpool"])
+def test_the_model_can_be_called_and_exported(variant):
+    data = typed_graph()
+    data[WROTE].edge_weight = 100 * torch.rand(480)
+    trained = quick_fit(data, variant=variant, layer_norm=True)
+    given = trained.features(data), data.edge_index_dict, data.edge_weight_dict
+    expected = trained.predict(data).probabilities
+    torch.testing.assert_close(trained.model(*given)["paper"].softmax(1), expected)
+    exported = torch.export.export(trained.model, given).module()
+    torch.testing.assert_close(exported(*given)["paper"].softmax(1), expected)
+    with pytest.raises(ValueError, match=r"trained with weights for .*'wrote'"):
+        trained.model(*given[:2])
 
 
 def test_a_loaded_model_is_the_saved_one(trained, tmp_path):

@@ -1,4 +1,4 @@
-"""What release 0.1.0 saved, in today's terms: its model files, checkpoints and pickles."""
+"""Format 1 in today's terms: its model files, checkpoints and pickles."""
 
 from typing import Any
 
@@ -25,6 +25,12 @@ def header(settings: dict[str, Any], schema: dict[str, Any], report: dict[str, A
     }
     architecture = settings | {"linear_head": False}
     return {"architecture": architecture, "schema": state, "head": head, "report": report}
+
+
+def unpickled(network: Any, report: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
+    """The header and the tensors of a pickled network, which `modules` opened as a plain module."""
+    described = header(vars(network.settings), vars(network.schema), report)
+    return described, renamed(network.state_dict())
 
 
 def renamed(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

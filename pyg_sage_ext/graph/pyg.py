@@ -1,0 +1,248 @@
+"""The border with PyG: its `Data` and `HeteroData` into `Graph` and `Examples`, and back.
+
+A `store` is what holds one type's attributes: a `Data`, or one storage of a `HeteroData`.
+"""
+
+from dataclasses import replace
+from itertools import combinations
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch_geometric.data import Data, HeteroData
+
+from pyg_sage_ext.graph.examples import PARTS, Examples
+from pyg_sage_ext.graph.graph import EdgeTable, Graph, NodeTable, of_type
+from pyg_sage_ext.graph.pyg_columns import read_columns, write_columns
+from pyg_sage_ext.ops.backend import index_backend
+from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
+from pyg_sage_ext.ops.checks import check_edge_index, check_edge_weight, check_ends
+from pyg_sage_ext.sampling.limits import check_num_nodes, checked_times
+
+AnyData: TypeAlias = Data | HeteroData
+
+
+def to_pyg(graph: Graph, examples: Examples | None = None) -> AnyData:
+    """`from_pyg` and `examples_of` undo it."""
+    data = Data() if None in graph.nodes else HeteroData()
+
+    def put(name: NodeType | EdgeType, summary: dict[str, Any], **values: Any) -> Any:
+        store = data if name is None else data[name]
+        if summary:
+            values["summary"] = getattr(store, "summary", {}) | summary if name is None else summary
+        for key, value in values.items():
+            if value is not None:
+                store[key] = value
+        return store
+
+    data.summary = {}
+    put(None, graph.summary, directed=graph.directed, predict=graph.predict)
+    data.read_options = dict(graph.read_options)
+    for node_type, nodes in graph.nodes.items():
+        values = {"node_ids": nodes.ids, "x": nodes.x, "feature_names": nodes.feature_names}
+        store = put(node_type, nodes.summary, num_nodes=nodes.count, node_time=nodes.time, **values)
+        if nodes.columns:
+            write_columns(store, nodes)
+    for name, edges in graph.edges.items():
+        values = {"edge_index": edges.index, "edge_weight": edges.weight, "edge_time": edges.time}
+        put(name, edges.summary, directed=edges.directed, **values)
+    if examples is not None:
+        by_row = {f"{part}_mask": mask for part, mask in examples.split.items()}
+        by_row |= {} if examples.target is None else {"y": examples.target}
+        count = graph.num_nodes[examples.node_type]
+        by_node = {key: examples.by_node(value, count) for key, value in by_row.items()}
+        names = {"class_names": examples.class_names, "target_names": examples.target_names}
+        put(examples.node_type, {}, **by_node, **names)
+    return data
+
+
+def from_pyg(data: AnyData, split_by: str | None = None) -> Graph:
+    """A user's graph, checked. A relation between two types gets a reverse, unless it is directed
+    or has one. `split_by` names the tensor or the feature that holds the nodes' times."""
+    if not isinstance(data, Data | HeteroData):
+        raise TypeError(
+            f"Expected one torch_geometric Data or HeteroData, not {type(data).__name__}. "
+            "For a data set, pass dataset[0]; for files, what read_graph returns."
+        )
+    typed = isinstance(data, HeteroData)
+    edges = {name: _edges(data, name) for name in (data.edge_types if typed else [None])}
+    if not edges:
+        raise ValueError("The graph has no edge type. Give data[source, name, target] edges.")
+    types = dict.fromkeys([*(data.node_types if typed else ()), *sum(map(ends, edges), ())])
+    nodes = {name: _nodes(data, name, _count_nodes(data, name, edges), split_by) for name in types}
+    if not any(each.count for each in nodes.values()):
+        raise ValueError("The graph has no nodes.")
+    for name, table in edges.items():
+        _check_ends(table.index, name, nodes)
+    predict, directed = getattr(data, "predict", None), _get(data, "directed")
+    graph = Graph(
+        nodes,
+        edges,
+        tuple(predict) if isinstance(predict, list) else predict,
+        None if directed is None else bool(directed),
+        dict(_get(data, "read_options") or {}),
+        _summary(data),
+    )
+    linked = set(map(ends, edges))
+    lone = [name for name in edges if ends(name)[::-1] not in linked]
+    lone = [name for name in lone if not (directed or edges[name].directed)]
+    # Added relations come last, since their order numbers a model's weights.
+    return replace(graph, edges=edges | graph.with_reverses(lone).edges)
+
+
+def examples_of(data: AnyData, graph: Graph) -> Examples | None:
+    """A row for each node of the one type that has `y`, or of a homogeneous graph. The values of
+    `y` are checked by the task, which knows whether they are classes or amounts."""
+    found = [name for name in graph.nodes if _get(_store(data, name), "y") is not None]
+    if len(found) > 1:
+        raise ValueError(
+            f"Both {found[0]!r} and {found[1]!r} have labels (y), but a model predicts one node "
+            "type. Keep the labels of one."
+        )
+    if not found and None not in graph.nodes:
+        return None
+    node_type = found[0] if found else None
+    store, count = _store(data, node_type), graph.num_nodes[node_type]
+    masks = {part: _mask(store, f"{part}_mask", count) for part in PARTS if f"{part}_mask" in store}
+    for first, second in combinations(masks, 2):
+        if len(both := (masks[first] & masks[second]).nonzero()):
+            raise ValueError(
+                f"Node {int(both[0])} is in both {first}_mask and {second}_mask, which would "
+                "inflate the score. Put each node in one of them at most."
+            )
+    names = (_get(store, key) for key in ("class_names", "target_names"))
+    classes, targets = (None if each is None else [*map(str, each)] for each in names)
+    target = _target(store.y, count) if found else None
+    return Examples(node_type, torch.arange(count), target, classes, targets, masks)
+
+
+def _store(data: AnyData, name: NodeType | EdgeType) -> Any:
+    """Indexing a HeteroData by a type that it lacks would add that type to the user's graph."""
+    if name is None:
+        return data
+    return data[name] if name in (*data.node_types, *data.edge_types) else Data()
+
+
+def _get(store: Any, key: str) -> Any:
+    return getattr(store, key, None)
+
+
+def _summary(store: Any) -> dict[str, Any]:
+    return summary if isinstance(summary := _get(store, "summary"), dict) else {}
+
+
+def _nodes(data: AnyData, node_type: NodeType, count: int, split_by: str | None) -> NodeTable:
+    store = _store(data, node_type)
+    nodes = NodeTable(count, _names(store, "node_ids", count), summary=_summary(store))
+    if columns := read_columns(store, count):
+        nodes = replace(nodes, columns=columns)
+    elif (x := _get(store, "x")) is not None:
+        if not isinstance(x, Tensor) or x.is_complex():
+            raise TypeError(f"x must be a tensor of real numbers, not {type(x).__name__}.")
+        if x.dim() != 2 or x.size(0) != count or x.size(1) == 0:
+            raise ValueError(f"x has shape {list(x.shape)}, but must be [{count}, features].")
+        nodes = replace(nodes, x=x, feature_names=_names(store, "feature_names", x.size(1)))
+    read_by = (_get(data, "read_options") or {}).get("split_by")
+    was_read = read_by is not None and split_by in (None, read_by)
+    if was_read or split_by is not None:
+        time = _get(store, "node_time" if was_read else str(split_by))
+        if isinstance(time, Tensor) and time.shape == (count,):
+            return replace(nodes, time=time.cpu().double())
+    return nodes
+
+
+def _names(store: Any, key: str, count: int) -> list[str] | None:
+    """`store[key]` as `count` distinct strings, if it is there."""
+    if _get(store, key) is None:
+        return None
+    given = store[key]
+    names = [*map(str, given.tolist() if isinstance(given, Tensor) else given)]
+    if not len(names) == len(set(names)) == count:
+        raise ValueError(
+            f"{key} must hold {count} distinct names, but has {len(names)} "
+            f"({len(set(names))} distinct)."
+        )
+    return names
+
+
+def _edges(data: AnyData, name: EdgeType) -> EdgeTable:
+    store = _store(data, name)
+    index, weight, time = (_get(store, f"edge_{key}") for key in ("index", "weight", "time"))
+    if not isinstance(index, Tensor):
+        raise ValueError(
+            f"The graph has no edge_index tensor{of_type(name)}. Give one of shape [2, edges]."
+        )
+    index = check_edge_index(index)
+    if weight is not None:
+        if not isinstance(weight, Tensor):
+            raise TypeError(f"edge_weight must be a tensor, not {type(weight).__name__}.")
+        check_edge_weight(weight, index)
+        weight = weight.detach().float().reshape(-1)
+        if len(bad := (~weight.isfinite()).nonzero()):
+            edge = int(bad[0])
+            raise ValueError(
+                f"edge_weight[{edge}]{of_type(name)} is {float(weight[edge])}, but must be finite."
+            )
+    if time is not None:
+        time = checked_times(time, index.size(1), f"edge_time{of_type(name)}")
+    forward = name and (name[2], name[1].removeprefix("rev_"), name[0])
+    is_reverse = name and name[1].startswith("rev_") and forward in data.edge_types
+    directed = _get(store, "directed")
+    directed = None if directed is None else bool(directed)
+    return EdgeTable(
+        index, weight, time, directed, forward if is_reverse else None, _summary(store)
+    )
+
+
+def _count_nodes(data: AnyData, node_type: NodeType, edges: dict[EdgeType, EdgeTable]) -> int:
+    """What the graph says, or else the rows of its attributes, or else the highest id plus one."""
+    store = _store(data, node_type)
+    rows = [_get(store, name) for name in ("x", "y")]
+    sizes = [len(value) for value in rows if isinstance(value, Tensor) and value.dim()]
+    sizes += [len(store["node_ids"])] if "node_ids" in store else []
+    if "num_nodes" in store:
+        count = int(store["num_nodes"])
+    elif sizes:
+        count = sizes[0]
+    elif node_type is None:
+        count = data.num_nodes
+    else:
+        sides = [edges[k].index[end] for k in edges for end in (0, 1) if ends(k)[end] == node_type]
+        count = max((int(side.max()) + 1 for side in sides if len(side)), default=0)
+    check_num_nodes(count)
+    return count
+
+
+def _check_ends(index: Tensor, name: EdgeType, nodes: dict[NodeType, NodeTable]) -> None:
+    source, target = index.contiguous()
+    sources, targets = (nodes[node_type].count for node_type in ends(name))
+    try:
+        check_ends(source, target, sources, targets, False, index_backend(index.device))
+    except IndexError as error:
+        if name is None:
+            raise
+        raise IndexError(f"In the edges{of_type(name)}: {error}") from None
+
+
+def _target(y: Any, count: int) -> Tensor:
+    if not isinstance(y, Tensor):
+        raise TypeError(f"y must be a tensor, not {type(y).__name__}.")
+    if y.dim() not in (1, 2) or len(y) != count or y.numel() == 0:
+        raise ValueError(
+            f"y has shape {list(y.shape)}, but must be [{count}], or [{count}, columns] "
+            "for several targets. Mark a missing class with -1, and a missing amount with NaN."
+        )
+    return y.detach().cpu()
+
+
+def _mask(store: Any, name: str, count: int) -> Tensor:
+    mask = store[name]
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
+        found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
+        raise TypeError(f"{name} must be a boolean tensor, not {found}.")
+    if mask.shape != (count,):
+        raise ValueError(
+            f"{name} has shape {list(mask.shape)}, but must be [{count}]. "
+            "If it holds several splits, keep one column."
+        )
+    return mask.cpu()

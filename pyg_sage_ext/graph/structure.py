@@ -1,0 +1,111 @@
+"""Inputs that a node gets from its place in the graph, beside its own features.
+
+A mean over neighbours cannot count them, and cannot tell one card or shop from another that has
+the same features. So a type may get its numbers of edges, and a one-hot input for each of its nodes
+that training meets. Their weights in the first layer are those nodes' learned rows.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+from torch import Tensor
+
+from pyg_sage_ext.graph.features import Features, csr
+from pyg_sage_ext.ops.blocks import EdgeType
+
+End = tuple[EdgeType, int]  # a relation, and 0 for its sources or 1 for its targets
+
+_DENSE_IDS = 64  # Up to here, a dense row is about as small as a sparse one, and faster.
+
+
+@dataclass(frozen=True, eq=False)
+class Structure:
+    """Saved in the model file.
+
+    Attributes:
+        counted: The ends at which a node's edges are counted. Each gives one input: the logarithm
+            of the count, less `mean` and over `scale`.
+        nodes: The positions in training of the nodes that have an input of their own.
+        ids: Their ids, by which they are found where both graphs have ids.
+    """
+
+    counted: list[End]
+    mean: list[float]
+    scale: list[float]
+    nodes: Tensor
+    ids: list[str] | None
+
+    @property
+    def width(self) -> int:
+        return len(self.counted) + len(self.nodes)
+
+    def joined(
+        self,
+        features: Features,
+        count: Callable[[EdgeType, int], Tensor],
+        nodes: Tensor,
+        ids: Sequence[str] | None,
+    ) -> Features:
+        """`features` with these inputs beside them. `count` gives the numbers of edges of the same
+        `nodes`, and `ids` are those of their whole type."""
+        size, device = len(features.x), features.x.device
+        own = features.rows(torch.arange(size)).cpu()
+        counts = torch.empty(size, len(self.counted))
+        for place, (end, mean, scale) in enumerate(
+            zip(self.counted, self.mean, self.scale, strict=True)
+        ):
+            counts[:, place] = (log_count(count(*end)) - mean) / scale
+        rows, columns = self._known(nodes, ids)
+        ones = np.ones(len(rows), np.float32)
+        one_hot = scipy.sparse.csr_array((ones, (rows, columns)), (size, len(self.nodes)))
+        if not own.is_sparse_csr and len(self.nodes) <= _DENSE_IDS:
+            return Features(
+                torch.cat([own, counts, torch.from_numpy(one_hot.toarray())], 1).to(device)
+            )
+        whole = scipy.sparse.hstack([_scipy(own), _scipy(counts), one_hot], "csr")
+        pointers, places = (torch.from_numpy(each).long() for each in (whole.indptr, whole.indices))
+        return Features(csr(pointers, places, torch.from_numpy(whole.data), whole.shape).to(device))
+
+    def state(self) -> dict[str, Any]:
+        counted = [{"relation": name, "end": end} for name, end in self.counted]
+        return {key: getattr(self, key) for key in ("mean", "scale", "nodes", "ids")} | {
+            "counted": counted
+        }
+
+    @staticmethod
+    def from_state(counted: list[Any], **others: Any) -> "Structure":
+        ends = [(each["relation"] and tuple(each["relation"]), each["end"]) for each in counted]
+        return Structure(ends, **others)
+
+    @cached_property
+    def _columns(self) -> dict[Any, int]:
+        return {name: column for column, name in enumerate(self.ids or ())}
+
+    def _known(self, nodes: Tensor, ids: Sequence[str] | None) -> tuple[np.ndarray, np.ndarray]:
+        """Which of `nodes` have an input, and its column. Any other node has none."""
+        if not len(self.nodes):
+            return np.empty(0, np.int64), np.empty(0, np.int64)
+        if ids is None or self.ids is None:
+            columns = torch.searchsorted(self.nodes, nodes).clamp(max=len(self.nodes) - 1)
+            found = torch.where(self.nodes[columns] == nodes, columns, -1).numpy()
+        else:
+            found = np.array(
+                [self._columns.get(ids[node], -1) for node in nodes.tolist()], np.int64
+            )
+        return np.flatnonzero(found >= 0), found[found >= 0]
+
+
+def log_count(counts: Tensor) -> Tensor:
+    return counts.cpu().double().log1p()
+
+
+def _scipy(rows: Tensor) -> scipy.sparse.csr_array:
+    if not rows.is_sparse_csr:
+        return scipy.sparse.csr_array(rows.numpy())
+    parts = rows.values(), rows.col_indices(), rows.crow_indices()
+    return scipy.sparse.csr_array(tuple(part.numpy() for part in parts), rows.shape)
