@@ -42,7 +42,11 @@ class Architecture:
             # By default these are as wide as the input, which may be a whole vocabulary.
             options[_INNER_WIDTHS[self.variant]] = self.hidden_channels
         build = self._for_one_type if None in schema.nodes else self._for_several_types
-        return build(schema, head, options)
+        model = build(schema, head, options)
+        if (start := head.first_outputs()) is not None:
+            with torch.no_grad():
+                _output_bias(model).add_(start)
+        return model
 
     def _for_one_type(self, schema: Schema, head: Head, options: dict[str, Any]) -> GraphSAGE:
         if self.layer_norm:
@@ -81,3 +85,12 @@ class Architecture:
             weight_units=schema.relations,
             **options,
         )
+
+
+def _output_bias(model: Any) -> torch.Tensor:
+    if isinstance(model, TypedGraphSAGE):
+        last: Any = model.convs[-1] or model.linears[-1]
+        layer = next(iter(last.values()))
+    else:
+        layer = model.classifier or getattr(model, "lin", None) or model.convs[-1]
+    return getattr(layer, "lin_l", layer).bias

@@ -101,6 +101,12 @@ class Classifier(NodeHead):
         own = ("multilabel", "positive", "threshold", "class_weights")
         return super().arguments() | {name: getattr(self, name) for name in own}
 
+    def first_outputs(self) -> Tensor | None:
+        """The classes' shares, at which the weighted loss finds them all equally likely."""
+        if self.class_weights is None or self.probe_width:
+            return None
+        return -torch.tensor(self.class_weights).log()
+
     def results(self, out: Tensor) -> Tensor:
         return out.sigmoid() if self.multilabel else out.softmax(1)
 

@@ -84,6 +84,10 @@ class Head(torch.nn.Module):
         """The types whose outputs the task reads. No weights are made for the others'."""
         return [self.node_type]
 
+    def first_outputs(self) -> Tensor | None:
+        """What an untrained model's outputs should lie around, if not zero."""
+        return None
+
     def arguments(self) -> dict[str, Any]:
         """The JSON values that build this head again. Its tensors are in the state dict."""
         return {"node_type": self.node_type}
