@@ -10,10 +10,11 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
+from pyg_sage_ext.graph.column_encoders import Numbers
 from pyg_sage_ext.graph.examples import Examples
 from pyg_sage_ext.graph.graph import Graph
 from pyg_sage_ext.graph.randomness import at_most
-from pyg_sage_ext.graph.structure import End, Structure, log_count
+from pyg_sage_ext.graph.structure import End, Structure
 from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
 
 # The means that lead from the examples to the nodes of a type, one matrix for each hop.
@@ -41,7 +42,7 @@ def relevant_structure(
         counts = {
             end: values
             for end, values in _counts(graph, node_type)
-            if any(_explains(_at_examples(path, values.numpy()), codes) for path in paths)
+            if any(_explains(path, values.numpy(), codes) for path in paths)
         }
         # An input for each node of the predicted type would only memorise its label.
         is_predicted = node_type == train.node_type
@@ -50,8 +51,7 @@ def relevant_structure(
             table = graph.nodes[node_type]
             found[node_type] = Structure(
                 list(counts),
-                [float(values.mean()) for values in counts.values()],
-                [float(values.std()) for values in counts.values()],
+                [Numbers.fit(values.numpy(), scale=True) for values in counts.values()],
                 nodes,
                 None if table.ids is None else list(table.ids_at(nodes)),
             )
@@ -122,21 +122,24 @@ def _at_nodes(path: Path, values: np.ndarray) -> np.ndarray:
 
 
 def _counts(graph: Graph, node_type: NodeType) -> Iterator[tuple[End, Tensor]]:
-    """The logarithms of the type's numbers of edges, without those that repeat another."""
+    """The type's numbers of edges, without those that repeat another."""
     seen: list[Tensor] = []
     for end in (1, 0):
         for name in graph.edges:
             if ends(name)[end] == node_type:
-                values = log_count(graph.count_edges(name, end))
+                values = graph.count_edges(name, end).cpu().double()
                 varies = len(values) and values.min() < values.max()
                 if varies and not any(torch.equal(values, other) for other in seen):
                     seen.append(values)
                     yield (name, end), values
 
 
-def _explains(values: np.ndarray, codes: np.ndarray) -> bool:
-    """Whether the targets differ between bins of `values`, by an analysis of variance. The outer
-    bins are narrow, since a rare class may lie at either end."""
+def _explains(path: Path, counts: np.ndarray, codes: np.ndarray) -> bool:
+    """Whether the targets differ between bins of the `counts` that `path` brings, by an analysis of
+    variance. The outer bins are narrow, since a rare class may lie at either end."""
+    values = _at_examples(path, np.log1p(counts))
+    # The counts of a few nodes merely name them, so those nodes are the sample.
+    sample = min(len(values), len(np.unique(path[-1].indices)))
     tails = 0.5 ** np.arange(4, max(int(np.log2(len(values) / 8)), 4))
     shares = np.concatenate([np.arange(1, _BINS) / _BINS, tails, 1 - tails])
     cuts = np.unique(np.quantile(values, shares, method="lower"))
@@ -147,8 +150,8 @@ def _explains(values: np.ndarray, codes: np.ndarray) -> bool:
         return False
     sums = np.stack([np.bincount(bins, column) for column in codes.T], 1)
     explained = (np.square(sums).sum(1) / np.maximum(sizes, 1)).sum() / total
-    above_chance = explained - freedom / (len(values) - 1)
-    return above_chance > max(_EXPLAINED, _COUNT_SCORE * (2 * freedom) ** 0.5 / len(values))
+    above_chance = explained - freedom / max(sample - 1, 1)
+    return above_chance > max(_EXPLAINED, _COUNT_SCORE * (2 * freedom) ** 0.5 / sample)
 
 
 def _ids(graph: Graph, node_type: NodeType, paths: list[Path], codes: np.ndarray) -> Tensor:

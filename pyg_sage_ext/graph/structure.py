@@ -15,12 +15,16 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
+from pyg_sage_ext.graph.column_encoders import Numbers
 from pyg_sage_ext.graph.features import Features, csr
 from pyg_sage_ext.ops.blocks import EdgeType
 
 End = tuple[EdgeType, int]  # a relation, and 0 for its sources or 1 for its targets
 
 _DENSE_IDS = 64  # Up to here, a dense row is about as small as a sparse one, and faster.
+_ID_VALUE = (
+    4.0  # One input stands for a whole learned row, and 1 would learn as slowly as one word.
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,15 +32,14 @@ class Structure:
     """Saved in the model file.
 
     Attributes:
-        counted: The ends at which a node's edges are counted. Each gives one input: the logarithm
-            of the count, less `mean` and over `scale`.
+        counted: The ends at which a node's edges are counted. Each gives one input.
+        curves: How each count is scaled, as a table's column of numbers is.
         nodes: The positions in training of the nodes that have an input of their own.
         ids: Their ids, by which they are found where both graphs have ids.
     """
 
     counted: list[End]
-    mean: list[float]
-    scale: list[float]
+    curves: list[Numbers]
     nodes: Tensor
     ids: list[str] | None
 
@@ -56,13 +59,11 @@ class Structure:
         size, device = len(features.x), features.x.device
         own = features.rows(torch.arange(size)).cpu()
         counts = torch.empty(size, len(self.counted))
-        for place, (end, mean, scale) in enumerate(
-            zip(self.counted, self.mean, self.scale, strict=True)
-        ):
-            counts[:, place] = (log_count(count(*end)) - mean) / scale
+        for place, (end, curve) in enumerate(zip(self.counted, self.curves, strict=True)):
+            counts[:, place] = torch.from_numpy(curve.of(count(*end).cpu().double().numpy())[:, 0])
         rows, columns = self._known(nodes, ids)
-        ones = np.ones(len(rows), np.float32)
-        one_hot = scipy.sparse.csr_array((ones, (rows, columns)), (size, len(self.nodes)))
+        values = np.full(len(rows), _ID_VALUE, np.float32)
+        one_hot = scipy.sparse.csr_array((values, (rows, columns)), (size, len(self.nodes)))
         if not own.is_sparse_csr and len(self.nodes) <= _DENSE_IDS:
             return Features(
                 torch.cat([own, counts, torch.from_numpy(one_hot.toarray())], 1).to(device)
@@ -72,15 +73,22 @@ class Structure:
         return Features(csr(pointers, places, torch.from_numpy(whole.data), whole.shape).to(device))
 
     def state(self) -> dict[str, Any]:
-        counted = [{"relation": name, "end": end} for name, end in self.counted]
-        return {key: getattr(self, key) for key in ("mean", "scale", "nodes", "ids")} | {
-            "counted": counted
-        }
+        counts = [
+            {
+                "relation": name,
+                "end": end,
+                "knots": np.asarray(curve.knots).tolist(),
+                "levels": np.asarray(curve.levels).tolist(),
+            }
+            for (name, end), curve in zip(self.counted, self.curves, strict=True)
+        ]
+        return {"counts": counts, "nodes": self.nodes, "ids": self.ids}
 
     @staticmethod
-    def from_state(counted: list[Any], **others: Any) -> "Structure":
-        ends = [(each["relation"] and tuple(each["relation"]), each["end"]) for each in counted]
-        return Structure(ends, **others)
+    def from_state(counts: list[Any], nodes: Tensor, ids: list[str] | None) -> "Structure":
+        ends = [(each["relation"] and tuple(each["relation"]), each["end"]) for each in counts]
+        curves = [Numbers(np.array(c["knots"]), np.array(c["levels"]), 0.0) for c in counts]
+        return Structure(ends, curves, nodes, ids)
 
     @cached_property
     def _columns(self) -> dict[Any, int]:
@@ -98,10 +106,6 @@ class Structure:
                 [self._columns.get(ids[node], -1) for node in nodes.tolist()], np.int64
             )
         return np.flatnonzero(found >= 0), found[found >= 0]
-
-
-def log_count(counts: Tensor) -> Tensor:
-    return counts.cpu().double().log1p()
 
 
 def _scipy(rows: Tensor) -> scipy.sparse.csr_array:

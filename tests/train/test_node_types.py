@@ -61,7 +61,7 @@ def test_a_new_node_without_features_has_no_input_and_known_ones_keep_theirs(tra
     expected = trained.predict(typed_graph()).probabilities
     torch.testing.assert_close(trained.predict(data).probabilities, expected)
     rows = trained.features(data)["topic.v2"]
-    assert torch.equal(known[:, -6:], torch.eye(6))
+    assert torch.equal(known[:, -6:].sign(), torch.eye(6))
     torch.testing.assert_close(rows, torch.cat([torch.zeros_like(known[:1]), known]))
     data[ABOUT].edge_index[1, 0] = 0
     assert trained.predict(data, [0]).probabilities.isfinite().all()
