@@ -72,8 +72,7 @@ class Column:
             return self.written.joined.split("\0"), self.written.places
         values = self.values
         if self.kind == DATE:
-            moments = np.round(values * 1e6).astype("datetime64[us]")
-            values = np.datetime_as_string(moments, "auto")
+            values = np.round(values * 1e6).astype("datetime64[us]")
         missing = np.broadcast_to(self.empty(), values.T.shape).T
         return distinct(np.ma.array(values, mask=missing), Spelling())
 

@@ -1,10 +1,12 @@
 """From one column to its part of the feature matrix: an encoder for each kind of column.
 
 An encoder's fields are saved in the model file, so a change to them needs a new format version.
+It is given a `Column` of its own kind.
 """
 
+import re
+import unicodedata
 from collections import Counter
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -13,23 +15,18 @@ import numpy as np
 import torch
 from scipy.special import ndtr, ndtri
 
+from pyg_sage_ext.graph.column import CATEGORY, TEXT, Column
 from pyg_sage_ext.graph.features import Features
 from pyg_sage_ext.graph.scaling import scaling
-from pyg_sage_ext.io.cells import (
-    CATEGORY,
-    TEXT,
-    Column,
-    is_gap,
-    items_of,
-    loose,
-    number_of,
-    text_of,
-    words_of,
-)
-from pyg_sage_ext.io.dates import DAY, date_seconds, shown_order
+from pyg_sage_ext.io.cells.dates import DAY
+from pyg_sage_ext.io.cells.lists import items_of, words_of
+from pyg_sage_ext.io.cells.numbers import FLAGS
 
-MOST_TOKENS = 10_000  # for each column
+MOST_TOKENS = 1 << 17  # for each column. Each has weights that every step updates.
+_ENOUGH_TOKENS = 10_000  # if they make up this share of all that the column holds:
+_COVERAGE = 0.95
 _FEW_TOKENS = 100  # Beyond these, a token that occurs once only names its node.
+_TYPESET = str.maketrans("\u2018\u2019\u201c\u201d\u2010\u2011\u2013\u2014\u2212", "''\"\"-----")
 _QUANTILES = ndtr(np.linspace(-3.5, 3.5, 57))
 _CYCLES = (DAY, 7 * DAY, 365.2425 * DAY)
 
@@ -55,7 +52,7 @@ class Numbers:
 
     @staticmethod
     def fit(values: np.ndarray, scale: bool) -> "Numbers":
-        values = np.sort(values[~np.isnan(values)])
+        values = np.sort(values[~np.isnan(values)].astype(np.float64))
         if not len(values):
             return Numbers(np.zeros(1), np.zeros(1), 0.0)
         if not scale:
@@ -64,14 +61,11 @@ class Numbers:
         levels = knots if knots.tolist() == [0, 1] else _levels(values, knots)
         return Numbers(knots, levels, float(np.interp(values, knots, levels).mean()))
 
-    def of(self, values: np.ndarray) -> np.ndarray:
-        out = values
-        if self.knots is not None and self.levels is not None:
-            out = np.interp(values, self.knots, self.levels)
-        return np.where(np.isnan(values), self.fill, out)[:, None]
-
     def encode(self, column: Column) -> np.ndarray:
-        return self.of(column.numbers())
+        out = column.values.astype(np.float64, copy=False)
+        if self.knots is not None and self.levels is not None:
+            out = np.interp(out, self.knots, self.levels)
+        return np.where(column.empty(), self.fill, out)[:, None]
 
 
 def _levels(values: np.ndarray, knots: np.ndarray) -> np.ndarray:
@@ -100,29 +94,18 @@ class Dates(Numbers):
         return 1 + 2 * len(self.periods)
 
     @staticmethod
-    def of_column(column: Column, rows: np.ndarray) -> "Dates":
-        seconds = seconds_of(column)[rows]
-        seconds = seconds[~np.isnan(seconds)]
+    def of_column(column: Column) -> "Dates":
+        seconds = column.values[~column.empty()]
         # A cycle can be learned only if the dates go round it, and do not all share one phase.
         span = np.ptp(seconds) if len(seconds) else 0
         periods = [period for period in _CYCLES if span >= period and np.ptp(seconds % period)]
-        line, day_first = Numbers.fit(seconds, True), shown_order(column.texts()[0])
+        line, day_first = Numbers.fit(seconds, True), column.spelling.day_first
         return Dates(line.knots, line.levels, line.fill, np.array(periods, np.float64), day_first)
 
     def encode(self, column: Column) -> np.ndarray:
-        seconds = seconds_of(column, self.day_first)
-        angles = seconds[:, None] % self.periods / self.periods * (2 * np.pi)
+        angles = column.values[:, None] % self.periods / self.periods * (2 * np.pi)
         circles = np.nan_to_num(np.hstack([np.sin(angles), np.cos(angles)]))
-        return np.hstack([self.of(seconds), circles])
-
-
-def seconds_of(column: Column, day_first: bool | None = None) -> np.ndarray:
-    cells, places = column.texts()
-    seconds = date_seconds(cells, day_first)
-    for place in np.flatnonzero(np.isnan(seconds)):
-        if not is_gap(cells[place]):
-            raise ValueError(f"{cells[place][:60]!r} is not a date, such as 2024-01-31.")
-    return seconds[places]
+        return np.hstack([super().encode(column), circles])
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,23 +132,12 @@ class Vectors:
         return Vectors(mean, np.where(spread > 0, spread, 1) if scale else None)
 
     def encode(self, column: Column) -> np.ndarray:
-        values = column.values
-        if values.ndim == 1:
-            cells, places = column.texts()
-            values = np.array([self._parsed(cell) for cell in cells])[places]
-        if values.shape[1] != self.width:
-            raise ValueError(f"its vectors have {values.shape[1]} values, not {self.width}.")
-        values = np.where(np.isnan(values), self.mean, values)
+        if column.values.shape[1] != self.width and not column.empty().all():
+            raise ValueError(f"its vectors have {column.values.shape[1]} values, not {self.width}.")
+        values = np.tile(self.mean, (len(column), 1))
+        if (filled := ~column.empty()).any():
+            values[filled] = column.values[filled]
         return values if self.scale is None else np.arcsinh((values - self.mean) / self.scale)
-
-    def _parsed(self, cell: str) -> np.ndarray:
-        if is_gap(cell):
-            return np.full(self.width, np.nan)
-        parts = cell.strip("[](){}").translate(str.maketrans(",;|", "   ")).split()
-        values = Column.of_texts(CATEGORY, parts).numbers()
-        if len(values) != self.width or np.isnan(values).any():
-            raise ValueError(f"{cell[:60]!r} is not a vector of {self.width} numbers.")
-        return values
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,7 +154,7 @@ class Tokens:
         return len(self.vocabulary)
 
     @staticmethod
-    def fit(column: Column) -> "Tokens":
+    def fit(column: Column, most: int) -> "Tokens":
         cells, places = column.texts()
         uses: Counter[str] = Counter()
         for cell, count in zip(cells, np.bincount(places).tolist(), strict=False):
@@ -190,29 +162,34 @@ class Tokens:
                 uses.update(dict.fromkeys(_tokens(column.kind, cell), count))
         least = 1 if len(uses) <= _FEW_TOKENS else 2
         common = sorted((-count, token) for token, count in uses.items() if count >= least)
-        vocabulary = [token for _, token in common[:MOST_TOKENS]]
-        counts = np.array([uses[token] for token in vocabulary], np.float64)
+        counts = -np.array([count for count, _ in common], np.float64)
+        # The rare words of a text add little, but a column of many equal groups needs them all.
+        needed = int(np.searchsorted(counts.cumsum(), _COVERAGE * counts.sum())) + 1
+        counts = counts[: min(max(needed, _ENOUGH_TOKENS), most)]
+        vocabulary = [token for _, token in common[: len(counts)]]
         rarity = np.log(len(column) / counts) if column.kind == TEXT else np.zeros_like(counts)
         return Tokens(column.kind, vocabulary, 1 + rarity)
 
     @cached_property
     def _places(self) -> dict[str, int]:
-        """A token is itself if training saw that spelling, and else its commonest twin."""
+        """A token is itself if training saw that spelling, and else the commonest one like it."""
         exact = {token: place for place, token in enumerate(self.vocabulary)}
         if self.kind == TEXT:
             return exact
-        twins = {loose(token): place for token, place in reversed(exact.items())}
-        # A table whose few rows hold only cells such as yes or 5% arrives as numbers.
-        numbers = {}
-        for token, place in reversed(exact.items()):
-            with suppress(ValueError):
-                numbers[text_of(number_of(token))] = place
-        return numbers | twins | exact
+        alike = {_normalized(token): place for token, place in reversed(exact.items())}
+        # A data frame may hold True where the file had yes.
+        flags = {
+            name: place
+            for token, place in alike.items()
+            if token in FLAGS
+            for name in (("1", "true") if FLAGS[token] else ("0", "false"))
+        }
+        return flags | alike | exact
 
     def _known(self, cell: str) -> list[int]:
         places, tokens = self._places, _tokens(self.kind, cell)
         if self.kind != TEXT:
-            tokens = [token if token in places else loose(token) for token in tokens]
+            tokens = [token if token in places else _normalized(token) for token in tokens]
         return sorted({places[token] for token in tokens if token in places})
 
     def encode(self, column: Column) -> Entries:
@@ -234,3 +211,16 @@ def _tokens(kind: str, cell: str) -> list[str]:
     if kind == CATEGORY:
         return [cell] if cell else []
     return words_of(cell) if kind == TEXT else items_of(cell)
+
+
+def _normalized(token: str) -> str:
+    """Without what saving or typing it again may change: letter case, Unicode form, runs of spaces,
+    invisible marks, curly quotes, dashes, zeros around a number, and the midnight of a date."""
+    if not token.isascii():
+        token = unicodedata.normalize("NFKC", token).translate(_TYPESET)
+        token = "".join(letter for letter in token if unicodedata.category(letter) != "Cf")
+    token = " ".join(token.casefold().split()).removesuffix(" 00:00:00")
+    if number := re.fullmatch(r"(-?)(\d+)(\.\d*)?", token):
+        sign, whole, fraction = number.groups("")
+        return sign + (whole.lstrip("0") or "0") + fraction.rstrip("0").rstrip(".")
+    return token

@@ -1,9 +1,7 @@
 """The columns of a table of features, as the matrix that a model reads."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,17 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.graph.column_encoders import (
-    Dates,
-    Entries,
-    Numbers,
-    Tokens,
-    Vectors,
-)
-from pyg_sage_ext.graph.features import csr
-from pyg_sage_ext.graph.graph import NodeTable
-from pyg_sage_ext.graph.pyg_columns import matrix_columns
-from pyg_sage_ext.io.cells import (
+from pyg_sage_ext.graph.column import (
     CATEGORY,
     DATE,
     NUMBER,
@@ -29,9 +17,15 @@ from pyg_sage_ext.io.cells import (
     VECTOR,
     YES_NO,
     Column,
-    text_of,
     unnamed,
 )
+from pyg_sage_ext.graph.column_encoders import MOST_TOKENS, Dates, Entries, Numbers, Tokens, Vectors
+from pyg_sage_ext.graph.features import csr
+from pyg_sage_ext.graph.graph import NodeTable
+from pyg_sage_ext.graph.pyg_columns import matrix_columns
+from pyg_sage_ext.io.cells.columns import read_column
+from pyg_sage_ext.io.cells.numbers import Numerals
+from pyg_sage_ext.io.cells.spelling import Spelling, distinct, text_of
 from pyg_sage_ext.io.messages import counted, quoted
 from pyg_sage_ext.io.names import fold
 
@@ -44,42 +38,43 @@ _DENSE_TOKENS = 64  # Up to here, a dense row is about as small as a sparse one,
 @dataclass(frozen=True, eq=False)
 class Encoder:
     """A row of the matrix has one part for each column of `kinds`, and then a flag for each column
-    in `flagged`, which is 1 where its cell is empty."""
+    in `flagged`, which is 1 where its cell is empty. `spellings` says how each column was written,
+    and a model of format 2 has none."""
 
     kinds: dict[str, str]
     parts: list[Part]
     flagged: list[int]
+    spellings: Sequence[Spelling] = ()
 
     @staticmethod
-    def fit(nodes: NodeTable, rows: Tensor, standardize: bool | None = None) -> "Encoder":
+    def fit(
+        nodes: NodeTable,
+        rows: Tensor,
+        standardize: bool | None = None,
+        most_tokens: int = MOST_TOKENS,
+    ) -> "Encoder":
         """Learns scales and vocabularies from the nodes `rows` alone."""
-        columns, seen = _columns(nodes), rows.cpu().numpy()
-        scale = standardize is not False
+        given, seen = _columns(nodes).items(), rows.cpu().numpy()
+        columns = {name: read_as(each, each.kind, each.spelling, name) for name, each in given}
         parts: list[Part] = []
         patterns: dict[bytes, int] = {}
-        for place, (name, whole) in enumerate(columns.items()):
+        for place, whole in enumerate(columns.values()):
             column = whole.take(seen)
-            with _naming(name):
-                if column.kind in NUMERIC:
-                    parts.append(Numbers.fit(column.numbers(), scale))
-                elif column.kind == DATE:
-                    parts.append(Dates.of_column(whole, seen))
-                elif column.kind == VECTOR:
-                    parts.append(Vectors.fit(column.values, standardize))
-                else:
-                    parts.append(Tokens.fit(column))
-            if not parts[-1].width:
-                warnings.warn(
-                    f"Column {name!r} has no value that two nodes share, so the model cannot learn "
-                    "from it. Leave it out with `ignore_columns`.",
-                    stacklevel=2,
-                )
-            if (gaps := column.gaps()).any():  # Columns that are empty together share one flag.
-                patterns.setdefault(np.packbits(gaps).tobytes(), place)
+            if column.kind in NUMERIC:
+                parts.append(Numbers.fit(column.values, standardize is not False))
+            elif column.kind == DATE:
+                parts.append(Dates.of_column(column))
+            elif column.kind == VECTOR:
+                parts.append(Vectors.fit(column.values, standardize))
+            else:
+                parts.append(Tokens.fit(column, most_tokens))
+            if (empty := column.empty()).any():  # Columns that are empty together share one flag.
+                patterns.setdefault(np.packbits(empty).tobytes(), place)
         flagged = list(patterns.values())
         if not flagged and not any(part.width for part in parts):
             flagged = [0]  # A layer needs an input.
-        return Encoder({name: column.kind for name, column in columns.items()}, parts, flagged)
+        kinds = {name: column.kind for name, column in columns.items()}
+        return Encoder(kinds, parts, flagged, [column.spelling for column in columns.values()])
 
     @cached_property
     def width(self) -> int:
@@ -92,7 +87,7 @@ class Encoder:
 
     def encode(self, nodes: NodeTable) -> Tensor:
         """Float32 rows on the CPU, dense or CSR. Columns are found by name where both the model
-        and `nodes` have names, and else by position."""
+        and `nodes` have names, and else by position. Further columns are ignored."""
         given, names = _columns(nodes), list(self.kinds)
         if names == unnamed(len(names)) or list(given) == unnamed(len(given)):
             if len(given) != len(names):
@@ -112,12 +107,6 @@ class Encoder:
                 f"The graph lacks {len(missing)} of the model's {len(names)} features, such as "
                 f"{missing[0]!r}. Give the features that the model was trained on."
             )
-        if unknown := [name for name in given if self._name(name) not in self.kinds]:
-            warnings.warn(
-                f"Ignoring {counted(len(unknown), 'feature')} that the model was not trained on, "
-                f"such as {unknown[0]!r}.",
-                stacklevel=2,
-            )
         return self._matrix([found[name] for name in names])
 
     def encode_rows(self, rows: Sequence[Mapping[str, Any]]) -> Tensor:
@@ -127,8 +116,14 @@ class Encoder:
             raise ValueError(
                 f"The model has no column {unknown[0]!r}. Its columns are {quoted([*self.kinds])}."
             )
-        texts = ([text_of(row.get(name)) for row in cells] for name in self.kinds)
-        return self._matrix([Column.of_texts(CATEGORY, column) for column in texts])
+        columns = []
+        for (name, kind), known in zip(self.kinds.items(), self._spellings, strict=True):
+            values = [row.get(name) for row in cells]
+            if kind in NUMERIC:
+                values = [_spelt(value, known.decimal or ".") for value in values]
+            texts, places = distinct(values, known)
+            columns.append(Column(CATEGORY, places, texts, replace(known, decimal=None, unit="")))
+        return self._matrix(columns)
 
     def state(self) -> dict[str, Any]:
         """A tree of JSON values, tensors and lists of strings."""
@@ -138,6 +133,7 @@ class Encoder:
             "kinds": list(self.kinds.values()),
             "parts": [_converted(part, np.ndarray, torch.from_numpy) for part in parts],
             "flagged": self.flagged,
+            "spellings": [asdict(each) | {"missing": [*each.missing]} for each in self.spellings],
         }
 
     @staticmethod
@@ -147,7 +143,16 @@ class Encoder:
             for kind, part in zip(state["kinds"], state["parts"], strict=True)
         ]
         kinds = dict(zip(state["names"], state["kinds"], strict=True))
-        return Encoder(kinds, parts, list(state["flagged"]))
+        spellings = [
+            Spelling(**each | {"missing": tuple(each["missing"])})
+            for each in state.get("spellings", ())
+        ]
+        return Encoder(kinds, parts, list(state["flagged"]), spellings)
+
+    @cached_property
+    def _spellings(self) -> Sequence[Spelling]:
+        orders = (part.day_first if isinstance(part, Dates) else None for part in self.parts)
+        return self.spellings or [Spelling(day_first=order) for order in orders]
 
     @cached_property
     def _folded(self) -> dict[str, str]:
@@ -159,14 +164,17 @@ class Encoder:
 
     def _blocks(self, columns: list[Column]) -> Iterator[tuple[int, np.ndarray | Entries]]:
         """Each part of the matrix, after the number of its first column."""
-        start = 0
-        for name, part, column in zip(self.kinds, self.parts, columns, strict=True):
-            with _naming(name):
-                block = part.encode(column)
-            yield start, block
-            start += part.width
-        for offset, place in enumerate(self.flagged):
-            yield start + offset, columns[place].gaps()[:, None]
+        start, flags = 0, dict.fromkeys(self.flagged, np.zeros(0))
+        for place, (name, kind) in enumerate(self.kinds.items()):
+            column = read_as(columns[place], kind, self._spellings[place], name)
+            try:
+                yield start, self.parts[place].encode(column)
+            except ValueError as error:
+                raise ValueError(f"Column {name!r}: {error}") from None
+            start += self.parts[place].width
+            if place in flags:
+                flags[place] = column.empty()[:, None]
+        yield from enumerate(flags.values(), start)
 
     def _matrix(self, columns: list[Column]) -> Tensor:
         shape = len(columns[0]), self.width
@@ -179,6 +187,42 @@ class Encoder:
             else:
                 out[:, start : start + block.shape[1]] = block
         return torch.from_numpy(out)
+
+
+def read_as(column: Column, kind: str, known: Spelling, name: str) -> Column:
+    """`column` as a model reads it that knows it by this `kind` and spelling. What the column's own
+    table has shown or stated about its spelling holds, and `known` fills in the rest."""
+    own = column.spelling
+    spelling = replace(own, missing=own.missing or known.missing, day_first=known.day_first)
+    same = kind == column.kind or (kind in NUMERIC and column.kind in NUMERIC)
+    if same and column.cells is None and not column.written:  # It came as values, not as text.
+        if kind in NUMERIC and spelling.missing != own.missing:
+            column = read_column(column.values, spelling, name, kind)
+    elif (
+        not same
+        or (kind == DATE and column.cells is not None)
+        or (kind in NUMERIC and not own.decimal and known.decimal == ",")
+        or spelling.missing != own.missing
+    ):
+        if kind in NUMERIC and not own.decimal:
+            numerals = Numerals.of(column.texts()[0])
+            shown = any(numerals.needing(mark).any() for mark in ".,")
+            spelling = replace(spelling, decimal=None if shown else known.decimal)
+        column = read_column(column.as_written(), spelling, name, kind)
+    if column.spelling.unit not in ("", known.unit):
+        unit = f"in {known.unit!r}" if known.unit else "without a unit"
+        raise ValueError(
+            f"Column {name!r} is in {column.spelling.unit!r}, but the model learned it {unit}."
+        )
+    return column
+
+
+def _spelt(value: Any, decimal: str) -> str:
+    """A cell of a column of numbers. An exponent keeps the float 1.234 from passing for 1234."""
+    text = text_of(value)
+    if isinstance(value, str) or "." not in text:
+        return text
+    return text.replace(".", decimal) + ("" if "e" in text.lower() else "e0")
 
 
 def _columns(nodes: NodeTable) -> dict[str, Column]:
@@ -203,11 +247,3 @@ def _compressed(
 
 def _converted(values: Mapping[str, Any], kind: type, convert: Any) -> dict[str, Any]:
     return {key: convert(v) if isinstance(v, kind) else v for key, v in values.items()}
-
-
-@contextmanager
-def _naming(column: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"Column {column!r}: {error}") from None

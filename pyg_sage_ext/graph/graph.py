@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.io.cells import Column
+from pyg_sage_ext.graph.column import Column
 from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
 from pyg_sage_ext.sampling.topology import Topology
 

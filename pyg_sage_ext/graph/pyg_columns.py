@@ -1,17 +1,21 @@
 """A table's columns as attributes of a PyG store, where a user may change them.
 
 A complete table of numbers is also `x`, and `columns` then holds only what `x` has lost: digits
-beyond float32, and which cells were filled in. Any other table is `columns` alone.
+beyond float32, how cells were written, and which were filled in. Any other table is `columns`
+alone.
 """
 
+import re
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pyg_sage_ext.graph.column import NUMBER, NUMERIC, Column, unnamed
 from pyg_sage_ext.graph.graph import NodeTable
-from pyg_sage_ext.io.cells import NUMBER, NUMERIC, Column, unnamed
+
+_NOT_PLAIN = re.compile(r"[^-\d\0]|\0(-0|0\d)", re.ASCII)  # among whole numbers, as in 1.0 or 07
 
 
 def write_columns(store: Any, nodes: NodeTable) -> None:
@@ -23,16 +27,24 @@ def write_columns(store: Any, nodes: NodeTable) -> None:
         if names:
             store.feature_names = names
         pairs = zip(columns.items(), store.x.numpy().T, strict=True)
-        columns = {name: each for (name, each), values in pairs if (values != each.values).any()}
+        columns = {name: each for (name, each), values in pairs if _says_more(each, values)}
     if columns:
         store.columns = columns
+
+
+def _says_more(column: Column, values: np.ndarray) -> bool:
+    """Whether a model could read anything from `column` that `values` do not tell it."""
+    spelling = column.spelling
+    if spelling.missing or spelling.decimal == "," or (values != column.values).any():
+        return True
+    return column.written is not None and bool(_NOT_PLAIN.search(column.written.joined))
 
 
 def columns_matrix(nodes: NodeTable) -> tuple[Tensor, list[str] | None] | None:
     """A complete table of numbers in float32, and its names if it has any. The nodes that the
     table lacked get zeros."""
     columns, filled = nodes.columns, nodes.summary.get("filled_nodes", 0)
-    if any(each.kind not in NUMERIC or each.gaps().sum() > filled for each in columns.values()):
+    if any(each.kind not in NUMERIC or each.empty().sum() > filled for each in columns.values()):
         return None
     x = np.stack([column.values.astype(np.float32) for column in columns.values()])
     names = None if list(columns) == unnamed(len(columns)) else list(columns)

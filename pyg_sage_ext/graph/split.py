@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.graph.column_encoders import seconds_of
+from pyg_sage_ext.graph.column import DATE, NUMBER
+from pyg_sage_ext.graph.encoder import read_as
 from pyg_sage_ext.graph.examples import PARTS, Examples
 from pyg_sage_ext.graph.graph import Graph, NodeTable, of_type
 from pyg_sage_ext.graph.pyg_columns import matrix_columns
 from pyg_sage_ext.graph.randomness import shuffled, subkey
-from pyg_sage_ext.io.cells import DATE, NUMBER
 from pyg_sage_ext.io.messages import quoted
 from pyg_sage_ext.io.names import fold
 from pyg_sage_ext.ops.blocks import NodeType
@@ -88,7 +88,7 @@ def _feature_times(nodes: NodeTable, name: str) -> Tensor:
             + (f", only {quoted([*usable])}" if usable else "")
             + ". For a column that is no feature, give `split_by` to read_graph."
         )
-    return torch.from_numpy(seconds_of(column) if column.kind == DATE else column.numbers())
+    return torch.from_numpy(read_as(column, column.kind, column.spelling, name).values).double()
 
 
 def _starts(time: Tensor) -> tuple[float, float]:

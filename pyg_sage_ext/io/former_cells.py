@@ -1,4 +1,4 @@
-"""What the reader in SQL and the encoders still ask of io.cells."""
+"""What the reader in SQL still asks of io.cells."""
 
 import math
 import re
@@ -35,15 +35,7 @@ def _of_texts(kind: str, texts: Iterable[str]) -> Column:
     return Column(kind, places, list(seen))
 
 
-def _numbers(column: Column) -> np.ndarray:
-    if column.cells is None and column.values.ndim == 1:
-        return column.values.astype(np.float64, copy=False)
-    cells, places = column.texts()
-    return np.array([number_of(cell) for cell in cells])[places]
-
-
-for _name, _method in {"of_texts": staticmethod(_of_texts), "numbers": _numbers}.items():
-    setattr(Column, _name, _method)
+Column.of_texts = staticmethod(_of_texts)  # type: ignore[attr-defined]
 Column.gaps = Column.empty  # type: ignore[attr-defined]
 
 

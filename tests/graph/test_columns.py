@@ -7,11 +7,12 @@ import pytest
 import torch
 
 from pyg_sage_ext import read_graph
-from pyg_sage_ext.graph import column_encoders
 from pyg_sage_ext.graph.encoder import Encoder
-from pyg_sage_ext.graph.graph import NodeTable
-from pyg_sage_ext.graph.pyg import from_pyg
+from pyg_sage_ext.graph.graph import EdgeTable, Graph, NodeTable
+from pyg_sage_ext.graph.pyg import from_pyg, to_pyg
 from pyg_sage_ext.graph.split import with_node_times
+from pyg_sage_ext.io.cells.columns import read_columns
+from pyg_sage_ext.io.cells.spelling import Spelling
 
 pytest.importorskip("duckdb")
 pandas = pytest.importorskip("pandas")
@@ -42,6 +43,15 @@ def nodes_of(data):
 
 def order_column(data, name):
     return with_node_times(from_pyg(data, name), None, name).nodes[None].time
+
+
+def table(cells, kinds=None, **spelling):
+    columns = read_columns(cells, Spelling(**spelling), kinds)
+    return NodeTable(len(next(iter(columns.values()))), columns=columns)
+
+
+def learned(nodes):
+    return Encoder.fit(nodes, torch.arange(nodes.count))
 
 
 def fitted(data, standardize=None):
@@ -82,10 +92,8 @@ def test_a_few_rows_get_the_same_values_whatever_kinds_they_seem_to_have():
 def test_columns_are_found_by_name():
     encoder = fitted(graph({"Home town": ["a", "b"], "age": [30, 40]}))
     expected = encoder.encode_rows([{"Home town": "b", "age": 30}])
-    with pytest.warns(UserWarning, match="Ignoring 1 feature .* 'new'"):
-        assert encoder.encode(nodes_of(graph([{"age": 30, "new": 1, "home_town": "b"}]))).equal(
-            expected
-        )
+    other = graph([{"age": 30, "new": 1, "home_town": "b"}])
+    assert encoder.encode(nodes_of(other)).equal(expected)
     with pytest.raises(ValueError, match="lacks 1 of the model's 2 features, such as 'age'"):
         encoder.encode(nodes_of(graph({"Home town": ["a"]})))
     with pytest.raises(ValueError, match=r"no column 'aeg'. Its columns are 'Home town', 'age'"):
@@ -103,10 +111,11 @@ def test_a_bare_matrix_is_read_by_position():
 @pytest.mark.parametrize(
     "row, cause",
     [
-        ({"age": "old"}, "'age': 'old' is not a finite number"),
-        ({"age": math.inf}, "'age': 'inf' is not a finite number"),
-        ({"seen": "soon"}, "'seen': 'soon' is not a date"),
-        ({"place": [1, 2, 3]}, "'place': .* not a vector of 2 numbers"),
+        ({"age": "old"}, "'age' holds 'old', but must be a finite number"),
+        ({"age": math.inf}, "'age' holds 'inf', but must be a finite number"),
+        ({"age": "3 kg"}, "'age' is in 'kg', but the model learned it without a unit"),
+        ({"seen": "soon"}, "'seen' holds 'soon', but must be a date"),
+        ({"place": [1, 2, 3]}, "'place': its vectors have 3 values, not 2"),
     ],
 )
 def test_a_value_of_the_wrong_kind_is_refused(row, cause):
@@ -134,15 +143,97 @@ def test_words_are_weighted_by_rarity_in_a_row_of_unit_length():
     torch.testing.assert_close(encoded(["red sky", "blue sky"], text="v"), expected)
 
 
-def test_the_vocabulary_is_bounded_and_keeps_the_commonest(monkeypatch):
-    monkeypatch.setattr(column_encoders, "MOST_TOKENS", 70)
-    x = encoded([f"c{row // 2}" for row in range(400)] + ["z"] * 3)
+def test_the_vocabulary_is_bounded_and_keeps_the_commonest():
+    nodes = table({"v": [f"c{row // 2}" for row in range(400)] + ["z"] * 3})
+    x = Encoder.fit(nodes, torch.arange(403), most_tokens=70).encode(nodes)
     assert (x.shape[1], x.layout, len(x.values())) == (70, torch.sparse_csr, 69 * 2 + 3)
 
 
+@pytest.mark.parametrize("groups", [64, 65, 100, 101, 10_000, 30_000])
+def test_no_number_of_categories_loses_the_column(groups):
+    nodes = table({"v": [f"c{row % groups}" for row in range(3 * groups)]})
+    rows, inputs = learned(nodes).encode(nodes).to_sparse_coo().indices()
+    assert len(rows) >= 0.95 * nodes.count
+    assert len(inputs.unique()) == len((rows % groups).unique()) == len(rows) // 3
+
+
 def test_a_column_of_unique_codes_is_not_learned():
-    with pytest.warns(UserWarning, match="'v' has no value that two nodes share"):
-        assert encoded([f"code{row}" for row in range(200)]).equal(torch.zeros(200, 1))
+    assert encoded([f"code{row}" for row in range(200)]).equal(torch.zeros(200, 1))
+
+
+@pytest.mark.parametrize("repeated", [0, 500, 20_000])
+def test_cells_that_occur_once_are_read_by_their_words_however_many_others_repeat(repeated):
+    cells = [f"{'good' if row % 2 else 'bad'} item{row}" for row in range(300)] + ["ok"] * repeated
+    assert {"good", "bad"} <= set(learned(table({"v": cells})).parts[0].vocabulary)
+
+
+def test_a_matrix_of_tags_holds_only_the_tags_given():
+    draws = np.random.default_rng(0).integers(0, 500, (5000, 3)) + np.array([0, 500, 1000])
+    nodes = table({"v": ["|".join(f"t{tag}" for tag in row) for row in draws]})
+    x = learned(nodes).encode(nodes)
+    assert x.layout == torch.sparse_csr and 14_990 <= len(x.values()) <= 15_000
+
+
+@pytest.mark.parametrize("unit, offset", [(1e-6, 0), (1e6, 0), (10, 1.7e9)])
+def test_each_column_of_numbers_is_scaled_alone(unit, offset):
+    rate = np.random.default_rng(0).random(100)
+    flag = np.arange(100) % 2
+    plain, other = (table({"rate": v, "flag": flag}) for v in (rate, rate * unit + offset))
+    x = learned(plain).encode(plain)
+    torch.testing.assert_close(learned(other).encode(other), x)
+    assert x[:, 0].std() > 0.5 and x[:, 1].tolist() == flag.tolist()
+
+
+# The cells of training, their spelling, and the rows of them that a new table holds.
+SPELT = {
+    "versions": (["1.1", "1.10", "p", "q", "r"], {}, [1, 0]),
+    "halves": (["1.5", "1.50", "p", "q", "r"], {}, [1, 0]),
+    "leading zeros": (["7", "07", "p", "q", "r"], {}, [1, 0]),
+    "flags": (["yes", "true", "maybe"], {}, [1, 0]),
+    "dates among words": (["2024-01-31", "31.01.2024", *"pqrsuvwx"], {}, [1, 0]),
+    "lists of one length": (["[1, 2]", "[2, 3]", "[1]"], {}, [1, 0]),
+    "short texts": (["12", "a b c d e f", "g h i j k l"], {}, [0]),
+    "a given decimal comma": (["1.234", "3", "2.000"], {"decimal": ","}, [0, 1]),
+    "a shown decimal comma": (["1.234", "3,5", "2.000,5"], {}, [0]),
+    "a decimal comma": (["1.234", "3,5", "2.000,5"], {}, [1]),
+    "a number for missing": (["-999", "3", "4"], {"missing": ("-999",)}, [0, 1]),
+    "a word for missing": (["Unknown", "3", "4"], {"missing": ("Unknown",)}, [0]),
+    "a category for missing": (["Unknown", "a", "b"], {"missing": ("Unknown",)}, [0, 1]),
+    "a unit": (["1.5 kg", "3 kg", "n/a"], {}, [1, 2]),
+    "the day first": (["01/02/2024", "31/01/2024", "01/03/2024"], {}, [0]),
+    "no vector": (["[0.5, 1]", "[2, 3]", ""], {}, [2]),
+}
+
+
+@pytest.mark.parametrize("cells, spelling, rows", SPELT.values(), ids=SPELT)
+def test_a_cell_gives_one_row_wherever_it_comes_from(cells, spelling, rows):
+    def through_pyg(nodes):
+        return nodes_of(to_pyg(Graph({None: nodes}, {None: EdgeTable(torch.zeros(2, 0).long())})))
+
+    nodes = through_pyg(table({"v": cells}, **spelling))
+    encoder = Encoder.from_state(copy.deepcopy(learned(nodes).state()))
+    expected = encoder.encode(nodes)[rows]
+    assert len(encoder.encode(nodes).unique(dim=0)) == len(cells)
+    few = {"v": [cells[row] for row in rows]}
+    assert encoder.encode(through_pyg(table(few))).equal(expected)
+    assert encoder.encode(table(few, encoder.kinds, **spelling)).equal(expected)
+    assert encoder.encode_rows([{"v": cell} for cell in few["v"]]).equal(expected)
+
+
+def test_a_python_number_needs_no_decimal_mark():
+    nodes = table({"v": ["1,234", "1.234", "0"]}, decimal=",")
+    encoder = learned(nodes)
+    rows = [{"v": 1.234}, {"v": torch.tensor(1234.0)}, {"v": "0,0"}]
+    assert encoder.encode_rows(rows).equal(encoder.encode(nodes))
+    assert encoder.encode(table({"v": np.array([1.234, 1234, 0])})).equal(encoder.encode(nodes))
+    assert encoder.encode(table({"v": ["1.234", "1234.0", "0"]})).equal(encoder.encode(nodes))
+
+
+def test_a_number_in_another_unit_is_refused():
+    encoder = learned(table({"v": ["1 kg", "2 kg", "3 kg"]}))
+    assert encoder.encode_rows([{"v": 2}]).equal(encoder.encode_rows([{"v": "2kg"}]))
+    with pytest.raises(ValueError, match="'v' is in 'g', but the model learned it in 'kg'"):
+        encoder.encode(table({"v": ["900 g"]}))
 
 
 @pytest.mark.parametrize("first", [20240101, 10**15])
@@ -192,7 +283,7 @@ def test_the_order_of_day_and_month_is_remembered_and_never_guessed():
     encoder = fitted(graph({"v": ["31/01/2024", "01/03/2024"]}))
     x = encoder.encode_rows([{"v": "01/02/2024"}, {"v": datetime.date(2024, 2, 1)}])
     assert x[0].equal(x[1])
-    with pytest.raises(ValueError, match="'01/02/2024' may start with the day or with the month"):
+    with pytest.raises(ValueError, match="'01/02/2024', which may start with the day or with the"):
         encoded(["01/02/2024", "01/03/2024"])
 
 

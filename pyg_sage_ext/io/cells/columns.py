@@ -60,49 +60,18 @@ def read_columns(
 
 def read_numbers(cells: Cells, spelling: Spelling, name: str = "") -> np.ndarray:
     """Weights, amounts or other values in float64, with NaN for a missing cell."""
-    return _values(name, cells, spelling, NUMBER)
+    return read_column(cells, spelling, name, NUMBER).values.astype(np.float64, copy=False)
 
 
 def read_times(cells: Cells, spelling: Spelling, name: str = "") -> np.ndarray:
     """Numbers as they are, or dates as seconds since 1970, with NaN for a missing cell."""
-    if isinstance(cells, np.ndarray) and cells.dtype.kind in "biufM":
-        return _values(name, cells, spelling, DATE if cells.dtype.kind == "M" else NUMBER)
-    texts = distinct(cells[:10_000], spelling)[0]
-    texts = distinct(cells, spelling)[0] if all(map(is_missing, texts)) else texts
-    return _values(name, cells, spelling, DATE if any(map(is_date, texts[:20])) else NUMBER)
+    chunks = (distinct(cells[row : row + 100], spelling)[0] for row in range(0, len(cells), 100))
+    first = next((texts for texts in chunks if not all(map(is_missing, texts))), [])
+    kind = DATE if any(map(is_date, first)) else NUMBER
+    return read_column(cells, spelling, name, kind).values.astype(np.float64, copy=False)
 
 
-def read_as(column: Column, kind: str, known: Spelling, name: str) -> Column:
-    """`column` as a model reads it that knows it by this `kind` and spelling. What the column's own
-    table has shown or stated about its spelling holds, and `known` fills in the rest."""
-    own = column.spelling
-    spelling = replace(own, missing=own.missing or known.missing, day_first=known.day_first)
-    same = kind == column.kind or (kind in NUMERIC and column.kind in NUMERIC)
-    unread = column.cells is not None and kind in (*NUMERIC, DATE, VECTOR)
-    other_mark = column.written and not own.decimal and known.decimal == ","
-    if not same or unread or other_mark or spelling.missing != own.missing:
-        as_text = column.cells is not None or column.written or not same
-        cells = column.as_written() if as_text else column.values
-        if kind in NUMERIC and as_text and not own.decimal:
-            numerals = Numerals.of(distinct(cells, spelling)[0])
-            shown = any(numerals.needing(mark).any() for mark in ".,")
-            spelling = replace(spelling, decimal=None if shown else known.decimal)
-        # Dates and vectors that came as values have no cells for `missing` to name.
-        if as_text or kind in NUMERIC:
-            column = _checked(name, cells, spelling, kind)
-    if column.spelling.unit not in ("", known.unit):
-        unit = f"in {known.unit!r}" if known.unit else "without a unit"
-        raise ValueError(
-            f"Column {name!r} is in {column.spelling.unit!r}, but the model learned it {unit}."
-        )
-    return column
-
-
-def _values(name: str, cells: Cells, spelling: Spelling, kind: str) -> np.ndarray:
-    return _checked(name, cells, spelling, kind).values.astype(np.float64, copy=False)
-
-
-def _checked(name: str, cells: Cells, spelling: Spelling, kind: str) -> Column:
+def read_column(cells: Cells, spelling: Spelling, name: str, kind: str) -> Column:
     """A column that must be of this `kind`, so that no other kind is a way out of an error."""
     try:
         column = read_columns({name: cells}, spelling, {name: kind})[name]

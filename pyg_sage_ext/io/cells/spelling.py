@@ -90,6 +90,8 @@ def text_of(value: Any) -> str:
         return str(bool(value)).lower()
     if isinstance(value, float | np.floating):
         return "" if math.isnan(value) else str(value).removesuffix(".0")
+    if isinstance(value, np.datetime64):
+        return text_of(value.astype("datetime64[us]").item())
     if getattr(value, "ndim", None) == 0 and not isinstance(value, np.generic):
         return text_of(value.item())
     if isinstance(value, Sequence | set) or getattr(value, "ndim", None):

@@ -3,19 +3,20 @@ inputs are worked out again by the rules of that time."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pyg_sage_ext.graph.column import NUMERIC
 from pyg_sage_ext.graph.column_encoders import Vectors
 from pyg_sage_ext.graph.encoder import Encoder
 from pyg_sage_ext.graph.features import DEGREE_FEATURES
 from pyg_sage_ext.graph.graph import NodeTable
 from pyg_sage_ext.graph.pyg_columns import columns_matrix
 from pyg_sage_ext.graph.schema import NodeSchema, Schema, weight_unit
-from pyg_sage_ext.io.cells import NUMERIC
 from pyg_sage_ext.model.network import View
 from pyg_sage_ext.tasks.classification import Classification
 from pyg_sage_ext.tasks.nodes import NodeTask
@@ -84,12 +85,13 @@ def _labels(task: Task) -> Task | None:
 
 def _encoder(nodes: NodeTable, rows: Tensor, standardize: bool | None) -> Encoder:
     """A table of numbers alone, and each column of vectors, was left unscaled near unit size."""
+    fit = partial(Encoder.fit, nodes, rows, most_tokens=10_000)
     if standardize is not None:
-        return Encoder.fit(nodes, rows, standardize)
+        return fit(standardize)
     columns = [column.take(rows.numpy()) for column in nodes.columns.values()]
     if all(column.kind in NUMERIC for column in columns):
-        return Encoder.fit(nodes, rows, not _near_unit_size(each.values for each in columns))
-    encoder = Encoder.fit(nodes, rows, True)
+        return fit(not _near_unit_size(each.values for each in columns))
+    encoder = fit(True)
     for place, (part, column) in enumerate(zip(encoder.parts, columns, strict=True)):
         if isinstance(part, Vectors) and _near_unit_size(column.values.T):
             encoder.parts[place] = replace(part, scale=None)
