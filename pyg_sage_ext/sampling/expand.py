@@ -103,8 +103,8 @@ def expand(
             if name in gaps:
                 start, degree = gaps[name].close(start, degree)
             if plan.latest and relation.time is not None and fanout > 0:
-                earlier = np.maximum(degree - fanout, 0)
-                start, degree = start + earlier, degree - earlier
+                older = np.maximum(degree - fanout, 0)
+                start, degree = start + older, degree - older
             hop_key = derive(key, hop * len(edges) + number)
             draw = (start, degree, first, fanout, plan.replace, hop_key)
             source, target = _draw(relation, gaps.get(name), edges[name], *draw)
