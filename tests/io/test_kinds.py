@@ -44,7 +44,7 @@ KINDS = {
     "a few names that start with a digit": (["4G", "5G", "WiFi", "720p"], "category"),
     "codes": (many("P{}"), "category"),
     "phone numbers": (many("555-01{:02}") * 2, "category"),
-    "addresses": ([f"{row} {chr(65 + row % 26)}ton Road" for row in range(60)], "text"),
+    "addresses": ([f"{row} {chr(65 + row % 3)}ton Road" for row in range(60)], "text"),
     "sentences": (["It rained all day long", "It rained all day long", ""], "text"),
     "short titles": (["Blue sky", "Red sea", "Old town"], "text"),
     "Chinese": (["今天下雨了", "明天是晴天", ""], "text"),
@@ -64,6 +64,7 @@ KINDS = {
     "typed booleans": (np.array([True, False]), "yes/no"),
     "typed moments": (np.array(["2024-01-31", "NaT"], "datetime64[ns]"), "date"),
     "typed matrix": (np.eye(2), "vector"),
+    "durations": ([datetime.timedelta(days=2), datetime.timedelta(hours=1)], "number"),
     "decimals": ([Decimal("1.50"), None], "number"),
     "date objects": ([datetime.date(2024, 1, 31), None], "date"),
     "list objects": ([["a", "b"], None, []], "list"),
@@ -96,6 +97,11 @@ NUMBERS = {
     "a unit with a plural": (["1 year", "2 years"], [1, 2]),
     "a spreadsheet's text": (["'12", "'-3", "4"], [12, -3, 4]),
     "times of day": (["9:30", "10:05"], [570, 605]),
+    "half days": (["12:05 AM", "1:00 pm"], [5, 780]),
+    "Indian": (["Rs. 1,23,456.5", "Rs. 7"], [123456.5, 7]),
+    "accounts": (["(1,200.50)", "3.25"], [-1200.5, 3.25]),
+    "areas": (["80 m2", "95.5 m2"], [80, 95.5]),
+    "ratings": (["7.5/10", "8/10"], [7.5, 8]),
     "exponents": (["1e3", "2.5E-1"], [1000, 0.25]),
 }
 
@@ -147,11 +153,13 @@ def test_one_error_holds_every_doubtful_column():
         "day": ["2024-01-01", "soon", "2024-01-03"],
         "size": ["[0.5, 1]", "[1, 2]", "[1, 2, 3]"],
         "rate": np.array([np.inf, 1, 2]),
+        "sum": ["1", "1,234", "2"],
     }
     with pytest.raises(CellError) as caught:
         read_columns(table, PLAIN)
     faults = pickle.loads(pickle.dumps(caught.value)).faults
-    assert [(f.column, f.index) for f in faults] == [("p", 2), ("day", 1), ("size", 2), ("rate", 0)]
+    rows = {fault.column: fault.index for fault in faults}
+    assert rows == {"p": 2, "day": 1, "size": 2, "rate": 0, "sum": 1}
     assert faults[1].readings["an empty cell"] == {"missing": ["soon"]}
 
 

@@ -1,7 +1,8 @@
 """The cells of a table into `Column`s, or one error about all the columns that are in doubt."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
@@ -13,13 +14,7 @@ from pyg_sage_ext.graph.column import DATE, LIST, NUMBER, NUMERIC, VECTOR, YES_N
 from pyg_sage_ext.io.cells.dates import date_readings, is_date, moment_seconds, shown_order
 from pyg_sage_ext.io.cells.kinds import SAMPLE, are_vectors, holds_numbers, other_kind, sampled
 from pyg_sage_ext.io.cells.lists import vector_of
-from pyg_sage_ext.io.cells.numbers import (
-    LARGEST,
-    Numerals,
-    plain_number,
-    separates_thousands,
-    unclear_marks,
-)
+from pyg_sage_ext.io.cells.numbers import LARGEST, Numerals, plain_number, separates_thousands
 from pyg_sage_ext.io.cells.spelling import (
     CellError,
     Cells,
@@ -39,22 +34,21 @@ def read_columns(
 
     Dates whose order of day and month is unclear stay text, since a model may know the order."""
     found: dict[str, Any] = {}
-    faults: list[Fault] = []
+    faults: dict[str, Fault] = {}
     for name in table:
-        try:
+        with _collected(faults):
             found[name] = _read(name, table[name], spelling, (kinds or {}).get(name))
-        except CellError as error:
-            faults += error.faults
-    numeric = {name: column for name, column in found.items() if isinstance(column, _Texts)}
-    decimal, unclear = _decimal_mark(list(numeric.values()), spelling)
-    for name, texts in () if unclear else numeric.items():
-        try:
-            found[name] = texts.as_numbers(replace(spelling, decimal=decimal))
-        except CellError as error:
-            faults += error.faults
-    if faults or unclear:
-        order = {name: place for place, name in enumerate(table)}
-        raise CellError(sorted(faults + unclear, key=lambda fault: order[fault.column]))
+    numeric = [column for column in found.values() if isinstance(column, _Texts)]
+    decimal = spelling.decimal
+    with _collected(faults):
+        decimal = decimal or _decimal_mark(numeric, spelling.comma_locale)
+    for texts in numeric:
+        # Where the table's mark is in doubt, the column's own still finds its other faults.
+        mark = decimal or ("," if texts.numerals.needing(",").any() else None)
+        with _collected(faults):
+            found[texts.name] = texts.as_numbers(replace(spelling, decimal=mark))
+    if faults:
+        raise CellError([faults[name] for name in table if name in faults])
     return found
 
 
@@ -76,7 +70,7 @@ def read_column(cells: Cells, spelling: Spelling, name: str, kind: str) -> Colum
     try:
         column = read_columns({name: cells}, spelling, {name: kind})[name]
     except CellError as error:
-        [fault] = error.faults[:1]
+        [fault] = error.faults
         readings = {key: value for key, value in fault.readings.items() if key not in _ways_out("")}
         raise CellError([fault._replace(readings=readings)]) from None
     if kind == DATE and column.cells is not None:
@@ -169,31 +163,37 @@ def _lists(cells: Cells, kind: str | None) -> tuple[Cells, str | None]:
     return matrix, VECTOR
 
 
-def _decimal_mark(columns: list["_Texts"], spelling: Spelling) -> tuple[str | None, list[Fault]]:
-    """The mark that some cell shows, if any, and the cells that it leaves in doubt."""
-    if spelling.decimal:
-        return spelling.decimal, []
+def _decimal_mark(columns: list["_Texts"], comma_locale: bool) -> str | None:
+    """The mark that some cell shows, if any. Refuses a cell that it leaves in doubt."""
     shown = {m: c for c in columns[::-1] for m in ".," if c.numerals.needing(m).any()}
     if len(shown) == 2:
-        point = shown["."].fault(shown["."].numerals.needing("."), "", {})
+        point, comma = (shown[m].fault(shown[m].numerals.needing(m), "", {}) for m in ".,")
         problem = (
             f"with a decimal comma, but column {point.column!r} holds {point.cell[:60]!r}, with a "
             "decimal point. Use one of them throughout"
         )
-        comma = shown[","]
-        return None, [comma.fault(comma.numerals.needing(","), problem, _ways_out(comma.name))]
+        raise CellError([comma._replace(problem=problem, readings=_ways_out(comma.column))])
     mark = next(iter(shown), None)
     if mark and any(separates_thousands(c.texts, c.numerals, mark) for c in columns):
-        return mark, []
+        return mark
     problem = "which may have a decimal mark or a thousands separator"
     readings = {"a decimal point": {"decimal": "."}, "a decimal comma": {"decimal": ","}}
-    marks = unclear_marks(shown, spelling)
+    # Beside decimal commas, 1.234 is as likely a cell from elsewhere as a thousand.
+    points, commas = mark == "," or (comma_locale and not mark), mark != ","
     for column in columns:
         # The larger reading takes the cell's mark for a thousands separator.
         excess = np.abs(column.numerals.point) - np.abs(column.numerals.comma)
-        if (unclear := ((excess > 0) & ("," in marks)) | ((excess < 0) & ("." in marks))).any():
-            return None, [column.fault(unclear, problem, readings)]
-    return mark, []
+        if (unclear := ((excess > 0) & commas) | ((excess < 0) & points)).any():
+            raise CellError([column.fault(unclear, problem, readings)])
+    return mark
+
+
+@contextmanager
+def _collected(faults: dict[str, Fault]) -> Iterator[None]:
+    try:
+        yield
+    except CellError as error:
+        faults.setdefault(error.faults[0].column, error.faults[0])
 
 
 def _ways_out(name: str) -> dict[str, dict[str, Any]]:

@@ -17,6 +17,7 @@ from pyg_sage_ext.io.cells.numbers import Numerals
 from pyg_sage_ext.io.cells.spelling import is_missing
 
 _FEW = 20  # So many distinct values lose nothing as categories.
+_MOST_UNITS = 10
 SAMPLE = 2000  # distinct cells
 
 
@@ -31,7 +32,8 @@ def holds_numbers(numerals: Numerals, counts: np.ndarray) -> bool:
         return not codes and (bool(flags) or len(counts) == 1)
     if len(units) == 1 and len(numerals.units) == judged.sum():
         return True
-    if len(numerals.units) <= _FEW or 3 * len(units) > min(len(numerals.units), 30):
+    like_units = len(units) == 1 or (len(units) <= _MOST_UNITS and " " not in "".join(units))
+    if len(numerals.units) <= _FEW or not like_units:
         numbers[list(numerals.units)] = False  # 4G and 720p are names, and 12 Elm Road is text.
     return _mostly(numbers[judged], counts[judged])
 

@@ -2,13 +2,12 @@
 
 import math
 import re
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
-from pyg_sage_ext.io.cells.spelling import Spelling, is_missing
+from pyg_sage_ext.io.cells.spelling import is_missing
 
 YES, NO = ("true", "yes", "t", "y"), ("false", "no", "f", "n")
 FLAGS = dict.fromkeys(YES, 1.0) | dict.fromkeys(NO, 0.0)
@@ -16,14 +15,15 @@ LARGEST = float(np.finfo(np.float32).max)
 
 _SWAPPED = str.maketrans(".,", ",.")
 _PLAIN = str.maketrans("\u2212\u00a0\u202f\u2019", "-  '")
-_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([, ']\d{3})+(\.\d*)?")
-# A sign, a currency or the apostrophe of a spreadsheet's text, and digits. The rest is the unit.
-_AMOUNT = re.compile(
-    r"([-+]?)(?:([$€£¥₹%']|[A-Z]{1,2}\$|[A-Z]{3}(?= [-\d.,]{1,20}[.,]\d\d$)) ?)?"
-    r"([-+]?[.,]?\d(?:[\d.,]|[ ']\d)*(?:[eE][-+]?\d+)?)"
-)
-_UNIT = re.compile(r"[^\d\0]{0,20}")
-_CLOCK = re.compile(r"\d{1,4}(:[0-5]\d){1,2}")
+_GROUPED = re.compile(r"[-+]?[1-9](\d{0,2}([, ']\d{3})+|\d?(,\d\d)+,\d{3})(\.\d*)?")
+# A currency, the apostrophe of a spreadsheet's text, or any short mark before a fraction. Before a
+# whole number, such a mark more often makes a name, as in Zone 3.
+_PREFIX = r"[$€£¥₹%']|[A-Z]{1,2}\$|Rs\.?|(?:[(~]|[^\W\d]{1,3}(?= ))(?= ?[-\d.,]{1,20}[.,]\d)"
+_AMOUNT = re.compile(rf"([-+]?)(?:({_PREFIX}) ?)?([-+]?[.,]?\d(?:[\d.,]|[ ']\d)*(?:[eE][-+]?\d+)?)")
+_UNIT = re.compile(r"[^\d\0]{0,20}| ?[ck]?m[23]|/(5|10|100)")
+# Marks that need not stand in every cell. Accountants put negative amounts in brackets.
+_DIVISORS = dict.fromkeys("$€£¥₹'", 1) | {"%": 100, "()": -1}
+_CLOCK = re.compile(r"(\d{1,4})((?::[0-5]\d){1,2}) ?([AP]M)?", re.IGNORECASE)
 
 
 @dataclass
@@ -80,12 +80,6 @@ def separates_thousands(texts: list[str], numerals: Numerals, mark: str) -> bool
     return any(other in texts[place] for place in np.flatnonzero(numerals.needing(mark)).tolist())
 
 
-def unclear_marks(shown: Iterable[str], spelling: Spelling) -> str:
-    """The marks that leave 1.234 or 1,234 in doubt, in a table whose other cells have `shown` these
-    decimal marks. Beside decimal commas, 1.234 is as likely a cell from elsewhere as a thousand."""
-    return "".join(shown).translate(_SWAPPED) or (",." if spelling.comma_locale else ",")
-
-
 def plain_number(text: str) -> float:
     """NaN unless `text` is a finite number as programs write it."""
     try:
@@ -110,17 +104,19 @@ def _grouped(text: str) -> float:
 
 def _amount(text: str) -> tuple[float, float, str] | None:
     """A cell's worth with a decimal point and with a decimal comma, and its unit."""
-    if _CLOCK.fullmatch(text):  # In its last unit, which may be minutes or seconds.
-        worth = sum(int(part) * 60**power for power, part in enumerate(text.split(":")[::-1]))
+    if clock := _CLOCK.fullmatch(text):  # In its last unit, which may be minutes or seconds.
+        worth = int(clock[1]) % 12 + 12 * (clock[3][0] in "Pp") if clock[3] else int(clock[1])
+        for part in clock[2].split(":")[1:]:
+            worth = 60 * worth + int(part)
         return worth, worth, "0" + ":00" * text.count(":")
     text = text if text.isascii() else text.translate(_PLAIN)
     if not (match := _AMOUNT.match(text)) or not _UNIT.fullmatch(text, match.end()):
         return None
     digits, unit = match[1] + match[3], (match[2] or "") + text[match.end() :].strip()
     point, comma = _grouped(digits), _grouped(digits.translate(_SWAPPED))
-    if unit == "%":
-        return point / 100, comma / 100, ""
+    if unit in _DIVISORS:
+        return point / _DIVISORS[unit], comma / _DIVISORS[unit], ""
     if math.isnan(point) and math.isnan(comma):
         return None
     singular = unit.removesuffix("s") if len(unit) > 2 else unit
-    return point, comma, "" if unit in tuple("$€£¥₹'") else singular
+    return point, comma, singular

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -90,6 +91,8 @@ def text_of(value: Any) -> str:
         return str(bool(value)).lower()
     if isinstance(value, float | np.floating):
         return "" if math.isnan(value) else str(value).removesuffix(".0")
+    if isinstance(value, timedelta | np.timedelta64):
+        return text_of(float(np.timedelta64(value) / np.timedelta64(1, "s")))
     if isinstance(value, np.datetime64):
         return text_of(value.astype("datetime64[us]").item())
     if getattr(value, "ndim", None) == 0 and not isinstance(value, np.generic):
