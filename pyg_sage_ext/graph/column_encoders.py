@@ -61,11 +61,14 @@ class Numbers:
         levels = knots if knots.tolist() == [0, 1] else _levels(values, knots)
         return Numbers(knots, levels, float(np.interp(values, knots, levels).mean()))
 
-    def encode(self, column: Column) -> np.ndarray:
-        out = column.values.astype(np.float64, copy=False)
+    def of(self, values: np.ndarray) -> np.ndarray:
+        out = values.astype(np.float64, copy=False)
         if self.knots is not None and self.levels is not None:
             out = np.interp(out, self.knots, self.levels)
-        return np.where(column.empty(), self.fill, out)[:, None]
+        return np.where(np.isnan(values), self.fill, out)[:, None]
+
+    def encode(self, column: Column) -> np.ndarray:
+        return self.of(column.values)
 
 
 def _levels(values: np.ndarray, knots: np.ndarray) -> np.ndarray:
@@ -105,7 +108,7 @@ class Dates(Numbers):
     def encode(self, column: Column) -> np.ndarray:
         angles = column.values[:, None] % self.periods / self.periods * (2 * np.pi)
         circles = np.nan_to_num(np.hstack([np.sin(angles), np.cos(angles)]))
-        return np.hstack([super().encode(column), circles])
+        return np.hstack([self.of(column.values), circles])
 
 
 @dataclass(frozen=True, eq=False)
