@@ -37,11 +37,11 @@ class Transposed(NamedTuple):
 
 
 class LayerNorm(NamedTuple):
-    """A layer normalisation over each row."""
+    """A layer normalisation over each row. Without an `eps`, only its weight and its bias."""
 
     weight: Tensor | None
     bias: Tensor | None
-    eps: float
+    eps: float | None
 
 
 class Epilogue(NamedTuple):
@@ -174,6 +174,9 @@ class Backend(Protocol):
         bias's. All that `finish` computed is computed again from `h` and `bias`. For dropout alone,
         the values of `h` are not read.
         """
+
+    def column_moments(self, h: Tensor) -> tuple[Tensor, Tensor]:
+        """Each column's mean and biased variance, in the accumulator's dtype. `h` has a row."""
 
     # The optional launchers. See `Offers`.
 

@@ -197,8 +197,15 @@ def activate(values: Tensor, act: str | None) -> Tensor:
     return F.gelu(values, approximate="tanh" if act == "gelu_tanh" else "none")
 
 
-def _standardized(h: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def column_moments(h: Tensor) -> tuple[Tensor, Tensor]:
+    variance, mean = torch.var_mean(h.to(accumulator(h.dtype)), 0, correction=0)
+    return mean, variance
+
+
+def _standardized(h: Tensor, eps: float | None) -> tuple[Tensor, Tensor | None]:
     """The rows at mean 0 and variance 1, and the factor that scaled each."""
+    if eps is None:
+        return h, None
     centered = h - h.mean(1, keepdim=True)
     scale = (centered.square().mean(1, keepdim=True) + eps).rsqrt()
     return centered * scale, scale
@@ -256,6 +263,7 @@ def finish_backward(
     if norm is not None:
         sums = [(grad * standard).sum(0), grad.sum(0)]
         grad = _scaled(grad, norm.weight)
-        along = (grad * standard).mean(1, keepdim=True)
-        grad = (grad - grad.mean(1, keepdim=True) - along * standard) * scale
+        if scale is not None:
+            along = (grad * standard).mean(1, keepdim=True)
+            grad = (grad - grad.mean(1, keepdim=True) - along * standard) * scale
     return grad.to(h.dtype), torch.stack([grad.sum(0), *sums])

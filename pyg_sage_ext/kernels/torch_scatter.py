@@ -6,6 +6,7 @@ from torch import Tensor
 
 from pyg_sage_ext.kernels.interface import Transposed
 from pyg_sage_ext.kernels.scatter import (
+    column_moments,
     compress,
     edge_dots,
     edge_gradients,
@@ -22,6 +23,7 @@ from pyg_sage_ext.kernels.scatter import (
 )
 
 __all__ = [
+    "column_moments",
     "compress",
     "edge_dots",
     "empty",

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pyg_sage_ext.kernels.interface import Epilogue, LayerNorm, accumulator
 from pyg_sage_ext.kernels.scatter import activate
-from pyg_sage_ext.ops.backend import backend_name, kernels
+from pyg_sage_ext.ops.backend import backend_name, kernels, needs_plain_torch
 from pyg_sage_ext.ops.features import as_adjacency, is_sparse
 from pyg_sage_ext.ops.fused_dense import fused_dense
 from pyg_sage_ext.ops.generators import generator_for
@@ -114,13 +114,12 @@ class _SideBySide(torch.autograd.Function):
         return grad.unflatten(1, (2, grad.size(1) // 2)).transpose(0, 1).contiguous().unbind()
 
 
-def fused_tail(x: Tensor, tail: Tail) -> Tensor:
-    """`tail` in one pass, as `dense` computes it, but leaving `x` unchanged."""
-    if not steps_of(tail):
-        return x
-    if is_sparse(x) or not x.is_floating_point() or x.dim() != 2:
-        return apply_tail(x, tail)
-    return _finished([], None, x, tail, overwrites=False)
+def fused_tail(x: Tensor, tail: Tail, bias: Tensor | None = None) -> Tensor:
+    """The `tail` of ``x + bias`` in one pass, as `dense` computes it, but leaving `x` unchanged."""
+    is_fit = steps_of(tail) and x.is_floating_point() and x.dim() == 2 and not is_sparse(x)
+    if not is_fit or needs_plain_torch(x):
+        return apply_tail(_plain([], bias, x), tail)
+    return _finished([], bias, x, tail, overwrites=False)
 
 
 def _finished(
@@ -136,7 +135,7 @@ def _finished(
         out = (
             fused_dense(factors, bias, addend, Epilogue(), None, first.dtype)
             if overwrites
-            else first
+            else _plain([], bias, first)
         )
         return apply_tail(out, tail)
     key = _keys.supply() if tail.dropout else 0
@@ -147,7 +146,12 @@ def _finished(
 def apply_tail(out: Tensor, tail: Tail) -> Tensor:
     """`tail` by torch's own operations, with torch's dropout masks."""
     if tail.norm is not None:
-        out = F.layer_norm(out, out.shape[-1:], *tail.norm)
+        weight, shift, eps = tail.norm
+        if eps is None:
+            assert weight is not None and shift is not None
+            out = torch.addcmul(shift, out, weight).to(out.dtype)
+        else:
+            out = F.layer_norm(out, out.shape[-1:], weight, shift, eps)
     out = activate(out, tail.act)
     out = F.normalize(out, dim=-1) if tail.normalize else out
     out = F.dropout(out, tail.dropout) if tail.dropout else out
@@ -186,13 +190,14 @@ def _tail_dtype(tail: Tail, first: Tensor, shape: tuple[int, int]) -> torch.dtyp
     if tail.normalize and is_cast:  # autocast has its own rule for the length's dtype
         return None
     if tail.norm is not None:
-        allowed = (dtype, sums) if is_cast else (dtype,)
+        is_scaling = tail.norm.eps is None  # which keeps the dtype, as a batch norm does
+        allowed = (dtype, sums) if is_cast or is_scaling else (dtype,)
         for vector in (tail.norm.weight, tail.norm.bias):
             if vector is not None and not (
                 vector.shape == shape[1:] and vector.dtype in allowed and _is_beside(vector, first)
             ):
                 return None
-        dtype = sums if is_cast and not first.is_cpu else dtype  # as autocast has it
+        dtype = sums if is_cast and not (first.is_cpu or is_scaling) else dtype  # as autocast does
     if (residual := tail.residual) is None:
         return dtype
     fits = residual.shape == shape and residual.is_floating_point() and _is_beside(residual, first)

@@ -5,12 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.ops.backend import needs_plain_torch
 from pyg_sage_ext.ops.dense import (
     NO_TAIL,
     STEPS,
     Tail,
-    apply_tail,
     compute_dtype,
     dense,
     fused_tail,
@@ -36,7 +34,7 @@ class Pending:
     ) -> None:
         self.terms, self.bias, self.addend = terms, bias, addend
         self.tail = NO_TAIL if tail is None else tail
-        self.is_shared = is_shared  # `addend` is all there is, and must not be overwritten
+        self.is_shared = is_shared  # there are no terms, and `addend` must not be overwritten
 
     @staticmethod
     def of(tensor: Tensor) -> "Pending":
@@ -53,8 +51,7 @@ class Pending:
         if not self.is_shared:
             return dense(self.terms, self.bias, self.addend, self.tail)
         assert self.addend is not None
-        finish = apply_tail if needs_plain_torch(self.addend) else fused_tail
-        return finish(self.addend, self.tail)
+        return fused_tail(self.addend, self.tail, self.bias)
 
     def then(self, tail: Tail) -> "Pending":
         """This result, followed by `tail`."""

@@ -123,6 +123,7 @@ EPILOGUES = [
     Epilogue(NORM, "relu", dropout=0.5, key=5),
     Epilogue(NORM, "gelu_tanh", dropout=0.1, key=5),
     Epilogue(NORM, "gelu", dropout=0.1, key=5),
+    Epilogue(NORM._replace(eps=None), "relu", dropout=0.5, key=5),
 ]
 
 
@@ -136,12 +137,20 @@ def test_epilogue_and_its_gradient_match_the_oracle(agree, backend, device, epil
             h[1], h[2, 0] = -bias, torch.nan  # a row of zeros, whose length is below the floor
         if epilogue.norm is not None:
             vectors = torch.randn(2, shape[1], dtype=accumulator(dtype))
-            epilogue = epilogue._replace(norm=LayerNorm(*vectors, 1e-5))
+            epilogue = epilogue._replace(norm=LayerNorm(*vectors, epilogue.norm.eps))
         agree("finish_backward", grad, h, bias, epilogue)
         got = h.to(device, copy=True)
         kernels(backend).finish(got, bias.to(device), moved(epilogue, device))
         scatter.finish(h, bias, epilogue)
         torch.testing.assert_close(got, h, equal_nan=True, check_device=False)
+
+
+@pytest.mark.parametrize("dtype", [F64, torch.float32, torch.bfloat16])
+def test_moments_of_columns_survive_a_large_mean(backend, device, dtype):
+    for shape in [(1, 1), (128, 16), (1000, 47)]:
+        h = (torch.randn(shape) + 1000 * (dtype != torch.bfloat16)).to(device, dtype)
+        expected = [each.to(accumulator(dtype)) for each in scatter.column_moments(h.double())]
+        torch.testing.assert_close(kernels(backend).column_moments(h), expected)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(F64, 1e-13), (torch.float32, 2e-6)])

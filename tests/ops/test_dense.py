@@ -25,6 +25,7 @@ TAILS = [
     "norm relu dropout",
     "norm relu dropout residual",
     "bare_norm gelu_tanh",
+    "scaling relu dropout",
     "norm gelu normalize dropout residual",
 ]
 
@@ -37,6 +38,7 @@ def _fuse_small_outputs(monkeypatch):
 def tail_of(steps, weight, shift, residual):
     steps = set(steps.split())
     norm = LayerNorm(None, None, 0.1) if "bare_norm" in steps else None
+    norm = LayerNorm(weight, shift, None) if "scaling" in steps else norm
     return Tail(
         LayerNorm(weight, shift, 1e-3) if "norm" in steps else norm,
         next(iter(steps & {"relu", "gelu", "gelu_tanh"}), None),

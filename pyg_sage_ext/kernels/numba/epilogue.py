@@ -81,9 +81,9 @@ def _normed(
 ) -> tuple[Any, Any]:
     """What the activation is given, and that before the norm's weight and bias."""
     values = load(h, row, start, lanes) + load(vectors, _BIAS, start, lanes)
-    if eps is None:
+    if eps is None and len(vectors) == 1:
         return values, values
-    standard = (values - moments[0]) * moments[1]
+    standard = values if eps is None else (values - moments[0]) * moments[1]
     weight, shift = load(vectors, _WEIGHT, start, lanes), load(vectors, _SHIFT, start, lanes)
     return multiply_add(standard, weight, shift), standard
 
@@ -185,13 +185,14 @@ def _finish_backward(
                     values = values * gelu(given, approximate, one)[1]
                 elif relu:
                     values = select(given <= 0, 0, values)
+                if eps is not None or len(vectors) > 1:
+                    _add(sums, _WEIGHT, start, values * standard)
+                    _add(sums, _SHIFT, start, values)
+                    values = values * load(vectors, _WEIGHT, start, lanes)
                 if eps is None:
                     store(grad_h, row, start, values)
                     _add(sums, _BIAS, start, values)
                 else:
-                    _add(sums, _WEIGHT, start, values * standard)
-                    _add(sums, _SHIFT, start, values)
-                    values = values * load(vectors, _WEIGHT, start, lanes)
                     total, moment = total + values, multiply_add(values, standard, moment)
                     store(waiting, 0, start, values)
                     store(waiting, 1, start, standard)
@@ -213,7 +214,7 @@ def _settings(h: Tensor, bias: Tensor | None, epilogue: Epilogue) -> tuple[Any, 
         vectors[row] = row == _WEIGHT if vector is None else array(vector.to(dtype))
     return (
         vectors,
-        None if norm is None else float(norm.eps),
+        None if norm is None or norm.eps is None else float(norm.eps),
         act == "relu",
         None if act in (None, "relu") else act == "gelu_tanh",
         NORM_FLOOR if epilogue.normalize else None,

@@ -1,7 +1,7 @@
 """The launchers in Triton, for CUDA. Each output element has one writer, so runs repeat."""
 
 from pyg_sage_ext.kernels.interface import Offers
-from pyg_sage_ext.kernels.scatter import empty, matmul, survey  # torch's own are at full speed
+from pyg_sage_ext.kernels.scatter import column_moments, empty, matmul, survey  # torch's will do
 from pyg_sage_ext.kernels.triton.adjacency import compress, prepend, transpose, with_self
 from pyg_sage_ext.kernels.triton.dots import edge_dots
 from pyg_sage_ext.kernels.triton.epilogue import finish, finish_backward
@@ -9,6 +9,7 @@ from pyg_sage_ext.kernels.triton.gather import gather_rows
 from pyg_sage_ext.kernels.triton.rows import reduce_rows, spread_rows
 
 __all__ = [
+    "column_moments",
     "compress",
     "edge_dots",
     "empty",

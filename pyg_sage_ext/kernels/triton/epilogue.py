@@ -65,6 +65,7 @@ def finish_backward(
     shape = (strips, 1 if epilogue.norm is None else 3, width)
     sums = h.new_empty(shape, dtype=accumulator(h.dtype))
     programs = strips * blocks(width, constants["COLUMNS"])
+    constants["SCALED"] = epilogue.norm is not None
     launch(unfinish_rows, programs, grad, h, grad_h, sums, strips, *settings, **constants)
     return grad_h, sums.sum(0)
 
@@ -82,7 +83,7 @@ def _settings(
     h: Tensor, bias: Tensor | None, epilogue: Epilogue
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The arguments of both kernels from `bias` on, and their constants."""
-    weight, shift, eps = epilogue.norm or (None, None, 0.0)
+    weight, shift, eps = epilogue.norm or (None, None, None)
     key, dropout, vector = epilogue.key, epilogue.dropout, vector_length(h)
     tile = _DOUBLE_TILE if h.dtype == torch.float64 else _TILE
     columns = min(1 << max(h.size(1) - 1, 7).bit_length(), tile)
@@ -90,13 +91,13 @@ def _settings(
         *map(_contiguous, (bias, weight, shift)),
         h.size(0),
         h.size(1) // vector,
-        _bits(eps),
+        _bits(eps or 0.0),
         *((key, 0, 0) if isinstance(key, Tensor) else (None, *halves(key))),
         dropout_threshold(dropout),
         _bits(1 / (1 - dropout)),
     )
     return settings, {
-        "NORM": epilogue.norm is not None,
+        "NORM": eps is not None,
         "ACT": epilogue.act or "",
         "NORMALIZE": epilogue.normalize,
         "DROPOUT": dropout > 0,
@@ -186,6 +187,7 @@ def unfinish_rows(
     VECTOR: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    SCALED: tl.constexpr,
 ) -> None:
     """Write every `strips`-th tile of a band of columns of `grad_h`, and their sums to `sums`."""
     width *= VECTOR
@@ -215,10 +217,11 @@ def unfinish_rows(
             unit = (along * (length == divisor).to(SUM), divisor)
         given, standard = _normed(h, bias, weight, shift, place, column, moments, NORM, SUM)
         value = _back(grad, given, place, column, dropout, unit, ACT, NORMALIZE, DROPOUT)
-        if NORM:
+        if SCALED:
             for_weight += value * standard
             for_shift += value
             value = _weighted(value, weight, place, column)
+        if NORM:
             total, moment = value, value * standard
             for step in range(1, across):
                 at = (own + step) % across * COLUMNS + band
@@ -232,9 +235,9 @@ def unfinish_rows(
         _store(grad_h, place, column, value)
         for_bias += value
         top += strips * ROWS
-    sums += strip * (3 if NORM else 1) * width + column
+    sums += strip * (3 if SCALED else 1) * width + column
     tl.store(sums, tl.sum(for_bias, 0, keep_dims=True), column < width)
-    if NORM:
+    if SCALED:
         tl.store(sums + width, tl.sum(for_weight, 0, keep_dims=True), column < width)
         tl.store(sums + 2 * width, tl.sum(for_shift, 0, keep_dims=True), column < width)
 

@@ -69,6 +69,10 @@ def tail(dtype, width, act, size, normalize=False):
     epilogue = Epilogue(norm, act, normalize, 1 / (size + 1), key)
     kernels.finish(h, h[0], epilogue, out, out)
     kernels.finish_backward(out, h, h[0], epilogue)
+    if act == "relu":  # as after a batch norm
+        epilogue = epilogue._replace(norm=norm._replace(eps=None))
+        kernels.finish(h, h[0], epilogue)
+        kernels.finish_backward(h, h, h[0], epilogue)
 
 
 def build(index, size):
