@@ -34,10 +34,9 @@ from pyg_sage_ext.ops.edges import (
 )
 from pyg_sage_ext.ops.features import as_dense, is_sparse
 from pyg_sage_ext.ops.pending import Pending
-from pyg_sage_ext.ops.reduce import reduce_rows
+from pyg_sage_ext.ops.reduce import GATHER_COST, reduce_rows
 from pyg_sage_ext.ops.rows import Rows
 
-_GATHER_COST = 16  # gathering an element takes about as long as this many multiply-adds
 _RELU, _NORMALIZE = Tail(act="relu"), Tail(normalize=True)
 
 
@@ -110,6 +109,14 @@ class Fused:
             or (is_bare(modules["lin_r"]) and not has_bias(modules["lin_r"]))
         )
 
+    def without_edges(self) -> tuple[Tensor, Tensor | None] | None:
+        """The weight and bias that give a target without edges its output, if there are such."""
+        is_zero = type(self).reduce is Fused.reduce and reduction(self.modules.get("aggr_module"))
+        is_last = self.act is None and not (self.conv.normalize or self.halves)
+        if not (is_zero and is_last and self.conv.root_weight and self.is_bare()):
+            return None
+        return own_weight(self.modules["lin_r"]), self.modules["lin_l"].bias
+
     def projects_early(self, x: Tensor, adjacency: Adjacency, copies: bool = False) -> bool:
         """Whether that is the cheaper order. It `copies` sources that could be read in place."""
         if not is_bare(linear := self.modules["lin_l"]):
@@ -122,7 +129,7 @@ class Fused:
         else:
             more_rows = adjacency.num_sources - adjacency.num_targets
             saved = adjacency.num_edges * (before - after) - copies * adjacency.num_sources * before
-            pays = more_rows * before * after < _GATHER_COST * saved
+            pays = more_rows * before * after < GATHER_COST * saved
         return pays and self.is_linear()
 
     def weight(self, name: str, x: Tensor) -> Tensor:

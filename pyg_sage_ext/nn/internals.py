@@ -10,7 +10,7 @@ from torch.nn.modules import module as torch_module
 from torch_geometric.nn import MessagePassing, SAGEConv
 from torch_geometric.utils import is_sparse
 
-_PROPAGATE = MessagePassing.propagate
+_PROPAGATE, _EDGE_UPDATER = MessagePassing.propagate, MessagePassing.edge_updater
 _STEPS = ("message", "aggregate", "message_and_aggregate", "update")
 _PACKAGE = __name__.partition(".")[0] + "."
 
@@ -164,10 +164,28 @@ def has_shipped_forward(layer: Any) -> bool:
     return type(layer).forward is getattr(type(layer), "_sage_shipped", _PYGS)[0]
 
 
-def has_shipped_steps(layer: MessagePassing) -> bool:
+def stock_functions(kind: Any) -> tuple[Any, ...]:
+    """What one of PyG's classes has now, for `is_stock` to compare with later."""
+    return (*_functions(kind), kind.edge_update)
+
+
+def is_stock(layer: Any, functions: tuple[Any, ...]) -> bool:
+    """Whether calling `layer` runs just the `functions` of its class, with nobody watching."""
+    kind, own = type(layer), layer.__dict__
+    return (
+        stock_functions(kind) == functions
+        and is_unhooked(layer)
+        and has_shipped_steps(layer, functions[:-1])
+        and kind.edge_updater in (_EDGE_UPDATER, getattr(kind, "_jinja_edge_updater", None))
+        and not (layer._edge_update_forward_pre_hooks or layer._edge_update_forward_hooks)
+        and not own.keys() & {"edge_update", "edge_updater"}
+    )
+
+
+def has_shipped_steps(layer: MessagePassing, functions: tuple[Any, ...] = _PYGS) -> bool:
     """Whether propagate would do just what we wrote. Patches come at any time, so ask each time."""
     kind, own = type(layer), layer.__dict__
-    _, message, aggregate, message_and_aggregate, update = getattr(kind, "_sage_shipped", _PYGS)
+    _, message, aggregate, message_and_aggregate, update = getattr(kind, "_sage_shipped", functions)
     if torch.compiler.is_compiling():  # it notices a later patch only of what it has seen read
         _ = layer.propagate, layer.message, layer.aggregate, layer.update
     return (

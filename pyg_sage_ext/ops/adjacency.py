@@ -85,6 +85,12 @@ class Adjacency:
             return Adjacency(self.rowptr, rows.index_select(0, self.col), num_rows, self.weight)
         return self._bounded(_Reading(self, rows, num_rows))
 
+    def with_weight(self, weight: Tensor) -> "Adjacency":
+        """The same edges with other weights. They are transposed once for all such views."""
+        out = self._bounded(Adjacency(self.rowptr, self.col, self.num_sources, weight))
+        out.transposed = self.transposed  # type: ignore[method-assign]
+        return out
+
     def compact(self) -> tuple[Tensor, "Adjacency"]:
         """The sources that have an edge, and the same edges over those alone."""
         sources, col = self.col.unique(return_inverse=True)

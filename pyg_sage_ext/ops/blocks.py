@@ -77,12 +77,15 @@ class Block(Adjacency):
             )
         else:
             check_edge_weight(edge_weight, self.col.new_empty(2, 1).expand(2, self.total))
-            flat, places = edge_weight.reshape(-1), self.places
-            edge_weight = (
-                flat[places] if isinstance(places, slice) else flat.index_select(0, places)
-            )
+            edge_weight = self.picked(edge_weight.reshape(-1))
         edges = (self.rowptr, self.col, self.num_sources)
         return self._bounded(Block(*edges, edge_weight, self.places, self.total))
+
+    def picked(self, values: Tensor) -> Tensor:
+        """These edges' rows of `values`, which has one for each edge of the batch."""
+        places = slice(0) if self.places is None and not self.num_edges else self.places
+        assert places is not None
+        return values[places] if isinstance(places, slice) else values.index_select(0, places)
 
     def to(self, device: torch.device | str) -> "Block":
         """The same block on `device`."""

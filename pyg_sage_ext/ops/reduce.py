@@ -11,6 +11,7 @@ from pyg_sage_ext.ops.backend import backend_name, is_mapped, kernels
 from pyg_sage_ext.ops.edge_list import EdgeList
 
 REDUCTIONS = ("sum", "mean", "max", "min")
+GATHER_COST = 16  # gathering an element takes about as long as this many multiply-adds
 
 
 def reduce_rows(
@@ -38,6 +39,12 @@ def reduce_rows(
     if not learns:
         return kernels(backend).reduce_rows(*arguments, adjacency.longest)[0]
     return _Partial.apply(_Form(adjacency, reduce, dtype, backend), _OUT, x, weight, None)
+
+
+def edge_dots(x: Tensor, y: Tensor, adjacency: Adjacency) -> Tensor:
+    """For each edge, the dot product of its source's row of `x` and its target's row of `y`."""
+    form = _Form(adjacency, "sum", y.dtype, backend_name(x.device))
+    return _Partial.apply(form, _WEIGHT, x, None, y, None)
 
 
 def _spread(

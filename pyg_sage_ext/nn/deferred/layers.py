@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -50,6 +50,8 @@ _ACTIVATIONS = """ReLU ReLU6 LeakyReLU PReLU ELU SELU CELU GELU SiLU Mish Tanh S
 Softsign Hardtanh Hardswish Hardsigmoid Identity"""
 _PER_ELEMENT = tuple(getattr(torch.nn, name) for name in _ACTIVATIONS.split())
 _LINEARS = (pyg.Linear, torch.nn.Linear)
+# By exact class: ``rule(trace, module, *args, **kwargs)`` defers a call, or else returns None.
+MODULE_RULES: dict[type, Callable[..., Any]] = {}
 
 
 class LazyBlocks:
@@ -73,6 +75,7 @@ class Conv(Node):
     """A GraphSAGE layer. Its inputs are the sources and, if it reads them, the targets."""
 
     is_repeatable = True
+    rest: Callable[[Tensor], Tensor] | None = None  # of the layer's forward, to be traced as usual
 
     def __init__(
         self, conv: Any, inputs: list[Node], edges: LazyBlocks, weight: Tensor | None, alone: bool
@@ -114,10 +117,13 @@ def is_cuttable(conv: Any) -> bool:
     )
 
 
-def _deferred_conv(
-    trace: "Trace", conv: Any, x: Any, edge_index: Any, size: Any = None, edge_weight: Any = None
-) -> Tensor | None:
-    """None for a call that is out of the ordinary, which is left to the layer to run or refuse."""
+def read_call(
+    trace: "Trace", conv: Any, x: Any, edge_index: Any, size: Any, edge_weight: Any
+) -> tuple[list[Node], LazyBlocks, Any] | None:
+    """A call's sources and any targets, its edges, and their real weights or features.
+
+    None for a call that is out of the ordinary, which is left to the layer to run or refuse.
+    """
     pair = list(x) if isinstance(x, tuple | list) else [x, x]
     if len(pair) != 2 or not all(
         isinstance(t, Tensor) for t in pair[: 1 if pair[1] is None else 2]
@@ -141,20 +147,31 @@ def _deferred_conv(
             return None
     elif not isinstance(edge_index, Tensor) or (flipped and target is not source):
         return None
-    if edge_weight is not None and not isinstance(conv, WatchedPassing):
-        return None
 
     key = id(edge_index), version(edge_index), sizes, flipped, torch.is_inference_mode_enabled()
     if key not in trace.edges:
         trace.edges[key] = LazyBlocks(edge_index, sizes, flipped)
-    reads_targets = conv.root_weight or flipped or fused(conv).averages_in_target()
-    inputs = [source, target] if target is not None and reads_targets else [source]
-    node = Conv(conv, inputs, trace.edges[key], edge_weight, not trace.is_typed)
-    out = trace.defer(node, [edge_index, edge_weight])
-    if any(type(each) is UninitializedParameter for each in parameters_of(conv)):
+    return [source] if target is None else [source, target], trace.edges[key], edge_weight
+
+
+def defer_layer(trace: "Trace", node: Conv, reads: list[Any]) -> Tensor:
+    out = trace.defer(node, reads)
+    if any(type(each) is UninitializedParameter for each in parameters_of(node.conv)):
         node.sample()  # now, so that lazy weights are drawn in the order of the plain call
-    node.conv = trace.hold(node, conv)
+    node.conv = trace.hold(node, node.conv)
     return out
+
+
+def _deferred_conv(
+    trace: "Trace", conv: Any, x: Any, edge_index: Any, size: Any = None, edge_weight: Any = None
+) -> Tensor | None:
+    call = read_call(trace, conv, x, edge_index, size, edge_weight)
+    if call is None or (edge_weight is not None and not isinstance(conv, WatchedPassing)):
+        return None
+    inputs, edges, weight = call
+    reads_targets = conv.root_weight or edges.flipped or fused(conv).averages_in_target()
+    node = Conv(conv, inputs if reads_targets else inputs[:1], edges, weight, not trace.is_typed)
+    return defer_layer(trace, node, [edges.given, weight])
 
 
 def _deferred_jump(trace: "Trace", jump: Any, xs: Any) -> Tensor | None:
@@ -177,6 +194,7 @@ def _call(module: Any, real_call: Any, *args: Any, **kwargs: Any) -> Any:
         is_layer = isinstance(module, pyg.MessagePassing)
         origin = trace.origins.of_targets(args, kwargs) if is_layer else None
         out = _deferred(trace, module, args, kwargs)
+        rest = None if out is None else getattr(trace.node_of(out), "rest", None)
         if out is None:
             reason = trace.report.label(module)
             if is_layer or isinstance(module, torch.jit.ScriptModule):
@@ -184,10 +202,12 @@ def _call(module: Any, real_call: Any, *args: Any, **kwargs: Any) -> Any:
             out = trace.in_full(reason, real_call, args, kwargs, module)
         if is_layer and isinstance(out, Deferred):
             out._sage_node.origin = origin or trace.origins.by_count(out._sage_node.count)
-        return out
+    return out if rest is None else rest(out)
 
 
 def _deferred(trace: "Trace", module: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    if type(module) in MODULE_RULES:
+        return MODULE_RULES[type(module)](trace, module, *args, **kwargs)
     if isinstance(module, pyg.MessagePassing):
         named = ("x", "edge_index", "size", "edge_weight")[len(args) :]
         if (
@@ -227,7 +247,8 @@ def intercepting(modules: Iterable[Module]) -> Iterator[None]:
 
 
 def _is_closed(module: Module) -> bool:
-    return isinstance(module, _CLOSED) or has_backward_hooks(module)
+    is_graph_norm = type(module) is pyg.LayerNorm and module.mode == "graph"
+    return isinstance(module, _CLOSED) or is_graph_norm or has_backward_hooks(module)
 
 
 def _is_compiled(module: Module) -> bool:

@@ -87,7 +87,7 @@ def test_row_wise_operations_keep_every_layer_to_its_block(name):
 @pytest.mark.parametrize(
     ("between", "cause"),
     [
-        (lambda n, h, x: n.norm(h), r"batch_norm in norm \(BatchNorm1d\)"),
+        (lambda n, h, x: n.norm(h.relu()), r"batch_norm in norm \(BatchNorm1d\)"),
         (lambda n, h, x: h - h.mean(0), "mean"),
         (lambda n, h, x: h.roll(1, 0), "roll"),
         (lambda n, h, x: h / h.max().item(), "max"),
@@ -112,9 +112,9 @@ def test_another_kind_of_layer_gets_all_rows():
     def body(net, x, edges):
         return net.last(net.other(net.first(x, edges), edges).relu(), edges)
 
-    layers = {"first": ext.SAGEConv(W, W), "other": pyg.GATConv(W, W), "last": ext.SAGEConv(W, 2)}
+    layers = {"first": ext.SAGEConv(W, W), "other": pyg.TAGConv(W, W), "last": ext.SAGEConv(W, 2)}
     batch = batch_of(graph())
-    with pytest.warns(UserWarning, match=r"other \(GATConv\)"):
+    with pytest.warns(UserWarning, match=r"other \(TAGConv\)"):
         fast = assert_as_plain(Net(body, **layers), batch)
     assert rows(fast) == {"first": (batch.num_nodes,) * 2, "last": (SEEDS, batch.num_nodes)}
 

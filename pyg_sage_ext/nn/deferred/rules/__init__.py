@@ -6,10 +6,12 @@ or None where these arguments mix rows or are not understood.
 
 from pyg_sage_ext.nn.deferred.dispatch import apply, name_of
 from pyg_sage_ext.nn.deferred.rules import (  # they register on import
+    convs,
     elements,
+    norms,
     queries,
     rows,
     shapes,
 )
 
-__all__ = ["apply", "elements", "name_of", "queries", "rows", "shapes"]
+__all__ = ["apply", "convs", "elements", "name_of", "norms", "queries", "rows", "shapes"]

@@ -76,18 +76,6 @@ def _group_norm(call: Call, x: Tensor, *_: Any, **__: Any) -> Any:
     return call.by_row(x) if call.node(x).ndim > 1 else None
 
 
-@rule("batch_norm", F)
-def _batch_norm(
-    call: Call, x: Tensor, mean: Any, variance: Any, *, training: bool = False, **_: Any
-) -> Any:
-    if call.node(x).ndim < 2 or (training and not call.trace.keeps_rows):
-        return None
-    if not training:
-        return call.by_row(x)
-    function, _reads = call.bound([x])
-    return call.trace.defer(nodes.BatchNormed(function, [call.node(x)]))
-
-
 @rule("softmax log_softmax cumsum")
 @rule("glu", F)
 def _along(call: Call, x: Tensor, dim: Any = None, *_: Any, **__: Any) -> Any:

@@ -1,0 +1,164 @@
+"""Splitting a layer's output into the rows that have edges, and the leaves that follow them.
+
+A leaf's output is linear in its own input, and stays so through sums and linear layers.
+"""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyg_sage_ext.nn.deferred.layers import Conv
+from pyg_sage_ext.nn.deferred.nodes import Linear, Mode, Node, Sum
+from pyg_sage_ext.nn.deferred.rules.convs import StockConv
+from pyg_sage_ext.nn.deferred.tensor import Deferred
+from pyg_sage_ext.nn.fused import fused
+from pyg_sage_ext.ops.features import take_rows
+from pyg_sage_ext.ops.moments import Leaves, Scaling
+from pyg_sage_ext.ops.pending import Pending
+
+if TYPE_CHECKING:
+    from pyg_sage_ext.nn.deferred.trace import Trace
+
+_LEAST_SHARE = 0.25  # of the rows; fewer leaves do not repay the split
+_DEEPEST = 32  # sums and linear layers in a row that are looked through
+
+
+class Extended(Node):
+    """The rows `head`, followed by `leaves` if they are ever needed, and then any `scaling`."""
+
+    is_repeatable = True
+
+    def __init__(
+        self,
+        sources: list[Node],
+        like: Node,
+        head: Tensor,
+        leaves: Leaves,
+        scaling: Scaling | None = None,
+    ) -> None:
+        super().__init__(sources, like.count, 2)
+        self.origin = like.origin
+        self.head, self.leaves, self.scaling = head, leaves, scaling
+
+    def deferred(self, trace: "Trace") -> Deferred:
+        return trace.defer(self, [self.head, self.leaves.x, self.leaves.bias])
+
+    def compute(self, count: int, inputs: list[Any]) -> Pending:
+        if count <= len(self.head):
+            h = self.head if count == len(self.head) else self.head[:count]
+            return Pending.of(h) if self.scaling is None else self.scaling.of(h)
+        h, bias = self.leaves.after(self.head, count), self.leaves.bias
+        return Pending([], bias, h) if self.scaling is None else self.scaling.of(h, bias)
+
+    def _sampled(self) -> Tensor:
+        return self.head[:0]
+
+
+class _Form(NamedTuple):
+    """From row `start` on, a node is ``sum(x @ weight.T for x, weight in terms) + bias``.
+
+    A weight of one element multiplies its `x` as a number. `start` is None without a layer.
+    """
+
+    start: int | None
+    terms: list[tuple[Node, Tensor]]
+    bias: Tensor | None
+
+
+def split_at_leaves(trace: "Trace", x: Deferred, reason: str) -> Extended | None:
+    """Compute the rows of `x` that have edges, and make it stand for those and its leaves."""
+    node, mode = x._sage_node, Mode.now(trace.mode.device)
+    if node.is_aliased or node.was_computed or _is_stored(trace, x):
+        return None
+    if mode.autocast is not None or node.sample().itemsize < 4:
+        return None
+    form = _form(node, mode, _DEEPEST)
+    if form.start is None or node.count - form.start < _LEAST_SHARE * node.count:
+        return None
+    like = node.sample()
+    weights: dict[Node, Tensor] = {}
+    for source, weight in form.terms:
+        if source.is_sparse() or source.sample().dtype != like.dtype:
+            return None
+        if weight.dim() == 1:
+            weight = weight * torch.eye(like.size(1), dtype=like.dtype, device=like.device)
+        weights[source] = weights[source] + weight if source in weights else weight
+
+    start, sources = max(form.start, 1), list(weights)
+    x.become(Node([], node.count, 2))  # or all its rows would be computed for the model
+    if any(map(_waits_for_a_layer, sources)):
+        trace.report.add_cause(reason, is_costly=True)
+    wanted = {each: each.count for each in sources if not each.is_computed()}
+    trace.compute_first(wanted | {node: start})
+    assert node.rows is not None
+    rows = [_from(start, each.rows) for each in sources]
+    if len(rows) > 1:
+        rows = [(torch.cat([each[first:] for each, first in rows], dim=1), 0)]
+    leaves = Leaves(*rows[0], torch.cat(list(weights.values()), dim=1), form.bias)
+    split = Extended(sources, node, node.rows.first(start), leaves)
+    split.deferred(trace)
+    trace.guard.partial.append((split, split.head))
+    x.become(split)
+    return split
+
+
+def _is_stored(trace: "Trace", x: Deferred) -> bool:
+    """Then all its rows are needed anyway, and the model may later ask for their gradient."""
+    return any(each is x for module in trace.report.names for each in vars(module).values())
+
+
+def _from(start: int, rows: Any) -> tuple[Tensor, int]:
+    """A matrix that ends in the rows from `start` on, and where they begin in it."""
+    if rows.index is None:
+        return rows.matrix, start
+    return take_rows(rows.matrix, rows.index[start:]).to(rows.dtype), 0
+
+
+def _waits_for_a_layer(node: Node) -> bool:
+    waiting, seen = [node], {node}
+    for each in waiting:
+        if not each.is_computed():
+            if isinstance(each, Conv | Extended):
+                return True
+            waiting += [other for other in each.inputs if other not in seen]
+            seen.update(each.inputs)
+    return False
+
+
+def _form(node: Node, mode: Mode, depth: int) -> _Form:
+    """Where nothing better is known, the node is its own one term."""
+    if node.is_computed() or node.mode != mode or not depth:
+        pass
+    elif isinstance(node, Conv) and (form := _of_layer(node)) is not None:
+        return form
+    elif type(node) is Linear:
+        start, terms, bias = _form(node.inputs[0], mode, depth - 1)
+        terms = [(x, node.weight * w if w.dim() == 1 else node.weight @ w) for x, w in terms]
+        return _Form(start, terms, _sum([None if bias is None else node.weight @ bias, node.bias]))
+    elif type(node) is Sum and len({each.sample().shape for each in node.inputs}) == 1:
+        parts = [_form(each, mode, depth - 1) for each in node.inputs]
+        start = max((part.start for part in parts if part.start is not None), default=None)
+        terms = [term for part in parts for term in part.terms]
+        return _Form(start, terms, _sum([part.bias for part in parts]))
+    return _Form(None, [(node, node.sample().new_ones(1))], None)
+
+
+def _of_layer(node: Conv) -> _Form | None:
+    if isinstance(node, StockConv):
+        linear, own = node.layer.without_edges(), node.inputs[-1]
+        has_own = len(node.inputs) > 1 or not node.layer.reads_targets
+        if not has_own or (node.layer.changes_edges() is not None and own is not node.inputs[0]):
+            return None
+    else:
+        linear = fused(node.conv).without_edges() if len(node.inputs) > 1 else None
+    if linear is None:
+        return None
+    whole = getattr(node.edges, "plain", node.edges).block(node.count)
+    start = int(torch.searchsorted(whole.rowptr, whole.num_edges))
+    return _Form(start, [(node.inputs[-1], linear[0])], linear[1])
+
+
+def _sum(tensors: list[Tensor | None]) -> Tensor | None:
+    given = [each for each in tensors if each is not None]
+    return sum(given[1:], given[0]) if given else None

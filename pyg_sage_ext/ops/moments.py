@@ -1,0 +1,184 @@
+"""The statistics of a norm that mixes rows, with gradients of any order.
+
+Most rows of a sampled batch are leaves: no edge leads to them, so a layer's output for them is
+``x @ weight.T + bias``. The statistics of those outputs follow from the mean and the covariance
+of `x`, so the outputs need not be computed for the sake of a norm.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyg_sage_ext.kernels import scatter
+from pyg_sage_ext.kernels.interface import LayerNorm
+from pyg_sage_ext.ops.backend import backend_name, is_mapped, kernels
+from pyg_sage_ext.ops.dense import Tail
+from pyg_sage_ext.ops.pending import Pending
+
+_CHUNK = 4096  # rows whose products are summed in their own precision, before float64 takes over
+_SAMPLE = 64  # rows that show whether the columns need centring
+_MOST_CANCELLED = 16  # a variance may be this many times smaller than its terms: four bits lost
+
+
+class Moments(NamedTuple):
+    """Each column's mean and biased variance over `size` rows."""
+
+    size: int
+    mean: Tensor
+    variance: Tensor
+
+    def pooled(self, other: "Moments") -> "Moments":
+        """Those of both sets of rows together."""
+        size = self.size + other.size
+        share, gap = other.size / size, other.mean - self.mean
+        within = self.variance * (1 - share) + other.variance * share
+        return Moments(size, self.mean + gap * share, within + gap * gap * (share * (1 - share)))
+
+
+class Scaling(NamedTuple):
+    """``(h - mean) * scale + shift``, which is what a norm does once it has its statistics."""
+
+    mean: Tensor
+    scale: Tensor
+    shift: Tensor | None
+
+    def of(self, h: Tensor, bias: Tensor | None = None) -> Pending:
+        """That of ``h + bias``, as the first step of a tail. `h` is left unchanged."""
+        mean = self.mean if bias is None else self.mean - bias
+        # Subtracting first keeps a large mean out of the sums that give the scale's gradient.
+        center = mean.detach().to(h.dtype)
+        rest = (center - mean) * self.scale
+        norm = LayerNorm(self.scale, rest if self.shift is None else rest + self.shift, None)
+        return Pending([], -center, h, Tail(norm=norm), is_shared=True)
+
+
+def measured(h: Tensor) -> tuple[Tensor, Moments]:
+    """`h` and its moments. Go on with this `h`, and one pass gives the gradient of both uses."""
+    h, mean, variance = _Measured.apply(h)
+    return h, Moments(h.size(0), mean, variance)
+
+
+class _Measured(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, h: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        mean, variance = kernels(backend_name(h.device)).column_moments(h)
+        ctx.save_for_backward(h, mean)
+        ctx.set_materialize_grads(False)
+        return h.view_as(h), mean, variance
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any, grad_mean: Any, grad_variance: Any) -> Any:
+        h, mean = ctx.saved_tensors
+        slope = torch.zeros_like(mean) if grad_variance is None else grad_variance * (2 / len(h))
+        constant = -mean * slope if grad_mean is None else grad_mean / len(h) - mean * slope
+        out = torch.addcmul(constant, h, slope)
+        if grad is None:
+            return out
+        return out + grad if is_mapped(grad) else out.add_(grad)
+
+
+class Leaves(NamedTuple):
+    """The rows ``x[start:] @ weight.T + bias``. Slicing `x` here spares its gradient a copy."""
+
+    x: Tensor
+    start: int
+    weight: Tensor
+    bias: Tensor | None
+
+    def moments_with(self, others: Moments | None, eps: float) -> Moments | None:
+        """The moments of these rows and the `others`, without computing these.
+
+        None where that would cost more time or more precision than computing them. The answer
+        depends on the values, so this is for the host.
+        """
+        weight, size = self.weight, len(self.x) - self.start
+        learns = self.x.requires_grad and torch.is_grad_enabled()
+        if weight.size(1) > weight.size(0) * (1.5 if learns else 2) or size < weight.size(1):
+            return None
+        mean, covariance, squares = _Covariance.apply(self.x, self.start)
+        wide = weight.double()
+        mean, variance = wide @ mean, ((wide @ covariance) * wide).sum(1)
+        mean = mean if self.bias is None else mean + self.bias
+        found = Moments(size, mean.to(weight.dtype), variance.clamp(min=0).to(weight.dtype))
+        found = found if others is None else others.pooled(found)
+        terms = wide.detach().square() @ squares * (size / found.size)
+        return found if bool((terms <= _MOST_CANCELLED * (found.variance + eps)).all()) else None
+
+    def after(self, head: Tensor, count: int) -> Tensor:
+        """The first `count` rows of `head` followed by these, all less the bias."""
+        head = head if self.bias is None else head - self.bias
+        end = self.start + count - len(head)
+        x = self.x if end == len(self.x) else self.x[:end]
+        return _Appended.apply(head, x, self.start, self.weight)
+
+
+class _Covariance(torch.autograd.Function):
+    """The mean and covariance of ``x[start:]`` in float64, and the mean squares behind them."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, start: int) -> tuple[Tensor, Tensor, Tensor]:
+        rows, launchers = x[start:], kernels(backend_name(x.device))
+        spread, pivot = torch.var_mean(rows[:: -(-len(rows) // _SAMPLE)], 0, correction=0)
+        # Centring would fill in the zeros of a ReLU, which the product skips.
+        is_centered = bool((pivot.square() > 4 * spread).any())
+        total, products = (x.new_zeros(x.shape[1:] * n, dtype=torch.float64) for n in (1, 2))
+        for chunk in rows.split(_CHUNK):
+            chunk = chunk - pivot if is_centered else chunk
+            products += launchers.matmul(chunk.t(), chunk, None)
+            total += chunk.sum(0)
+        offset, products = total / len(rows), products / len(rows)
+        mean, squares = offset + pivot if is_centered else offset, products.diagonal().clone()
+        ctx.start = start
+        ctx.save_for_backward(x, mean)
+        ctx.mark_non_differentiable(squares)
+        return mean, products - offset.outer(offset), squares
+
+    @staticmethod
+    def backward(ctx: Any, grad_mean: Tensor, grad: Tensor, _: Any) -> Any:
+        (x, mean), start = ctx.saved_tensors, ctx.start
+        slopes = (grad + grad.t()) / (len(x) - start)
+        constant = grad_mean / (len(x) - start) - slopes @ mean
+        return _below(start, x[start:], slopes.to(x.dtype), constant.to(x.dtype)), None
+
+
+class _Appended(torch.autograd.Function):
+    """``cat([head, x[start:] @ weight.T])``, with the product written in its place."""
+
+    @staticmethod
+    def forward(ctx: Any, head: Tensor, x: Tensor, start: int, weight: Tensor) -> Tensor:
+        launchers, size = kernels(backend_name(x.device)), len(head)
+        out = launchers.empty((size + len(x) - start, len(weight)), x.dtype, x.device)
+        out[:size] = head
+        launchers.matmul(x[start:], weight.t(), out[size:], False)
+        ctx.size, ctx.start = size, start
+        ctx.save_for_backward(x, weight)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (x, weight), rest = ctx.saved_tensors, grad[ctx.size :]
+        grad_x = _below(ctx.start, rest, weight, None) if ctx.needs_input_grad[1] else None
+        grad_weight = None
+        if ctx.needs_input_grad[3]:
+            grad_weight = _launchers(rest).matmul(rest.t(), x[ctx.start :], None)
+        return grad[: ctx.size], grad_x, None, grad_weight
+
+
+def _launchers(*grads: Tensor) -> Any:
+    """Torch's own operations for a backward pass that is itself differentiated or mapped."""
+    is_plain = torch.is_grad_enabled() or any(map(is_mapped, grads))
+    return scatter if is_plain else kernels(backend_name(grads[0].device))
+
+
+def _below(start: int, a: Tensor, b: Tensor, constant: Tensor | None) -> Tensor:
+    """``a @ b + constant``, below `start` rows of zeros."""
+    if (launchers := _launchers(a, b)) is scatter:
+        product = a @ b if constant is None else a @ b + constant
+        return torch.cat([product.new_zeros(start, b.size(1)), product])
+    out = launchers.empty((start + len(a), b.size(1)), a.dtype, a.device)
+    out[:start] = 0
+    if constant is not None:
+        out[start:] = constant
+    launchers.matmul(a, b, out[start:], constant is not None)
+    return out
