@@ -117,6 +117,7 @@ MAG = Mag(
 )
 PRODUCTS = Workload("products", 500_000, 25_000_000, 100, 47, (15, 10, 5), 1024)
 REDDIT = Workload("reddit", 230_000, 23_000_000, 602, 41)
+SKEWED = Workload("skewed", 200_000, 4_000_000, 128, 47, (15, 10, 5), 256, 128)
 HUBS = Workload("hubs", 10_000, 500_000, 100, 47)  # small enough for peers to take whole
 
 # The sizes of the real graphs, so that a generated one can stand in where they are absent.

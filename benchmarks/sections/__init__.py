@@ -13,6 +13,7 @@ NAMES = (
     "bfloat16",
     "models",
     "models_heap",
+    "own_layers",
     "sparse",
     "inference",
     "standing",
