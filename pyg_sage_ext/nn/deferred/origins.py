@@ -22,7 +22,7 @@ class Origins:
 
     def of_targets(self, args: Any, kwargs: dict[str, Any]) -> Origin | None:
         """That of the output of a layer which is called with these arguments."""
-        x, edges, *_ = [*args, *kwargs.values(), None, None]
+        x, edges = [*args, *kwargs.values(), None, None][:2]
         x, edges = kwargs.get("x", x), kwargs.get("edge_index", edges)
         target = x[-1] if isinstance(x, tuple | list) and x else x
         if isinstance(target, Deferred) and target._sage_node.origin is not None:
