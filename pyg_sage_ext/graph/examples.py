@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from pyg_sage_ext.graph.column import Column
 from pyg_sage_ext.ops.blocks import NodeType
 
 PARTS = ("train", "val", "test")
@@ -16,11 +17,13 @@ class Examples:
 
     Attributes:
         node_type: Of `nodes` or, for pairs, of their sources.
-        nodes: Distinct positions [K], or pairs of them [K, 2].
+        nodes: Positions [K], or pairs of them [K, 2]. Only examples with times may repeat.
         target: Classes are [K], or [K, classes] of 0 and 1, and -1 is missing. Amounts are floats
             [K] or [K, targets], and NaN is missing. None if there is only a split.
         class_names, target_names: A reader gives one of them, and so says what `target` holds.
         split: A mask of the rows for each of `PARTS` that is given. They do not overlap.
+        time: When each is predicted, in float64.
+        columns: The features of pairs that are edges.
     """
 
     node_type: NodeType
@@ -29,6 +32,8 @@ class Examples:
     class_names: list[str] | None = None
     target_names: list[str] | None = None
     split: dict[str, Tensor] = field(default_factory=dict)
+    time: Tensor | None = None
+    columns: dict[str, Column] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.nodes)
@@ -41,9 +46,11 @@ class Examples:
         return cells.any(1) if cells.dim() == 2 else cells
 
     def take(self, rows: Tensor) -> "Examples":
-        target = None if self.target is None else self.target[rows]
+        target, time = (None if each is None else each[rows] for each in (self.target, self.time))
         split = {part: mask[rows] for part, mask in self.split.items()}
-        return replace(self, nodes=self.nodes[rows], target=target, split=split)
+        columns = {name: column.take(rows.numpy()) for name, column in self.columns.items()}
+        taken = replace(self, nodes=self.nodes[rows], target=target, time=time)
+        return replace(taken, split=split, columns=columns)
 
     def part(self, name: str) -> Tensor:
         """The nodes or pairs of one part of the split."""

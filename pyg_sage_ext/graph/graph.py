@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pyg_sage_ext.graph.column import Column
+from pyg_sage_ext.graph.examples import Examples
 from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
 from pyg_sage_ext.sampling.topology import Topology
 
@@ -66,6 +67,8 @@ class EdgeTable:
             one type, and else in its reverse. None if a user's graph does not say.
         reverse_of: The relation whose edges these are, turned round.
         summary: Counts of what was read, for the user.
+        columns: The edges' features.
+        labels: A row for each edge, if the edges have targets or a split.
     """
 
     index: Tensor
@@ -74,6 +77,12 @@ class EdgeTable:
     directed: bool | None = None
     reverse_of: EdgeType = None
     summary: dict[str, Any] = field(default_factory=dict)
+    columns: dict[str, Column] = field(default_factory=dict)
+    labels: Examples | None = None
+
+    @property
+    def has_targets(self) -> bool:
+        return self.labels is not None and self.labels.target is not None
 
     def take(self, which: Tensor) -> "EdgeTable":
         """Those that a mask or a list of positions selects."""
@@ -82,7 +91,13 @@ class EdgeTable:
             for values in (self.weight, self.time)
         )
         index = self.index[:, which.to(self.index.device)]
-        return replace(self, index=index, weight=weight, time=time)
+        columns = {name: each.take(which.cpu().numpy()) for name, each in self.columns.items()}
+        labels = None if self.labels is None else self.labels.take(which.cpu())
+        return replace(self, index=index, weight=weight, time=time, columns=columns, labels=labels)
+
+    def turned(self, name: EdgeType) -> "EdgeTable":
+        """As the reverse of the relation `name`, which keeps the labels."""
+        return replace(self, index=self.index.flip(0), reverse_of=name, summary={}, labels=None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +109,7 @@ class Graph:
         directed: How the edges were read. None if a user's graph does not say.
         read_options: What a model must remember in order to read new files in the same way.
         summary: What was read, for the user.
+        until: The time after which no edge carries a message, though it may keep its label.
     """
 
     nodes: dict[NodeType, NodeTable]
@@ -102,6 +118,7 @@ class Graph:
     directed: bool | None = None
     read_options: dict[str, Any] = field(default_factory=dict)
     summary: dict[str, Any] = field(default_factory=dict)
+    until: float | None = None
 
     @cached_property
     def num_nodes(self) -> dict[NodeType, int]:
@@ -126,19 +143,37 @@ class Graph:
         for name, table in self.edges.items():
             edges[name] = table
             if name is not None and name in names:
-                turned = replace(table, index=table.index.flip(0), reverse_of=name, summary={})
-                edges[name[2], f"rev_{name[1]}", name[0]] = turned
+                edges[name[2], f"rev_{name[1]}", name[0]] = table.turned(name)
         return replace(self, edges=edges)
 
-    def topology(self, units: Mapping[EdgeType, float | None]) -> Topology:
-        """The edges compressed, with each relation's weights divided by its unit."""
+    @property
+    def has_times(self) -> bool:
+        tables: list[Any] = [*self.nodes.values(), *self.edges.values()]
+        return any(table.time is not None for table in tables)
+
+    def edge_times(self, name: EdgeType) -> Tensor:
+        """From when each edge exists: the latest of its own time and its ends', in float64 on the
+        host. Where there is none, it has always been there."""
+        edges = self.edges[name]
+        time = torch.full((edges.index.size(1),), -torch.inf, dtype=torch.float64)
+        if edges.time is not None:
+            time = time.fmax(edges.time.double())
+        for node_type, nodes in zip(ends(name), edges.index, strict=True):
+            if (node_time := self.nodes[node_type].time) is not None:
+                time = time.fmax(node_time[nodes.cpu()])
+        return time
+
+    def topology(self, units: Mapping[EdgeType, float | None], timed: bool = False) -> Topology:
+        """The edges compressed, with each relation's weights divided by its unit. If `timed`, each
+        node's edges are in order of `edge_times`, for a sampler that gets the seeds' times."""
         weights = {
             name: edges.weight if units[name] == 1 else edges.weight / (units[name] or 1)
             for name, edges in self.edges.items()
             if edges.weight is not None
         }
         index = {name: edges.index for name, edges in self.edges.items()}
-        return Topology.from_edges(index, self.num_nodes, weights)
+        times = {name: self.edge_times(name) for name in self.edges} if timed else None
+        return Topology.from_edges(index, self.num_nodes, weights, times)
 
     def count_edges(self, name: EdgeType, end: int) -> Tensor:
         """How many edges of a relation have each node as their source (0) or target (1)."""
@@ -170,8 +205,15 @@ class Graph:
 
     def before(self, time: float) -> "Graph":
         """Without the edges of that time or later, and those of such nodes."""
-        earlier = {
-            k: edges.time < time for k, edges in self.edges.items() if edges.time is not None
-        }
-        later = {k: nodes.time >= time for k, nodes in self.nodes.items() if nodes.time is not None}
-        return self.keeping(earlier).without_nodes(later)
+        return self.keeping({name: self.edge_times(name) < time for name in self.edges})
+
+    def ending_at(self, until: float) -> "Graph":
+        """Without the edges that are later than `until`. Those with targets stay, as examples."""
+        labelled = [k for k, edges in self.edges.items() if edges.has_targets]
+        names = [
+            k
+            for k, edges in self.edges.items()
+            if k not in labelled and (edges.reverse_of is None or edges.reverse_of not in labelled)
+        ]
+        graph = self.keeping({name: self.edge_times(name) <= until for name in names})
+        return replace(graph, until=until)

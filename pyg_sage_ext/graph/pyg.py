@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
+from pyg_sage_ext.graph.column import Column
 from pyg_sage_ext.graph.examples import PARTS, Examples
 from pyg_sage_ext.graph.graph import EdgeTable, Graph, NodeTable, of_type
-from pyg_sage_ext.graph.pyg_columns import read_columns, write_columns
+from pyg_sage_ext.graph.nodes import positions
+from pyg_sage_ext.graph.pyg_columns import matrix_columns, read_columns, write_columns
 from pyg_sage_ext.ops.backend import index_backend
 from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
 from pyg_sage_ext.ops.checks import check_edge_index, check_edge_weight, check_ends
@@ -36,7 +38,7 @@ def to_pyg(graph: Graph, examples: Examples | None = None) -> AnyData:
         return store
 
     data.summary = {}
-    put(None, graph.summary, directed=graph.directed, predict=graph.predict)
+    put(None, graph.summary, directed=graph.directed, predict=graph.predict, until=graph.until)
     data.read_options = dict(graph.read_options)
     for node_type, nodes in graph.nodes.items():
         values = {"node_ids": nodes.ids, "x": nodes.x, "feature_names": nodes.feature_names}
@@ -45,14 +47,25 @@ def to_pyg(graph: Graph, examples: Examples | None = None) -> AnyData:
             write_columns(store, nodes)
     for name, edges in graph.edges.items():
         values = {"edge_index": edges.index, "edge_weight": edges.weight, "edge_time": edges.time}
-        put(name, edges.summary, directed=edges.directed, **values)
-    if examples is not None:
-        by_row = {f"{part}_mask": mask for part, mask in examples.split.items()}
-        by_row |= {} if examples.target is None else {"y": examples.target}
+        put(
+            name,
+            edges.summary,
+            directed=edges.directed,
+            edge_columns=edges.columns or None,
+            **values,
+        )
+        if edges.labels is not None:
+            put(name, {}, **_attributes(edges.labels, "edge_label"))
+    if examples is not None and examples.time is not None:
+        dated = {"label_index": examples.nodes, "label_time": examples.time}
+        put(examples.node_type, {}, **_attributes(examples, "y"), **dated)
+    elif examples is not None:
         count = graph.num_nodes[examples.node_type]
-        by_node = {key: examples.by_node(value, count) for key, value in by_row.items()}
-        names = {"class_names": examples.class_names, "target_names": examples.target_names}
-        put(examples.node_type, {}, **by_node, **names)
+        by_node = {
+            key: examples.by_node(value, count) if isinstance(value, Tensor) else value
+            for key, value in _attributes(examples, "y").items()
+        }
+        put(examples.node_type, {}, **by_node)
     return data
 
 
@@ -82,6 +95,7 @@ def from_pyg(data: AnyData, split_by: str | None = None) -> Graph:
         None if directed is None else bool(directed),
         dict(_get(data, "read_options") or {}),
         _summary(data),
+        _get(data, "until"),
     )
     linked = set(map(ends, edges))
     lone = [name for name in edges if ends(name)[::-1] not in linked]
@@ -91,29 +105,76 @@ def from_pyg(data: AnyData, split_by: str | None = None) -> Graph:
 
 
 def examples_of(data: AnyData, graph: Graph) -> Examples | None:
-    """A row for each node of the one type that has `y`, or of a homogeneous graph. The values of
-    `y` are checked by the task, which knows whether they are classes or amounts."""
+    """The labels of the one node type that has `y`, or the split of a homogeneous graph. There is a
+    row for each node, or for each of `label_index`. The values of `y` are checked by the task,
+    which knows whether they are classes or amounts."""
     found = [name for name in graph.nodes if _get(_store(data, name), "y") is not None]
     if len(found) > 1:
         raise ValueError(
             f"Both {found[0]!r} and {found[1]!r} have labels (y), but a model predicts one node "
             "type. Keep the labels of one."
         )
-    if not found and None not in graph.nodes:
+    if not found and (None not in graph.nodes or graph.edges[None].labels is not None):
         return None
     node_type = found[0] if found else None
     store, count = _store(data, node_type), graph.num_nodes[node_type]
+    nodes, time = _get(store, "label_index"), _get(store, "label_time")
+    if nodes is not None and time is None:
+        raise ValueError("label_index is for labels over time, so it needs label_time.")
+    nodes = torch.arange(count) if nodes is None else positions(nodes, NodeTable(count))
+    time = None if time is None else checked_times(time, len(nodes), "label_time").double()
+    return replace(_examples(store, "y", node_type, nodes), time=time)
+
+
+def _attributes(examples: Examples, target: str) -> dict[str, Any]:
+    masks = {f"{part}_mask": mask for part, mask in examples.split.items()}
+    names = {"class_names": examples.class_names, "target_names": examples.target_names}
+    return {target: examples.target, **masks, **names}
+
+
+def _examples(store: Any, target: str, node_type: NodeType, nodes: Tensor) -> Examples:
+    """Undoes `_attributes`."""
+    count = len(nodes)
     masks = {part: _mask(store, f"{part}_mask", count) for part in PARTS if f"{part}_mask" in store}
     for first, second in combinations(masks, 2):
         if len(both := (masks[first] & masks[second]).nonzero()):
             raise ValueError(
-                f"Node {int(both[0])} is in both {first}_mask and {second}_mask, which would "
-                "inflate the score. Put each node in one of them at most."
+                f"{'Node' if target == 'y' else 'Edge'} {int(both[0])} is in both {first}_mask and "
+                f"{second}_mask, which would inflate the score. Put it in one of them at most."
             )
     names = (_get(store, key) for key in ("class_names", "target_names"))
     classes, targets = (None if each is None else [*map(str, each)] for each in names)
-    target = _target(store.y, count) if found else None
-    return Examples(node_type, torch.arange(count), target, classes, targets, masks)
+    y = None if _get(store, target) is None else _target(store[target], target, count)
+    return Examples(node_type, nodes, y, classes, targets, masks)
+
+
+def _edge_labels(store: Any, name: EdgeType, index: Tensor) -> Examples | None:
+    """In a homogeneous graph, masks are the edges' if the nodes have no labels and the masks have
+    a cell for each edge. An `edge_label` beside an `edge_label_index` is not of these edges."""
+    labelled = _get(store, "edge_label") is not None and "edge_label_index" not in store
+    masks = [store[key] for part in PARTS if (key := f"{part}_mask") in store]
+    if name is None and not labelled:
+        sized = all(isinstance(mask, Tensor) and mask.shape == index.shape[1:] for mask in masks)
+        masks = masks if sized and "y" not in store and store.num_nodes != index.size(1) else []
+    if not (labelled or masks):
+        return None
+    if name is None and _get(store, "y") is not None:
+        raise ValueError("The graph has both y and edge_label, but a model predicts one. Keep one.")
+    return _examples(store, "edge_label" if labelled else "", ends(name)[0], index.cpu().long().T)
+
+
+def _edge_columns(store: Any, count: int) -> dict[str, Column]:
+    columns, matrix = _get(store, "edge_columns") or {}, _get(store, "edge_attr")
+    if isinstance(matrix, Tensor):
+        columns = columns | matrix_columns(
+            matrix.reshape(len(matrix), matrix.shape[1:].numel()), None
+        )
+    if wrong := [len(column) for column in columns.values() if len(column) != count]:
+        raise ValueError(
+            f"There are {count:,} edges, but their features have {wrong[0]:,} rows. Give a row for "
+            "each column of edge_index."
+        )
+    return columns
 
 
 def _store(data: AnyData, name: NodeType | EdgeType) -> Any:
@@ -143,11 +204,9 @@ def _nodes(data: AnyData, node_type: NodeType, count: int, split_by: str | None)
             raise ValueError(f"x has shape {list(x.shape)}, but must be [{count}, features].")
         nodes = replace(nodes, x=x, feature_names=_names(store, "feature_names", x.size(1)))
     read_by = (_get(data, "read_options") or {}).get("split_by")
-    was_read = read_by is not None and split_by in (None, read_by)
-    if was_read or split_by is not None:
-        time = _get(store, "node_time" if was_read else str(split_by))
-        if isinstance(time, Tensor) and time.shape == (count,):
-            return replace(nodes, time=time.cpu().double())
+    time = _get(store, "node_time" if split_by in (None, read_by) else str(split_by))
+    if isinstance(time, Tensor) and time.shape == (count,):
+        return replace(nodes, time=time.cpu().double())
     return nodes
 
 
@@ -189,15 +248,17 @@ def _edges(data: AnyData, name: EdgeType) -> EdgeTable:
     is_reverse = name and name[1].startswith("rev_") and forward in data.edge_types
     directed = _get(store, "directed")
     directed = None if directed is None else bool(directed)
-    return EdgeTable(
-        index, weight, time, directed, forward if is_reverse else None, _summary(store)
-    )
+    table = EdgeTable(index, weight, time, directed, summary=_summary(store))
+    table = replace(table, columns=_edge_columns(store, index.size(1)))
+    if is_reverse:  # PyG's ToUndirected copies the labels to it.
+        return replace(table, reverse_of=forward)
+    return replace(table, labels=_edge_labels(store, name, index))
 
 
 def _count_nodes(data: AnyData, node_type: NodeType, edges: dict[EdgeType, EdgeTable]) -> int:
     """What the graph says, or else the rows of its attributes, or else the highest id plus one."""
     store = _store(data, node_type)
-    rows = [_get(store, name) for name in ("x", "y")]
+    rows = [_get(store, "x"), None if "label_index" in store else _get(store, "y")]
     sizes = [len(value) for value in rows if isinstance(value, Tensor) and value.dim()]
     sizes += [len(store["node_ids"])] if "node_ids" in store else []
     if "num_nodes" in store:
@@ -224,12 +285,12 @@ def _check_ends(index: Tensor, name: EdgeType, nodes: dict[NodeType, NodeTable])
         raise IndexError(f"In the edges{of_type(name)}: {error}") from None
 
 
-def _target(y: Any, count: int) -> Tensor:
+def _target(y: Any, name: str, count: int) -> Tensor:
     if not isinstance(y, Tensor):
-        raise TypeError(f"y must be a tensor, not {type(y).__name__}.")
+        raise TypeError(f"{name} must be a tensor, not {type(y).__name__}.")
     if y.dim() not in (1, 2) or len(y) != count or y.numel() == 0:
         raise ValueError(
-            f"y has shape {list(y.shape)}, but must be [{count}], or [{count}, columns] "
+            f"{name} has shape {list(y.shape)}, but must be [{count}], or [{count}, columns] "
             "for several targets. Mark a missing class with -1, and a missing amount with NaN."
         )
     return y.detach().cpu()

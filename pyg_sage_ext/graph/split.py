@@ -47,7 +47,7 @@ def make_split(examples: Examples, graph: Graph, seed: int, validates: bool) -> 
     random. If the run `validates` and the examples name no such part, training gives up a fifth."""
     nodes, labelled = graph.nodes[examples.node_type], examples.known()
     given, key, starts = examples.split, subkey(seed, "split"), None
-    if nodes.time is not None:
+    if nodes.time is not None and "split_by" in graph.read_options:
         time = nodes.time[examples.nodes]
         starts = _starts(time[labelled])
         train, test = time < starts[0], time >= starts[1]
@@ -70,10 +70,13 @@ def make_split(examples: Examples, graph: Graph, seed: int, validates: bool) -> 
 def with_node_times(graph: Graph, node_type: NodeType, split_by: str | None) -> Graph:
     """`graph`, with the feature `split_by` as that type's times if it has none yet."""
     nodes = graph.nodes[node_type]
-    if split_by is None or nodes.time is not None:
+    if split_by is None:
         return graph
-    timed = replace(nodes, time=_feature_times(nodes, split_by))
-    return replace(graph, nodes=graph.nodes | {node_type: timed})
+    timed = (
+        nodes if nodes.time is not None else replace(nodes, time=_feature_times(nodes, split_by))
+    )
+    options = graph.read_options | {"split_by": split_by}
+    return replace(graph, nodes=graph.nodes | {node_type: timed}, read_options=options)
 
 
 def _feature_times(nodes: NodeTable, name: str) -> Tensor:

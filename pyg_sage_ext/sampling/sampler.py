@@ -48,16 +48,20 @@ class Sampler:
         key: int,
         hidden: dict[EdgeType, Tensor] | None = None,
         earlier: dict[EdgeType, Tensor] | None = None,
+        time: Tensor | None = None,
     ) -> MiniBatch:
         """Sample around `seeds`, which are checked, int64 and on the host, and may repeat.
 
         The links in `hidden`, [2, L] for a relation, carry no message in either direction. With
         `earlier`, seed i draws only from its first `earlier[name][i]` edges of that relation.
+        A `disjoint` plan on a topology with times takes a `time` for the seeds of all types, in
+        order. Each seed then draws, at every hop, only from the edges that are no later.
         """
         if not (hidden or earlier) and self.on_device is not None:
             return self.on_device.sample(seeds[None], key)
         without = both_directions(hidden or {}, self.topology.relations)
-        drawn, weights = self._draw_on_host(seeds, key, without, None, earlier), {}
+        limits = None if time is None else array(time)
+        drawn, weights = self._draw_on_host(seeds, key, without, limits, earlier), {}
         for name, edges in drawn.edges.items():
             if (weight := self.topology.relations[name].message_weight) is not None:
                 weights[name] = weight.index_select(0, edges.position)

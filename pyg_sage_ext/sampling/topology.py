@@ -34,9 +34,14 @@ class Topology:
         edges: dict[EdgeType, Tensor],
         num_nodes: dict[NodeType, int],
         weights: dict[EdgeType, Tensor] | None = None,
+        times: dict[EdgeType, Tensor] | None = None,
     ) -> "Topology":
-        """Check and compress `edges`, each [2, E]. `weights`, each [E], scale the messages."""
-        return _build(Parts(dict(num_nodes), edges), weights or {}, {})
+        """Check and compress `edges`, each [2, E]. `weights`, each [E], scale the messages.
+
+        With `times`, each relation also keeps its edges' places in `edges`.
+        """
+        parts = Parts(dict(num_nodes), edges, edge_time=times or {})
+        return _build(parts, weights or {}, {}, keep_ids=bool(times))
 
     @staticmethod
     def of(data: Any) -> "Topology":

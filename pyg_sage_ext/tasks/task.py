@@ -57,6 +57,7 @@ class Seeds(NamedTuple):
     hidden: dict[EdgeType, Tensor] | None = None  # links [2, L] that must carry no message
     total: int = 0  # the seeds of all processes, which a task with `fixed_shapes` must give
     earlier: dict[EdgeType, Tensor] | None = None  # how many of its first edges each seed may read
+    time: Tensor | None = None  # the latest that each seed may see, over all types in order
 
 
 class Outputs(Protocol):
