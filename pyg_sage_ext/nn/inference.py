@@ -15,7 +15,7 @@ from pyg_sage_ext.nn.calls import call_on_block, is_direct, is_local
 from pyg_sage_ext.nn.fused import Fused, fused
 from pyg_sage_ext.nn.linear import applied
 from pyg_sage_ext.nn.reductions import reduction
-from pyg_sage_ext.nn.stages import Finish, Inputs, Stage, mixing_norm, run
+from pyg_sage_ext.nn.stages import Finish, Inputs, Stack, Stage, mixing_norm, run
 from pyg_sage_ext.ops.adjacency import Adjacency
 from pyg_sage_ext.ops.backend import empty
 from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
@@ -99,17 +99,7 @@ def infer_typed(
         if rows is not None:
             check_range("nodes[{}]", rows, sizes[kind], "the graph")
     allocate = allocate or allocator(next(iter(x.values())).device)
-    with _evaluating(model):
-        stack = whole = model._sage_stack()
-        if (norm := mixing_norm(stack)) is not None:
-            raise ValueError(
-                f"{type(norm).__name__} may use statistics of the whole graph, which layer-wise "
-                "inference never sees at once. Call the model on the whole graph, or use "
-                "batch_norm, or layer_norm with mode='node'."
-            )
-        if depth is not None:
-            last = whole.embedding if depth == len(whole.stages) else lambda out: out
-            stack = whole._replace(stages=whole.stages[:depth], head=lambda out, _: last(out))
+    with evaluated_stack(model, depth) as stack:
         is_narrowed = all(is_local(conv) for stage in stack.stages for conv in stage.convs.values())
         planned = wanted if is_narrowed else dict.fromkeys(wanted)
         inputs, hops = neighborhoods(edges, sizes, planned, len(stack.stages))
@@ -122,6 +112,23 @@ def infer_typed(
             plan = _LayerWise(hops, weight, batch_size, allocate, read_rows, bar)
             out = run(stack, features, plan)
     return out if is_narrowed else {kind: _taken(out[kind], wanted[kind]) for kind in out}
+
+
+@contextlib.contextmanager
+def evaluated_stack(model: Any, depth: int | None) -> Iterator[Stack]:
+    """The first `depth` stages of `model`, which is in evaluation mode inside."""
+    with _evaluating(model):
+        stack = whole = model._sage_stack()
+        if (norm := mixing_norm(stack)) is not None:
+            raise ValueError(
+                f"{type(norm).__name__} may use statistics of the whole graph, which layer-wise "
+                "inference never sees at once. Call the model on the whole graph, or use "
+                "batch_norm, or layer_norm with mode='node'."
+            )
+        if depth is not None:
+            last = whole.embedding if depth == len(whole.stages) else lambda out: out
+            stack = whole._replace(stages=whole.stages[:depth], head=lambda out, _: last(out))
+        yield stack
 
 
 class _Input:
@@ -171,7 +178,7 @@ class _Relation:
             ranges = _ranges(block.num_sources, chunks.batch_size)
             sent = (steps.send(source.fetch(rows), self.early) for rows in ranges)
             x = self.messages = _collected(sent, block.num_sources, self._room_for_messages)
-        if source.like.is_cuda and x.is_cpu and _is_columnwise(conv):
+        if source.like.is_cuda and x.is_cpu and is_columnwise(conv):
             self.messages, self.is_reduced = self._reduced_in_slices(steps, x), True
 
     def term(self, number: int, target: Tensor) -> Pending:
@@ -294,7 +301,7 @@ def _most_columns(rows: int, like: Tensor) -> int:
     return free_memory(like.device) // (2 * max(rows, 1) * like.element_size())
 
 
-def _is_columnwise(conv: Any) -> bool:
+def is_columnwise(conv: Any) -> bool:
     """Whether each column of the aggregate comes from the same column of the messages alone."""
     is_plain = type(fused(conv)).reduce is Fused.reduce
     return is_plain and reduction(conv.aggr_module) is not None

@@ -30,7 +30,7 @@ def neighborhoods(
     hops = []
     for _ in range(depth):
         into = {
-            name: _into(each, nodes[ends(name)[1]])
+            name: edges_into(each, nodes[ends(name)[1]])
             for name, each in edges.items()
             if ends(name)[1] in nodes
         }
@@ -49,7 +49,7 @@ def neighborhoods(
     return nodes, hops[::-1]
 
 
-def _into(edges: Adjacency, targets: Tensor | None) -> Adjacency:
+def edges_into(edges: Adjacency, targets: Tensor | None) -> Adjacency:
     if targets is None:
         return edges
     rowptr, places = row_entries(edges.rowptr, targets)
