@@ -1,8 +1,10 @@
 """A saved model applied to a graph. Results are written a run of nodes at a time."""
 
+import os
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,15 +26,20 @@ from pyg_sage_ext.model.network import View
 from pyg_sage_ext.model.recommend import linker_of, pair_scores, recommended
 from pyg_sage_ext.model.trained import TrainedModel
 from pyg_sage_ext.ops.blocks import NodeType, ends
-from pyg_sage_ext.train.ranks import checked_device
+from pyg_sage_ext.train.ranks import Ranks
 
 
 class Job:
     """Making one checks the outputs and loads the model. Each public method is a command."""
 
-    def __init__(self, arguments: Namespace, settings: dict[str, Any], source: Source) -> None:
+    def __init__(
+        self, arguments: Namespace, settings: dict[str, Any], source: Source, ranks: Ranks
+    ) -> None:
+        self.ranks = ranks
         self.arguments, self.source, self.scratch = arguments, source, settings.get("scratch")
         self.out = out = None if arguments.out == "-" else arguments.out
+        if ranks.rank:  # It takes the first rank's steps, in order to do its share of them.
+            self.out, out = os.devnull, None
         embeds = arguments.command == "embed"
         self.files = [] if out is None else write.result_files(out, embeddings=embeds)
         given = (arguments.model, arguments.nodes, getattr(arguments, "pairs", None))
@@ -40,7 +47,7 @@ class Job:
         check_outputs(self.files, [*inputs, *source.files()], settings)
         check_id_list(self.files)
         self.trained = TrainedModel.load(arguments.model)
-        self.network = self.trained._network.to(checked_device(settings.get("device", "cpu")))
+        self.network = self.trained._network.to(ranks.device)
 
     def predict(self) -> None:
         head = self.trained._node_head()
@@ -58,8 +65,10 @@ class Job:
             # Embeddings that are bound for a file need never be in memory.
             self.scratch = self.files[0].resolve().parent
         with self._working(counted(len(ids), "node")) as (scorer, view):
+            scorer = replace(scorer, receives=not self.ranks.rank)
             found = view.finite(scorer(view, {kind: nodes}, embed=True))
-            write.write_embeddings(self.out, ids, found[kind])
+            if scorer.receives:
+                write.write_embeddings(self.out, ids, found[kind])
 
     def recommend(self) -> None:
         source, target = ends(linker_of(self.network).relation)
@@ -81,7 +90,7 @@ class Job:
             write.write_scores(self.out, chunks)
 
     def _read(self) -> None:
-        self.graph = _as_in_training(self.source, self.network.schema)
+        self.graph = self.ranks.once(lambda: _as_in_training(self.source, self.network.schema))
         with self._naming_files():
             self.network.schema.check(self.graph)
 
@@ -98,7 +107,8 @@ class Job:
     @contextmanager
     def _working(self, what: str) -> Iterator[tuple[Scorer, View]]:
         with naming(self.scratch), self._naming_files():
-            yield Scorer(self.network, self.scratch), self.network.view(self.graph)
+            scorer = Scorer(self.network, self.scratch, peers=self.ranks)
+            yield scorer, self.ranks.view(self.network, self.graph)
         if self.files:
             say(f"Wrote {what} to {' and '.join(map(str, self.files))}.")
 

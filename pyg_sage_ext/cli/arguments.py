@@ -109,7 +109,7 @@ def parser() -> argparse.ArgumentParser:
             results.add_argument(
                 "--node-type", metavar="TYPE", help="of several, which (default: the predicted one)"
             )
-        add_fields(results, Settings, ("device", "scratch"))
+        add_fields(results, Settings, ("device", "scratch", "shard_features"))
         add_graph_flags(use, labels=False)
 
     info = command("info", "show what a model was trained on, and how it scored", "MODEL [--json]")

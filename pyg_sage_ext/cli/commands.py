@@ -2,6 +2,7 @@
 
 import json
 from argparse import Namespace
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,6 @@ from pyg_sage_ext.cli.sources import Source
 from pyg_sage_ext.train.settings import Settings
 
 if TYPE_CHECKING:
-    from pyg_sage_ext.cli.apply import Job
     from pyg_sage_ext.graph.graph import Graph
     from pyg_sage_ext.model.trained import TrainedModel
 
@@ -37,15 +37,17 @@ def train(arguments: Namespace) -> int:
     from pyg_sage_ext.cli.plot import write_plot
     from pyg_sage_ext.cli.report import score_lines, summary_of
     from pyg_sage_ext.train.fit import fit_task
+    from pyg_sage_ext.train.ranks import joined
 
-    graph, examples = source.load()
-    saver = _Saver(None if rank() else out, _edge_columns(graph))
-    try:
-        trained, task = fit_task(graph, examples, Settings(**settings), keep=saver.save)
-    except BaseException:
-        if saver.saved:
-            say(f"Saved the model to {saver.path}, but its report may lack the baselines.")
-        raise
+    with joined(settings.get("device") or "cpu") as ranks:
+        graph, examples = ranks.once(source.load)
+        saver = _Saver(None if rank() else out, _edge_columns(graph))
+        try:
+            trained, task = fit_task(graph, examples, Settings(**settings), keep=saver.save)
+        except BaseException:
+            if saver.saved:
+                say(f"Saved the model to {saver.path}, but its report may lack the baselines.")
+            raise
     report = trained.report
     if not rank():
         summary = {"graph": found} if (found := summary_of(graph)) else {}
@@ -93,24 +95,17 @@ def predict(arguments: Namespace) -> int:
     if arguments.pairs and (arguments.nodes or arguments.probabilities):
         other = "--nodes" if arguments.nodes else "--probabilities"
         raise ValueError(f"--pairs cannot go with {other}. Drop one of the two.")
-    if not rank():
-        job = _job(arguments)
-        (job.score_pairs if arguments.pairs else job.predict)()
-    return 0
+    return _apply(arguments, "score_pairs" if arguments.pairs else "predict")
 
 
 def recommend(arguments: Namespace) -> int:
     if arguments.top < 1:
         raise ValueError(f"--top is {arguments.top}, but must be at least 1.")
-    if not rank():
-        _job(arguments).recommend()
-    return 0
+    return _apply(arguments, "recommend")
 
 
 def embed(arguments: Namespace) -> int:
-    if not rank():
-        _job(arguments).embed()
-    return 0
+    return _apply(arguments, "embed")
 
 
 def info(arguments: Namespace) -> int:
@@ -130,9 +125,19 @@ def info(arguments: Namespace) -> int:
     return 0
 
 
-def _job(arguments: Namespace) -> "Job":
+def _apply(arguments: Namespace, method: str) -> int:
+    """Runs a method of `Job`: on the first rank alone, unless the features are sharded."""
+    is_sharded = getattr(arguments, "shard_features", False)
+    if rank() and not is_sharded:
+        return 0
     settings, source = checked_settings(arguments), Source(arguments)
     require("safetensors", "A model file")
     from pyg_sage_ext.cli.apply import Job
+    from pyg_sage_ext.train.ranks import Ranks, checked_device, joined
 
-    return Job(arguments, settings, source)
+    device = settings.get("device", "cpu")
+    with (
+        joined(device, True) if is_sharded else nullcontext(Ranks(checked_device(device))) as ranks
+    ):
+        getattr(Job(arguments, settings, source, ranks), method)()
+    return 0

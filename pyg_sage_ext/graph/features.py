@@ -62,15 +62,19 @@ class Features:
     def rows(self, nodes: Tensor, pinned: bool = False) -> Tensor:
         """The float32 rows of `nodes`; sparse if `x` is, unless they are to be centred. With
         `pinned`, rows on the host are on their way to a GPU."""
+        return self.encoded(self.stored(nodes, pinned))
+
+    def stored(self, nodes: Tensor, pinned: bool = False) -> Tensor:
+        """A copy of those rows of `x`."""
         x, nodes = self.x, nodes.to(self.x.device)
         if not (self.sparse or x.is_contiguous()):
             # index_select would first copy a whole matrix that is stored column by column.
-            return self.encoded(x[nodes].contiguous())
+            return x[nodes].contiguous()
         if pinned and x.is_cpu and not self.sparse:
             # Torch keeps freed pinned buffers, so a few of them serve all batches.
             out = torch.empty(len(nodes), x.size(1), dtype=x.dtype, device="cpu", pin_memory=True)
-            return self.encoded(torch.index_select(x, 0, nodes, out=out))
-        return self.encoded(take_rows(x, nodes))
+            return torch.index_select(x, 0, nodes, out=out)
+        return take_rows(x, nodes)
 
     def encoded(self, rows: Tensor) -> Tensor:
         """What a copy of some rows of `x` stands for. It may be overwritten."""

@@ -3,15 +3,15 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from pyg_sage_ext.graph.features import Features
+from pyg_sage_ext.graph.mapped import mapped_at
 from pyg_sage_ext.ops.backend import backend_name, kernels
 
-_PORTABLE_AND_MAPPED = 3  # the flags of cudaHostRegister
+_PORTABLE_AND_MAPPED, _READ_ONLY = 3, 8  # the flags of cudaHostRegister
 
 
 class Pinned:
@@ -41,9 +41,9 @@ def pinning(features: Features, device: torch.device) -> Iterator[Pinned | None]
         yield None
     elif x.is_pinned():  # first, because CUDA's own pinned memory is listed as a mapped file
         yield Pinned(features, device)
-    elif _is_in_a_file(x):
+    elif (mapped := mapped_at(x.data_ptr())) is not None and mapped.on_disk:
         yield None
-    elif int(torch.cuda.cudart().cudaHostRegister(x.data_ptr(), x.nbytes, _PORTABLE_AND_MAPPED)):
+    elif _register(x, _PORTABLE_AND_MAPPED | (_READ_ONLY if mapped else 0)):
         with contextlib.suppress(RuntimeError):  # CUDA reports the error again at the next launch
             torch.ones(1, device=device)
         yield None
@@ -55,12 +55,6 @@ def pinning(features: Features, device: torch.device) -> Iterator[Pinned | None]
             torch.cuda.cudart().cudaHostUnregister(x.data_ptr())
 
 
-def _is_in_a_file(x: Tensor) -> bool:
-    """Also true where the system does not say: torch cannot tell a map from NumPy's own memory."""
-    maps = Path("/proc/self/maps")
-    for line in maps.read_bytes().splitlines() if maps.exists() else ():
-        addresses, _, _, _, inode = line.split()[:5]
-        start, end = (int(address, 16) for address in addresses.split(b"-"))
-        if start <= x.data_ptr() < end:
-            return inode != b"0"
-    return True
+def _register(x: Tensor, flags: int) -> int:
+    """CUDA's error code."""
+    return int(torch.cuda.cudart().cudaHostRegister(x.data_ptr(), x.nbytes, flags))

@@ -33,7 +33,7 @@ def scaling(features: Features, nodes: Tensor, always: bool) -> Scaling | None:
     them, since its variance would blow up a rare word. Sparse columns are never centred.
     """
     nodes, x = at_most(nodes, _MOST_ROWS, key=0), features.x
-    first = torch.zeros(features.width) if features.sparse else x[nodes[0]].cpu()
+    first = torch.zeros(features.width) if features.sparse else features.stored(nodes[:1])[0].cpu()
     first = first.double() if first.is_floating_point() else first.long()
     # Summing about the first row keeps the variance of a column like 1e9 +- 1 from cancelling.
     shift, variance, extent, filled = _statistics(features, nodes, first)

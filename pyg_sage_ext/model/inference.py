@@ -3,15 +3,20 @@
 import os
 import tempfile
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pyg_sage_ext.graph.features import Features
+from pyg_sage_ext.graph.shards import ShardedFeatures
 from pyg_sage_ext.model.network import Network, View
 from pyg_sage_ext.model.placement import buffers_fit
 from pyg_sage_ext.nn.inference import BATCH_SIZE, Allocate, ReadRows, allocator, infer_typed
+from pyg_sage_ext.nn.sharded_inference import Source, infer_sharded
 from pyg_sage_ext.ops.blocks import NodeType
+from pyg_sage_ext.ops.exchange import Peers
 from pyg_sage_ext.tasks.task import ByType
 
 _CHUNK_BYTES = 1 << 22
@@ -25,6 +30,8 @@ class Scorer:
     network: Network
     scratch: str | os.PathLike[str] | None
     on_device: bool | None = None  # whether a GPU holds those matrices; by default, if they fit
+    peers: Peers | None = None  # the ranks that all make the same calls, and share the work
+    receives: bool = True  # False for one of them that only helps, and gets no rows
 
     def __post_init__(self) -> None:
         if self.scratch is not None:
@@ -47,16 +54,20 @@ class Scorer:
             else:  # collecting the neighbourhoods takes room too
                 topology, allocate = topology.to(torch.device("cpu")), self.matrix
         with torch.autocast(network.device.type, enabled=False):
-            out = infer_typed(
-                network.model,
-                {kind: each.x for kind, each in features.items()},
-                topology.adjacencies(),
-                dict(nodes),
-                depth=network.embedding_depth if embed else None,
-                batch_size=min(BATCH_SIZE, _BATCH_VALUES // widest + 1),
-                allocate=allocate,
-                read_rows=readers,
-            )
+            options: dict[str, Any] = {
+                "depth": network.embedding_depth if embed else None,
+                "batch_size": min(BATCH_SIZE, _BATCH_VALUES // widest + 1),
+                "allocate": allocate or self.matrix,
+            }
+            model, edges = network.model, topology.adjacencies()
+            if self.peers is None or self.peers.size == 1:
+                x = {kind: each.x for kind, each in features.items()}
+                options |= {"allocate": allocate, "read_rows": readers}
+                out = infer_typed(model, x, edges, dict(nodes), **options)
+            else:
+                sources = {kind: _source(each, network.device) for kind, each in features.items()}
+                options["receives"] = self.receives
+                out = infer_sharded(model, sources, edges, nodes, self.peers, **options)
         return {kind: out[kind].cpu() for kind in nodes}
 
     def matrix(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
@@ -72,3 +83,9 @@ class Scorer:
             file.flush()
             mapped = np.memmap(file, np.uint8, "r+", shape=(size,))
         return torch.from_numpy(mapped).view(dtype).view(rows, width)
+
+
+def _source(features: Features, device: torch.device) -> Source:
+    if isinstance(features, ShardedFeatures):
+        return Source(features.count, features.own_rows, features.is_plain)
+    return Source(len(features.x), features.rows, features.in_place(device) is not None)

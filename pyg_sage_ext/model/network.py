@@ -1,6 +1,8 @@
 """All that training learns, as one module: the model, and what stands before and after it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +16,8 @@ from pyg_sage_ext.nn.plans import run_minibatch
 from pyg_sage_ext.ops.blocks import MiniBatch, NodeType
 from pyg_sage_ext.sampling.topology import Topology
 from pyg_sage_ext.tasks.task import ByType, Head
+
+Once = Callable[[Callable[[], Any]], Any]
 
 
 @dataclass(frozen=True)
@@ -102,16 +106,20 @@ class Network(torch.nn.Module):
             return own
         return structure.joined(own, graph.count_edges, torch.arange(nodes.count), nodes.ids)
 
-    def view(self, graph: Graph, like: View | None = None) -> View:
+    def view(
+        self, graph: Graph, like: View | None = None, once: Once = lambda make: make()
+    ) -> View:
         """`graph` with the features to read on it. `like`, a view of other edges between the same
-        nodes, lends its features unless they depend on the edges."""
-        features = {
-            kind: self.features(graph, kind)
-            if like is None or node.follows_edges
-            else like.features[kind]
-            for kind, node in self.schema.nodes.items()
-        }
-        return View(graph.topology(self.schema.relations), features)
+        nodes, lends its features unless they depend on the edges. `once` is handed the making of
+        each part that several processes can share."""
+        features = {}
+        for kind, node in self.schema.nodes.items():
+            make = partial(self.features, graph, kind)
+            if like is not None and not node.follows_edges:
+                features[kind] = like.features[kind]
+            else:
+                features[kind] = make() if node.inputs == "table" else once(make)
+        return View(once(partial(graph.topology, self.schema.relations)), features)
 
     def forward(self, minibatch: MiniBatch, x: ByType) -> ByType:
         """The seeds' outputs. `x` is a type's whole matrix if the batch has its `rows`."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from pyg_sage_ext.graph.features import Features
+from pyg_sage_ext.graph.shards import ShardedFeatures
 from pyg_sage_ext.model.network import Network, View
 from pyg_sage_ext.ops.blocks import NodeType
 from pyg_sage_ext.ops.transfer import free_memory
@@ -27,9 +28,12 @@ class Placement:
     buffers: bool = False
 
     @staticmethod
-    def of(view: View, network: Network, on_disk: bool, batch_rows: float) -> "Placement":
+    def of(
+        view: View, network: Network, on_disk: bool, batch_rows: float, ranks: int = 1
+    ) -> "Placement":
         """The edges first, which every step needs, then the features, then the buffers, each if
-        it still fits. A batch's first layer computes at most `batch_rows` rows."""
+        it still fits. A batch's first layer computes at most `batch_rows` rows, and the `ranks`
+        share the buffers."""
         device = network.device
         if device.type != "cuda":
             return Placement(device)
@@ -47,7 +51,7 @@ class Placement:
         features = frozenset(
             kind for kind in sorted(sizes, key=sizes.__getitem__) if takes(sizes[kind])
         )
-        buffers = not on_disk and takes(_inference_bytes(view, network))
+        buffers = not on_disk and takes(_inference_bytes(view, network) // ranks)
         return Placement(device, edges, features, buffers)
 
     def apply(self, view: View) -> View:
@@ -79,7 +83,8 @@ def _new_bytes(features: Features, device: torch.device) -> int:
         return 0
     if features.sparse:
         return x._nnz() * _BYTES_PER_CELL
-    return x.nbytes if features.in_place(x.device) is not None else 4 * len(x) * features.width
+    as_stored = isinstance(features, ShardedFeatures) or features.in_place(x.device) is not None
+    return x.nbytes if as_stored else 4 * len(x) * features.width
 
 
 def _step_bytes(view: View, network: Network, batch_rows: float) -> int:

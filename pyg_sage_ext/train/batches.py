@@ -1,7 +1,7 @@
 """Sampled batches of one view of a graph."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from pyg_sage_ext.graph.pinned import Pinned, pinning
+from pyg_sage_ext.graph.shards import ShardedFeatures
 from pyg_sage_ext.model.network import View
 from pyg_sage_ext.ops.blocks import MiniBatch, NodeType
+from pyg_sage_ext.ops.exchange import Fetch
 from pyg_sage_ext.sampling.sampler import Sampler
 from pyg_sage_ext.tasks.task import ByType, Seeds
 from pyg_sage_ext.train.settings import Settings
@@ -39,6 +41,7 @@ class Batches:
         self.pinned: dict[NodeType, Pinned] = {}
         matrices = {kind: each.in_place(device) for kind, each in view.features.items()}
         self.in_place = {kind: x for kind, x in matrices.items() if x is not None}
+        self.sharded = {k: f for k, f in view.features.items() if isinstance(f, ShardedFeatures)}
         self.sampler = Sampler(
             view.topology,
             list(settings.num_neighbors),
@@ -48,19 +51,59 @@ class Batches:
         )
 
     def draw(self, seeds: Seeds, key: int) -> Batch:
+        """With sharded features this is a collective, as reading their rows is."""
+        batch = self.sampled(seeds, key)
+        return self._completed(batch, self._asked(batch))
+
+    def sampled(self, seeds: Seeds, key: int) -> Batch:
+        """Without the rows of sharded features, so that any thread may call it."""
         minibatch = self.sampler.sample(seeds.nodes, key, seeds.hidden, seeds.earlier)
         rows, x = dict(minibatch.rows), {}
         for kind in minibatch.rows:
-            if kind not in self.in_place:
+            if kind not in self.in_place and kind not in self.sharded:
                 x[kind] = self._rows(kind, rows.pop(kind))
         return Batch(replace(minibatch, rows=rows), x, seeds.truth, seeds.share)
+
+    def fetching_ahead(self, sampled: Iterable[Batch]) -> Generator[Batch, None, None]:
+        """Completes the batches. While one trains, the rows of the next are on their way."""
+        if not self.sharded:
+            yield from sampled
+            return
+        waiting: list[tuple[Batch, dict[NodeType, Fetch]]] = []
+        try:
+            for batch in sampled:
+                waiting.append((batch, self._asked(batch)))
+                if len(waiting) > 1:
+                    yield self._completed(*waiting.pop(0))
+            while waiting:
+                yield self._completed(*waiting.pop())
+        finally:
+            with suppress(RuntimeError):  # If a rank has died, the first error says so.
+                for each in waiting:
+                    self._completed(*each)
+
+    def _asked(self, batch: Batch) -> dict[NodeType, Fetch]:
+        rows, none = batch.minibatch.rows, torch.arange(0, device="cpu")
+        return {kind: each.fetch(rows.get(kind, none)) for kind, each in self.sharded.items()}
+
+    def _completed(self, batch: Batch, fetches: dict[NodeType, Fetch]) -> Batch:
+        if not fetches:
+            return batch
+        rows, x = dict(batch.minibatch.rows), dict(batch.x)
+        for kind, fetch in fetches.items():
+            # A layer takes the same steps as on the whole matrix, and so gives the same bits.
+            if rows.pop(kind, None) is not None and self.sharded[kind].is_plain:
+                x[kind], rows[kind] = fetch.rows(), fetch.places
+            else:
+                x[kind] = self.sharded[kind].arrived(fetch)
+        return batch._replace(minibatch=replace(batch.minibatch, rows=rows), x=x)
 
     @contextmanager
     def pinning(self) -> Iterator[None]:
         """Inside, a batch that is sampled on the GPU gathers host features from there too."""
         with ExitStack() as stack:
             stack.callback(self.pinned.clear)
-            if self.sampler.on_device is not None:  # so there is one node type
+            if self.sampler.on_device is not None and not self.sharded:  # so there is one type
                 pinned = stack.enter_context(pinning(self.view.features[None], self.device))
                 self.pinned |= {} if pinned is None else {None: pinned}
             yield

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -84,8 +85,10 @@ def fit_task(
     report. So a command can save it before anything else has the chance to fail or hang."""
     started, given = time.perf_counter(), _as_read(given, graph, examples)
     settings = given.resolved()
-    task = make_task(settings.task, graph, examples, settings.part(TaskSettings))
-    with joined(settings.device or str(task.graph.device)) as ranks, torch.enable_grad():
+    device = settings.device or str(graph.device)
+    with joined(device, settings.shard_features) as ranks, torch.enable_grad():
+        make = partial(make_task, settings.task, graph, examples, settings.part(TaskSettings))
+        task = ranks.once(make, (graph, examples), writable=True)
         report = {
             "task": settings.task,
             "baselines": {},
@@ -113,7 +116,7 @@ def fit_task(
             }
             del state  # Adam's moments and the best weights would crowd a refit.
             trained = TrainedModel(run.network, report, writes=ranks.rank == 0)
-            if not interrupted and (final := task.refit()):
+            if not interrupted and (final := ranks.once(task.refit, task.graph, writable=True)):
                 _refit(trained, final, settings, ranks, stop)
             keep(trained)
             if settings.baselines and not ranks.any(stop.is_set()):
@@ -137,7 +140,8 @@ def _prepared(
 ) -> tuple[Run, Checkpoint | None]:
     folder = given.checkpoint
     checkpoint = None if folder is None else Checkpoint(folder, name, given.resume, ranks)
-    network, settings = new_network(task, given, checkpoint.schema(task) if checkpoint else None)
+    schema = checkpoint.schema(task) if checkpoint else None
+    network, settings = new_network(task, given, schema, ranks)
     if checkpoint:
         checkpoint.restore_scales(network)
     return Run(task, network.to(ranks.device), settings, ranks), checkpoint

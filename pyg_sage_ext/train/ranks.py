@@ -4,25 +4,57 @@ import itertools
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from pyg_sage_ext.graph.features import Features
+from pyg_sage_ext.graph.graph import Graph
+from pyg_sage_ext.graph.shards import Shards
+from pyg_sage_ext.model.network import Network, View
+from pyg_sage_ext.ops.exchange import Peers
+from pyg_sage_ext.train import host
+
+T = TypeVar("T")
+
+# One rank may read or write a large file while the others wait. NCCL's default is ten minutes.
+_PATIENCE = timedelta(hours=2)
+
 _groups_made = itertools.count()
 _last_group: list[Any] = []
 
 
 @dataclass(frozen=True)
-class Ranks:
+class Ranks(Peers):
     """This process's place in the job. Every rank must make the same calls in the same order."""
 
-    device: torch.device
-    rank: int = 0
-    size: int = 1
+    firsts: list[int] = field(default_factory=list)  # for each rank, the first on its host
+    shards: Shards | None = None  # if the features are sharded
+
+    def once(self, compute: Callable[[], T], known: Any = None, writable: bool = False) -> T:
+        """The result of `compute`, which one rank on each host runs. They all map one copy of its
+        arrays, and must not write to those unless they are `writable`.
+
+        `known` is what `compute` starts from, which every rank has. Where the result refers to a
+        part of that, each rank gets its own. An error is raised on every rank.
+        """
+        return compute() if self.size == 1 else host.once(compute, self.firsts, known, writable)
+
+    def view(self, network: Network, graph: Graph, like: View | None = None) -> View:
+        """As `Network.view`, with one copy on a host, and as much of the features as `held`."""
+        view = network.view(graph, like, partial(self.once, known=graph))
+        held = {kind: self.held(each, graph.nodes[kind].x) for kind, each in view.features.items()}
+        return View(view.topology, held)
+
+    def held(self, features: Features, given: Tensor | None) -> Features:
+        """As much of a type's `features` as this rank keeps. `given` is the user's matrix."""
+        return features if self.shards is None else self.shards.of(features, given)
 
     def share(self, batch: Tensor) -> tuple[Tensor, float]:
         """This rank's rows of the job's batch, and the weight of its mean loss.
@@ -80,7 +112,7 @@ class Ranks:
 
 
 @contextmanager
-def joined(device_name: str) -> Iterator[Ranks]:
+def joined(device_name: str, shard_features: bool = False) -> Iterator[Ranks]:
     """Joins the caller's process group, or else makes one for the block if under torchrun."""
     device = checked_device(device_name)
     with ExitStack() as stack:
@@ -92,12 +124,14 @@ def joined(device_name: str) -> Iterator[Ranks]:
             prefix = f"pyg-sage/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_groups_made)}"
             backend = "nccl" if device.type == "cuda" else "gloo"
             store = dist.PrefixStore(prefix, store)
-            dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+            dist.init_process_group(
+                backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE
+            )
             stack.callback(leave)
+        ranks = Ranks(device)
         if dist.is_available() and dist.is_initialized():
-            yield Ranks(device, dist.get_rank(), dist.get_world_size())
-        else:
-            yield Ranks(device)
+            ranks = Ranks(device, dist.get_rank(), dist.get_world_size(), host.first_on_host())
+        yield replace(ranks, shards=Shards(ranks)) if shard_features and ranks.size > 1 else ranks
 
 
 def leave() -> None:

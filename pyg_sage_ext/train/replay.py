@@ -51,6 +51,8 @@ def _needs_true_shapes(run: Run, batches: Batches) -> str | None:
         return "the task's batches vary in shape"
     if run.settings.variant == "lstm":
         return "the LSTM groups its rows by length"
+    if batches.sharded:
+        return "the features are sharded"
     if features.sparse or features.learned:
         return f"the features are {'sparse' if features.sparse else 'learned'}"
     if sampler is None:

@@ -12,6 +12,7 @@ from pyg_sage_ext.graph.features import Features
 from pyg_sage_ext.graph.graph import Graph
 from pyg_sage_ext.graph.neighbor_table import neighbor_table
 from pyg_sage_ext.graph.randomness import subkey
+from pyg_sage_ext.graph.shards import serving
 from pyg_sage_ext.model.inference import Scorer
 from pyg_sage_ext.model.network import Network, View
 from pyg_sage_ext.model.placement import Placement
@@ -28,12 +29,14 @@ class Run:
 
     def __init__(self, task: Task, network: Network, settings: Settings, ranks: Ranks) -> None:
         self.task, self.network, self.settings, self.ranks = task, network, settings, ranks
-        whole = network.view(task.graph)
+        whole = ranks.view(network, task.graph)
         # The other variants also transform every source of the first layer.
         fanouts = settings.num_neighbors[: -1 if settings.variant in ("mean", "gcn") else None]
         growth = (math.inf if each < 0 else 1 + each for each in fanouts)
         rows = settings.batch_size * math.prod(growth)
-        self.placement = Placement.of(whole, network, settings.scratch is not None, rows)
+        self.placement = Placement.of(
+            whole, network, settings.scratch is not None, rows, ranks.size
+        )
         self.notes: Report = {}  # how a GPU was used
         self._views = {task.graph: self.placement.apply(whole)}
         self._batches: dict[Graph, Batches] = {}
@@ -43,7 +46,7 @@ class Run:
 
     def view(self, graph: Graph) -> View:
         if graph not in self._views:
-            view = self.network.view(graph, like=self._views[self.task.graph])
+            view = self.ranks.view(self.network, graph, like=self._views[self.task.graph])
             self._views[graph] = self.placement.apply(view)
         return self._views[graph]
 
@@ -51,10 +54,11 @@ class Run:
         if graph not in self._batches:
             view, settings = self.view(graph), self.settings
             if settings.neighbor_table:
-                table = neighbor_table(
-                    graph, settings.neighbor_table, subkey(settings.seed, "table")
+                key, units = subkey(settings.seed, "table"), self.network.schema.relations
+                topology = self.ranks.once(
+                    lambda: neighbor_table(graph, settings.neighbor_table, key).topology(units),
+                    graph,
                 )
-                topology = table.topology(self.network.schema.relations)
                 view = self.placement.apply(View(topology, view.features))
             self._batches[graph] = Batches(view, settings, self.ranks.device)
         return self._batches[graph]
@@ -108,24 +112,28 @@ def _sample_key(key: int, *place: int | str) -> int:
 
 @dataclass(frozen=True)
 class _Outputs:
-    """Every rank computes a share of the nodes, and gets all."""
+    """Every rank does a share of the work, and gets all the rows."""
 
     run: Run
     network: Network
 
     def __call__(self, graph: Graph, nodes: ByType, exact: bool = False) -> ByType:
         run, view = self.run, self.run.view(graph)
-        mine = {kind: run.ranks.shard(some) for kind, some in nodes.items()}
+        ranks = run.ranks
         if run.settings.sampled_scores and not exact and all(map(len, nodes.values())):
-            out = {kind: self._sampled(graph, kind, some) for kind, some in mine.items()}
+            with serving(view.features.values()):
+                out = {k: self._sampled(graph, k, ranks.shard(some)) for k, some in nodes.items()}
+            out = {kind: ranks.gathered(out[kind], len(some)) for kind, some in nodes.items()}
         else:
-            out = Scorer(self.network, run.settings.scratch, run.placement.buffers)(view, mine)
-        out = {kind: run.ranks.gathered(out[kind], len(some)) for kind, some in nodes.items()}
+            out = Scorer(self.network, run.settings.scratch, run.placement.buffers, ranks)(
+                view, nodes
+            )
         return view.finite(out)  # After the gather, so that every rank raises the same error.
 
     def features(self, graph: Graph, node_type: NodeType) -> Features:
         if self.network.schema.nodes[node_type].structure is not None:
-            return self.network.own_features(graph, node_type)
+            own = self.network.own_features(graph, node_type)
+            return self.run.ranks.held(own, graph.nodes[node_type].x)
         return self.run.view(graph).features[node_type]
 
     @torch.no_grad()

@@ -159,6 +159,9 @@ class Settings:
     scratch: str | None = _setting(
         None, str, "folder for the activations of inference (default: memory)", metavar="DIR"
     )
+    shard_features: bool = _setting(
+        False, bool, "under torchrun, each process holds only its range of the feature rows"
+    )
     baselines: bool = _setting(True, bool, "also score simple baselines")
     progress: bool = _setting(True, bool, "show a progress bar on stderr")
 
@@ -301,7 +304,16 @@ _RECIPES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
 }
 
 # The settings that say where and how a run happens, and are no part of the model.
-_SURROUNDINGS = ("device", "cuda_graph", "checkpoint", "resume", "scratch", "baselines", "progress")
+_SURROUNDINGS = (
+    "device",
+    "cuda_graph",
+    "checkpoint",
+    "resume",
+    "scratch",
+    "shard_features",
+    "baselines",
+    "progress",
+)
 
 
 def _checked(name: str, value: Any, metadata: Any) -> Any:

@@ -15,6 +15,7 @@ from pyg_sage_ext.model.network import Network
 from pyg_sage_ext.ops.blocks import NodeType
 from pyg_sage_ext.tasks.nodes import NodeTask
 from pyg_sage_ext.tasks.task import Task
+from pyg_sage_ext.train.ranks import Ranks
 from pyg_sage_ext.train.settings import Settings
 
 _BYTES_PER_WEIGHT = 20  # itself, its gradient, Adam's two moments and the best epoch's copy
@@ -22,7 +23,9 @@ _TALL_ROWS, _ROWS_PER_INPUT = 1000, 20  # what a tall table has at least, of tra
 _NARROW = 64  # A copy of so many columns is smaller than one layer's activations.
 
 
-def new_network(task: Task, given: Settings, schema: Schema | None) -> tuple[Network, Settings]:
+def new_network(
+    task: Task, given: Settings, schema: Schema | None, ranks: Ranks
+) -> tuple[Network, Settings]:
     """Also returns the `given` settings resolved, since some defaults depend on the inputs. With a
     checkpoint's `schema`, the scales are left for the checkpoint to fill in."""
     settings = given.resolved()
@@ -35,7 +38,7 @@ def new_network(task: Task, given: Settings, schema: Schema | None) -> tuple[Net
         )
     scales: dict[NodeType, Scaling] = {}
     if schema is None:
-        schema, scales = _schema(task, settings)
+        schema, scales = _schema(task, settings, ranks)
     settings = given.resolved(_is_tall_table(task, schema))
     architecture = settings.part(Architecture)
     weights = architecture.count_weights(schema, task.head)
@@ -51,16 +54,18 @@ def new_network(task: Task, given: Settings, schema: Schema | None) -> tuple[Net
     return network, settings
 
 
-def _schema(task: Task, settings: Settings) -> tuple[Schema, dict[NodeType, Scaling]]:
+def _schema(task: Task, settings: Settings, ranks: Ranks) -> tuple[Schema, dict[NodeType, Scaling]]:
     graph, scales = task.graph, {}
     nodes = {node_type: _inputs(task, node_type, settings) for node_type in graph.nodes}
     for node_type, node in nodes.items():
-        if found := _scaling(task, node_type, node, settings):
+        if found := _scaling(task, node_type, node, settings, ranks):
             nodes[node_type] = replace(node, standardized=True, offset=found.offset)
             scales[node_type] = found
-    for node_type, structure in _structures(task, nodes, settings).items():
+    for node_type, structure in ranks.once(lambda: _structures(task, nodes, settings)).items():
         nodes[node_type] = replace(nodes[node_type], structure=structure)
-    units = {name: weight_unit(edges.weight) for name, edges in task.seen.edges.items()}
+    units = ranks.once(
+        lambda: {k: weight_unit(edges.weight) for k, edges in task.seen.edges.items()}
+    )
     return Schema(nodes, units, graph.directed, dict(graph.read_options)), scales
 
 
@@ -92,13 +97,14 @@ def _inputs(task: Task, node_type: NodeType, settings: Settings) -> NodeSchema:
 
 
 def _scaling(
-    task: Task, node_type: NodeType, node: NodeSchema, settings: Settings
+    task: Task, node_type: NodeType, node: NodeSchema, settings: Settings, ranks: Ranks
 ) -> Scaling | None:
     """Encoders scale their own columns, and degree features are made at unit size."""
     scaled = {None: ("features",), True: ("features", "degree"), False: ()}[settings.standardize]
     if node.inputs not in scaled or not len(nodes := task.seen_nodes(node_type)):
         return None
-    return scaling(node.features(task.seen, node_type), nodes, always=bool(settings.standardize))
+    features = ranks.held(node.features(task.seen, node_type), task.graph.nodes[node_type].x)
+    return scaling(features, nodes, always=bool(settings.standardize))
 
 
 def _structures(

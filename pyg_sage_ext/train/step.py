@@ -32,12 +32,13 @@ class Steps:
     ) -> tuple[float, bool]:
         """Returns the mean loss of one epoch's steps, and whether any rank was told to stop."""
         run, ranks = self.run, self.run.ranks
-        batches = prefetch((self.batches.draw(*each) for each in run.seeds(key)), ranks.device)
+        sampled = prefetch((self.batches.sampled(*each) for each in run.seeds(key)), ranks.device)
+        batches = self.batches.fetching_ahead(sampled)
         # DDP sums its first step in another order than the later ones. With a wrapper per epoch,
         # the first epoch of a resumed run is no exception.
         module = ranks.synchronised(run.network)
         total, step, stopped = 0.0, 0, 0.0
-        with self.training(key), closing(batches):
+        with self.training(key), closing(sampled), closing(batches):
             for step, batch in enumerate(batches, 1):
                 loss = self.backward(module, batch)
                 # The ranks decide together: one that left alone would leave the others waiting.

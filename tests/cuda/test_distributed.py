@@ -18,6 +18,10 @@ from tests.cuda.helpers import (
 from tests.train.helpers import exit_codes
 
 
+def validation(model):
+    return [epoch["val_loss"] for epoch in model.report["history"]]
+
+
 def _rank(folder, rank, pretending):
     if pretending:
         import tests.pretend_cuda  # noqa: F401
@@ -52,6 +56,16 @@ def _rank(folder, rank, pretending):
     wrapped = trained(labelled_graph(), device, **options)  # in DistributedDataParallel
     assert wrapped.report["steps"] == "eager"
     assert losses(replayed) == pytest.approx(losses(wrapped), rel=2e-3)
+
+    # The ranks' cards differ, so that they put the edges, features and buffers in other places.
+    free = [2**30, 1000][rank]
+    for data in labelled_graph(), labelled_graph(x=labelled_graph().x * 40 + 9):
+        with mock.patch.object(torch.cuda, "mem_get_info", lambda _: (free, free)):
+            sharded = trained(data, device, shard_features=True, baselines=True, **options)
+        whole = trained(data, device, **options)
+        assert sharded.report["placement"]["features"] == ["device", "host"][rank]
+        assert losses(sharded) == pytest.approx(losses(whole), rel=2e-3)
+        assert validation(sharded) == pytest.approx(validation(whole), rel=2e-3)
     torch.save(replayed.model.cpu().state_dict(), folder / f"{rank}.pt")
     leave()
 

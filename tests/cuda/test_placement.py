@@ -9,6 +9,7 @@ import torch
 
 from pyg_sage_ext.cli.report import score_lines
 from pyg_sage_ext.graph.features import Features
+from pyg_sage_ext.graph.mapped import Mapped
 from pyg_sage_ext.graph.pinned import pinning
 from pyg_sage_ext.model.network import View
 from pyg_sage_ext.model.placement import Placement
@@ -124,7 +125,8 @@ def test_matrix_is_pinned_in_place_and_released_after_an_error():
 
 
 def test_matrix_that_torch_has_pinned_is_read_in_place(monkeypatch):
-    monkeypatch.setitem(pinning.__wrapped__.__globals__, "_is_in_a_file", lambda x: True)
+    as_cuda_lists_it = Mapped("/dev/zero (deleted)", 0, True)
+    monkeypatch.setattr("pyg_sage_ext.graph.pinned.mapped_at", lambda _: as_cuda_lists_it)
     features = Features(graph().x.pin_memory())
     with pinning(features, CUDA) as pinned:
         assert torch.equal(pinned.rows(torch.tensor([5, 0]).cuda()).cpu(), features.x[[5, 0]])

@@ -161,6 +161,17 @@ def _install_nccl():
         call = work.Work(reduce_alike, (capture, tensor, *args), kwargs, [tensor])
         work.submit("op", "all_reduce", call)
 
+    def all_to_all_single(out, rows, *sizes, async_op):
+        """In a stream of the group's own, which only `wait` orders before the caller's."""
+        if asked[-1] == "nccl" and not (out.is_cuda and rows.is_cuda):
+            raise RuntimeError("No backend type associated with device type cpu")
+        own_stream.wait_stream(work.current_stream())
+        with work.in_stream(own_stream):
+            work.submit("op", "all_to_all", work.Work(all_to_all, (out, rows, *sizes), {}, [out]))
+        return own_stream.record_event()
+
+    all_to_all, own_stream = dist.all_to_all_single, work.Stream()
+    dist.all_to_all_single = all_to_all_single
     dist.init_process_group, dist.all_reduce = init_process_group, recorded_all_reduce
     dist.get_backend = lambda group=None: asked[-1]
 

@@ -1,9 +1,12 @@
 """Small graphs, short runs and real processes for the tests of training."""
 
 import multiprocessing
+import os
+import sys
 from contextlib import contextmanager
 
 import torch
+import torch.distributed as dist
 from torch_geometric.data import HeteroData
 
 from pyg_sage_ext import fit
@@ -11,9 +14,11 @@ from pyg_sage_ext.graph.pyg import examples_of, from_pyg
 from pyg_sage_ext.io.generated import generated_graph
 from pyg_sage_ext.tasks.registry import make_task
 from pyg_sage_ext.tasks.task import TaskSettings
+from pyg_sage_ext.train.ranks import leave
 from pyg_sage_ext.train.settings import Settings
 
 QUICK = {"hidden_channels": 16, "epochs": 3, "progress": False, "baselines": False}
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 DEADLINE = 300  # Seconds after which a process counts as hung.
 
 
@@ -95,3 +100,16 @@ def exit_codes(target, *argument_lists):
         for process in processes:
             process.join(DEADLINE)
         return [process.exitcode for process in processes]
+
+
+def _rank(job, folder, rank, size):
+    os.environ.update(LOOPBACK)
+    dist.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=size)
+    job(folder, rank)
+    leave()
+
+
+def launch(job, folder, size=2):
+    """Runs `job(folder, rank)` in a process group, and returns the exit codes."""
+    (folder / "store").unlink(missing_ok=True)
+    return exit_codes(_rank, *([job, folder, rank, size] for rank in range(size)))

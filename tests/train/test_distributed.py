@@ -4,19 +4,17 @@ import subprocess
 import sys
 from contextlib import redirect_stderr
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from pyg_sage_ext import TrainedModel
-from pyg_sage_ext.model import inference
-from pyg_sage_ext.train.ranks import Ranks, leave
+from pyg_sage_ext.train.ranks import Ranks
 from tests.train.helpers import (
     DEADLINE,
-    exit_codes,
+    LOOPBACK,
+    launch,
     quick_fit,
     same_weights,
     small_graph,
@@ -27,20 +25,8 @@ from tests.train.helpers import (
 
 pytest.importorskip("safetensors")
 
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 EXACT = {"num_neighbors": [-1, -1], "dropout": 0.0, "epochs": 1}
 RUN = {"batch_size": 24, "epochs": 4}  # Three steps an epoch on two ranks.
-
-
-def _rank(job, folder, rank, size):
-    os.environ.update(LOOPBACK)
-    dist.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=size)
-    job(folder, rank)
-    leave()
-
-
-def _launch(job, folder, size=2):
-    return exit_codes(_rank, *([job, folder, rank, size] for rank in range(size)))
 
 
 def _gradients(data, **options):
@@ -75,7 +61,7 @@ def _save_gradients(folder, rank):
 
 
 def test_gradients_equal_one_process_on_the_joined_batch(tmp_path):
-    assert _launch(_save_gradients, tmp_path) == [0, 0]
+    assert launch(_save_gradients, tmp_path) == [0, 0]
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     alone = [_gradients(data, batch_size=48, **options) for data, options in _cases()]
@@ -84,19 +70,16 @@ def test_gradients_equal_one_process_on_the_joined_batch(tmp_path):
 
 
 def _train_and_save(folder, rank):
-    infer = inference.infer_typed = Mock(wraps=inference.infer_typed)
     with open(folder / f"{rank}.err", "w") as file, redirect_stderr(file):
         trained = quick_fit(small_graph(), progress=True, baselines=True, **RUN)
-    asked = infer.call_args_list[0].args[3][None]
     trained.save(folder / f"{rank}.sage")
-    torch.save([asked, weights(trained), trained.report["test"]], folder / f"{rank}.pt")
+    torch.save([weights(trained), trained.report["test"]], folder / f"{rank}.pt")
 
 
-def test_inference_is_sharded_and_only_rank_0_prints_and_writes(tmp_path):
-    assert _launch(_train_and_save, tmp_path) == [0, 0]
+def test_ranks_agree_and_only_rank_0_prints_and_writes(tmp_path):
+    assert launch(_train_and_save, tmp_path) == [0, 0]
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
-    assert [first[0].tolist(), second[0].tolist()] == [[*range(144, 168)], [*range(168, 192)]]
-    torch.testing.assert_close(first[1:], second[1:], rtol=0, atol=0)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
     assert "epoch" in (tmp_path / "0.err").read_text() and not (tmp_path / "1.err").read_text()
     assert not (tmp_path / "1.sage").exists()
     trained, data = TrainedModel.load(tmp_path / "0.sage"), small_graph()
@@ -112,12 +95,12 @@ def test_4097_seeds_on_4_ranks_take_equal_steps_and_lose_no_seed(unsupervised):
     task = task_of(data, patience=0, unsupervised=unsupervised)
     topology = task.train_graph.topology({})
     epochs = [
-        list(task.examples(topology, 4096, 1, Ranks(torch.device("cpu"), rank, 4).share))
+        list(task.seeds(topology, 4096, 1, Ranks(torch.device("cpu"), rank, 4).share))
         for rank in range(4)
     ]
     assert len({len(batches) for batches in epochs}) == 1
     if not unsupervised:
-        seeds = torch.cat([b.seeds[None] for batches in epochs for b in batches])
+        seeds = torch.cat([b.nodes[None] for batches in epochs for b in batches])
         assert sorted(seeds.tolist()) == list(range(4097)) and len(epochs[0]) == 2
 
 
@@ -134,7 +117,7 @@ def _lose_a_rank(folder, rank):
 
 
 def test_when_a_rank_is_killed_the_other_ends_with_an_error(tmp_path):
-    assert _launch(_lose_a_rank, tmp_path) == [1, -signal.SIGKILL]
+    assert launch(_lose_a_rank, tmp_path) == [1, -signal.SIGKILL]
 
 
 def _stop_together(folder, rank):
@@ -153,7 +136,7 @@ def _stop_together(folder, rank):
 
 
 def test_ctrl_c_or_an_error_on_one_rank_stops_all_with_the_cause(tmp_path):
-    assert _launch(_stop_together, tmp_path) == [0, 0]
+    assert launch(_stop_together, tmp_path) == [0, 0]
 
 
 def _resume(folder, rank):
@@ -164,7 +147,7 @@ def _resume(folder, rank):
 
 
 def test_three_ranks_resume_bit_for_bit_though_the_order_of_a_sum_matters(tmp_path):
-    assert _launch(_resume, tmp_path, size=3) == [0, 0, 0]
+    assert launch(_resume, tmp_path, size=3) == [0, 0, 0]
 
 
 def _under_torchrun(folder):
