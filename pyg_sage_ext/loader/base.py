@@ -3,22 +3,23 @@
 import copy
 import inspect
 import multiprocessing
-import warnings
 from collections.abc import Iterator
 from types import MethodType
 from typing import Any
 
+from torch import Tensor
 from torch.utils.data import DataLoader
 from torch_geometric.data import Data
 from torch_geometric.loader.base import DataLoaderIterator
 from torch_geometric.sampler.base import NumNeighbors, SubgraphType
 
 from pyg_sage_ext.loader.epochs import Positions, Ticket, Tickets
-from pyg_sage_ext.loader.features import Features, may_be_mapped
+from pyg_sage_ext.loader.features import Features, may_be_mapped, node_stores
 from pyg_sage_ext.loader.join import join
 from pyg_sage_ext.loader.neighbor_sampler import NeighborSampler
 from pyg_sage_ext.loader.on_device import extras_of, hand_over
 from pyg_sage_ext.loader.outputs import Output, by_type, mapped, resampled_blocks
+from pyg_sage_ext.loader.transforms import transformed
 from pyg_sage_ext.ops.blocks import Sample
 from pyg_sage_ext.ops.transfer import host_by_default
 from pyg_sage_ext.sampling.keys import keyed, new_key
@@ -71,13 +72,6 @@ class Loader(_Base):
     def _set_up(self, fetch_features: bool, filter_per_worker: bool | None) -> None:
         """Call after PyG's constructor, with the user's own `filter_per_worker`."""
         self._features = Features(self.data, fetch_features)
-        if self.transform is not None and not fetch_features:
-            warnings.warn(
-                "With fetch_features=False a batch has no x, so the transform cannot change the "
-                "features. If it is meant to, as NormalizeFeatures is, apply it to the whole graph "
-                "first, or leave fetch_features on.",
-                stacklevel=4,
-            )
         self.__dict__["dataset"] = Positions(len(self.dataset))
         self._tickets: Tickets | None = None
         if filter_per_worker is None and self._would_copy_features():
@@ -124,7 +118,9 @@ class Loader(_Base):
         if self.transform_sampler_output:
             out = self.transform_sampler_output(out)
         batch = self._joined(out)
-        return batch if self.transform is None else self.transform(batch)
+        if self.transform is None:
+            return batch
+        return transformed(self.transform, batch, self.data, self._features.fetches)
 
     @host_by_default()
     def _joined(self, out: Output) -> Any:
@@ -148,11 +144,24 @@ class Loader(_Base):
             rows = mapped(out.node, lambda _, nodes: nodes.long())
             batch._sample = Sample(rows, _count_hops(sampler.num_neighbors), blocks)
         hand_over(batch, sampler, out, extras)
+        if hasattr(sampler, "num_neighbors"):
+            batch._sample = batch._sample._replace(ids=_own_ids(batch))
         return batch
 
     def _add_inputs(self, batch: Any, out: Output) -> None:
         """Say in `batch` which of its rows are the seeds or the links."""
         raise NotImplementedError
+
+
+def _own_ids(batch: Any) -> dict[Any, Any] | None:
+    """By these, a model can find each node's features after a transform has moved the nodes."""
+    rows = by_type(batch._sample.rows)
+    ids = {
+        kind: n_id.clone() if isinstance(n_id, Tensor) else copy.copy(n_id)
+        for kind, store in node_stores(batch)
+        if (n_id := store.get("n_id")) is not None and n_id is not rows.get(kind)
+    }
+    return ids or None
 
 
 def _count_hops(fanouts: Any) -> int:

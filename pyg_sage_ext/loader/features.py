@@ -45,7 +45,7 @@ class Features:
     """
 
     def __init__(self, data: Any, fetch: bool) -> None:
-        self._fetch = fetch
+        self.fetches = fetch
         self._csr: dict[Any, tuple[Tensor, Tensor]] = {}
         self._places: dict[int, Tensor] = {}
         for kind, store in node_stores(data):
@@ -56,7 +56,7 @@ class Features:
     def hidden(self, data: Any, num_nodes: dict[Any, int]) -> Any:
         """`data` as PyG's filter should see it."""
         if isinstance(data, tuple | list):
-            return data if self._fetch else (_WithoutX(data[0]), data[1])
+            return data if self.fetches else (_WithoutX(data[0]), data[1])
         matrices, data = self._matrices_of(data), copy.copy(data)
         if isinstance(data, Batch):  # whose batch_size is its number of graphs, whatever is stored
             plain = next(base for base in type(data).__mro__ if not issubclass(base, Batch))
@@ -64,7 +64,7 @@ class Features:
         for kind, store in node_stores(data):
             if "num_nodes" not in store:  # which PyG might count from all edges, for each batch
                 store["num_nodes"] = num_nodes[kind]
-            if "x" in store and (not self._fetch or _ours_to_fetch(data, store)):
+            if "x" in store and (not self.fetches or _ours_to_fetch(data, store)):
                 store["x"] = _HIDDEN  # keeps its place among the attributes
         for store in data.edge_stores:
             if store._key in matrices:
@@ -95,7 +95,7 @@ class Features:
             if "num_nodes" not in whole:
                 del store["num_nodes"]
             if store.get("x") is _HIDDEN:
-                store["x"] = self._rows(kind, whole["x"], nodes[kind]) if self._fetch else None
+                store["x"] = self._rows(kind, whole["x"], nodes[kind]) if self.fetches else None
 
     def _matrices_of(self, data: Any) -> dict[Any, Matrix]:
         found = {k: v for k, v in edge_values(data, "adj_t").items() if is_torch_sparse(v)}

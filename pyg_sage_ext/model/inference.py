@@ -1,11 +1,9 @@
 """Exact inference for a network, on disk where asked."""
 
 import os
-import tempfile
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,9 +15,9 @@ from pyg_sage_ext.nn.inference import BATCH_SIZE, Allocate, ReadRows, allocator,
 from pyg_sage_ext.nn.sharded_inference import Source, infer_sharded
 from pyg_sage_ext.ops.blocks import NodeType
 from pyg_sage_ext.ops.exchange import Peers
+from pyg_sage_ext.ops.scratch import in_file
 from pyg_sage_ext.tasks.task import ByType
 
-_CHUNK_BYTES = 1 << 22
 _BATCH_VALUES = 1 << 22  # so that wide rows come in smaller batches
 
 
@@ -71,18 +69,10 @@ class Scorer:
         return {kind: out[kind].cpu() for kind in nodes}
 
     def matrix(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
-        """Room on the host. A scratch file has no name, so it goes with the tensor or process."""
-        size = rows * width * dtype.itemsize
-        if self.scratch is None or size == 0:
+        """Room on the host."""
+        if self.scratch is None:
             return torch.empty(rows, width, dtype=dtype)
-        with tempfile.TemporaryFile(dir=self.scratch) as file:
-            # Claim the blocks now: a full disk is an OSError here, but a bus error under a map.
-            zeros = memoryview(bytes(min(size, _CHUNK_BYTES)))
-            for start in range(0, size, _CHUNK_BYTES):
-                file.write(zeros[: size - start])
-            file.flush()
-            mapped = np.memmap(file, np.uint8, "r+", shape=(size,))
-        return torch.from_numpy(mapped).view(dtype).view(rows, width)
+        return in_file(self.scratch, (rows, width), dtype)
 
 
 def _source(features: Features, device: torch.device) -> Source:

@@ -1,4 +1,4 @@
-"""`GraphSAGE.forward_batch` on one of PyG's batches: checks and warnings, then the stage loop."""
+"""`GraphSAGE.forward_batch`: `to_minibatch`, with a shortcut for a model that is only stages."""
 
 import inspect
 from collections.abc import Callable
@@ -9,58 +9,93 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
-from pyg_sage_ext.nn.calls import is_local
+from pyg_sage_ext.nn.deferred.arguments import Signature, Wrap
+from pyg_sage_ext.nn.deferred.layers import is_cuttable, is_row_wise, reads_edges
+from pyg_sage_ext.nn.deferred.running import run_on_batch
+from pyg_sage_ext.nn.deferred.tensor import current
+from pyg_sage_ext.nn.internals import is_plain, is_unhooked
 from pyg_sage_ext.nn.notices import say_once
 from pyg_sage_ext.nn.plans import Blocks
 from pyg_sage_ext.nn.stages import Stack, mixing_norm, run
 from pyg_sage_ext.ops.backend import needs_plain_torch
-from pyg_sage_ext.ops.batches import BatchReader
+from pyg_sage_ext.ops.batches import NO_FEATURES, BatchReader
 from pyg_sage_ext.ops.checks import check_same_device
-from pyg_sage_ext.ops.edges import holds_vectors, is_matrix, refuse_second_weight
+from pyg_sage_ext.ops.edges import is_matrix, refuse_second_weight
 from pyg_sage_ext.ops.rows import Rows
 
 
-def forward_batch(
-    model: torch.nn.Module,
-    stack: Stack,
-    forward: Callable[..., Tensor],
-    batch: Data,
-    x: Tensor | None,
-    weighted: bool,
-) -> Tensor:
-    """The seeds' outputs. `forward` is the unbound function that `stack` stands for."""
+def forward_batch(model: Any, base: Any, batch: Data, x: Tensor | None, weighted: bool) -> Tensor:
+    """The seeds' outputs. `model` is of the class `base`, whose forward its stages stand for."""
     if isinstance(batch, HeteroData):
         raise TypeError(
             "forward_batch takes a homogeneous batch (Data), not a HeteroData. For a "
             "heterogeneous one, use to_minibatch(to_hetero(model, metadata))."
         )
-    reader, depth = BatchReader(batch, "forward_batch"), len(stack.stages)
-    if reader.hops() not in (None, depth):
+    reader, stack = BatchReader(batch, "forward_batch"), model._sage_stack()
+    if reader.hops() not in (None, depth := len(stack.stages)):
         raise ValueError(
             f"The model has {depth} layer(s), but the batch was sampled with {reader.hops()} "
             "hop(s). Give the loader one fan-out per layer."
         )
-    if type(model).forward is not forward:
-        _warn_of_skipped_forward(model)
-    rows, edges = _features(reader, x), reader.edges().get(None)
-    weight = batch.edge_weight if weighted else None
+    edges, weight = reader.edges().get(None), batch.edge_weight if weighted else None
+    is_extended = type(model).forward is not base.forward or not is_unhooked(model)
+    if is_extended and not _is_called_by_subclass(model, base):
+        if reader.is_resampled():
+            raise ValueError(
+                f"With resample=True, forward_batch cannot run {type(model).__name__}'s own "
+                "forward or hooks. Give each layer its block from to_blocks(batch)."
+            )
+        signature = Signature(model, "forward")
+        given = {"edge_weight": None} if not weighted and "edge_weight" in signature.keys else {}
+
+        def call(features: dict[Any, Tensor], wrap: Wrap) -> Any:
+            args, kwargs = signature.arguments(reader, features, wrap, given)
+            return model(*args, **kwargs)
+
+        return _traced(model, call, reader, x)
+
+    rows = _features(reader, x)
+    if reader.is_resampled() or _is_only_blocks(model, stack, rows, edges):
+        return _on_blocks(model, stack, reader, rows, edges, weight)
+    return _traced(model, lambda xs, _: base.forward(model, xs[None], edges, weight), reader, x)
+
+
+@torch.compiler.disable
+def _traced(model: Any, call: Callable[..., Any], reader: BatchReader, x: Any) -> Tensor:
+    out, report = run_on_batch(model, call, reader, x)
+    if (warning := report.warning("forward_batch")) is not None:
+        say_once(model, warning, 5)
+    return out
+
+
+def _is_only_blocks(model: Any, stack: Stack, rows: Rows, edges: Any) -> bool:
+    """Whether a trace would defer every step, and so arrive at the blocks of the batch."""
+    convs: list[Any] = [stage.convs[None] for stage in stack.stages]
+    steps = [model.act, *map(model._modules.get, ("jk", "lin"))]
+    steps += [model.classifier] if model._sage_classifies else []
+    return (
+        current.trace is None
+        and not needs_plain_torch(rows.matrix)
+        and all(is_cuttable(conv) and reads_edges(conv, edges) for conv in convs)
+        and len({conv.flow for conv in convs}) == 1
+        and mixing_norm(stack) is None
+        and all(map(is_unhooked, model.norms.modules()))
+        and is_plain(model.dropout, torch.nn.Dropout)
+        and all(map(is_row_wise, steps))
+    )
+
+
+def _on_blocks(
+    model: Any, stack: Stack, reader: BatchReader, rows: Rows, edges: Any, weight: Tensor | None
+) -> Tensor:
     convs: list[Any] = [stage.convs[None] for stage in stack.stages]
     flipped = any(conv.flow != "source_to_target" for conv in convs)
+    refuse_second_weight(edges, weight)
+    minibatch = reader.minibatch(len(convs), flipped)
     if reader.is_resampled():
         if flipped:
             raise ValueError("resample=True draws sources, so it needs flow='source_to_target'.")
         check_same_device("x", rows.matrix, "the model", next(model.parameters()))
-    elif (cause := _needs_all_rows(stack, convs, edges)) or needs_plain_torch(rows.matrix):
-        seeds = reader.seeds()[None]
-        if cause:
-            say_once(model, f"forward_batch computes every row, at about PyG's speed: {cause}", 3)
-        x = rows.first(rows.count)
-        x = x if rows.index is None else x.to(next(model.parameters()).dtype)
-        return forward(model, x, edges, weight)[:seeds]
-
-    refuse_second_weight(edges, weight)
-    minibatch = reader.minibatch(depth, flipped)
-    if reader.is_resampled():
         minibatch = minibatch.to(rows.matrix.device)
         weight = None if weight is None else weight.to(rows.matrix.device)
     if not (is_matrix(edges) and convs[0].fuse):  # else its values are the weights
@@ -72,45 +107,20 @@ def forward_batch(
 def _features(reader: BatchReader, x: Any) -> Rows:
     rows = reader.features(x).get(None)
     if rows is None:
-        raise ValueError("The batch has no features. Pass the whole graph's matrix as x.")
+        raise ValueError(NO_FEATURES)
     if rows.matrix.dim() != 2 or not rows.matrix.is_floating_point():
         found = f"{rows.matrix.dtype} {list(rows.matrix.shape)}"
         raise ValueError(f"x must be a float tensor [nodes, width], but is {found}.")
     return rows
 
 
-def _needs_all_rows(stack: Stack, convs: list[Any], edges: Any) -> str | None:
-    """Why dropping rows could change the seeds' values, with the way out."""
-    if (norm := mixing_norm(stack)) is not None:
-        return (
-            f"{type(norm).__name__} takes statistics over all the batch's nodes. Use "
-            "norm='layer_norm' with norm_kwargs={'mode': 'node'}, or for a batch norm "
-            "to_minibatch(model, batch_norm='kept_rows')."
-        )
-    flows = {conv.flow for conv in convs}
-    if not all(map(is_local, convs)):
-        return (
-            "a layer is overridden, hooked or explained, or its aggregation pads, so one node's "
-            "output may depend on the others. The package's own layers and variants have no such "
-            "cost."
-        )
-    if len(flows) > 1 or (
-        is_matrix(edges) and (flows != {"source_to_target"} or holds_vectors(edges))
-    ):
-        return "the layers need one flow, and a sparse matrix needs plain weights and the default."
-    return None
-
-
 @torch.compiler.disable
-def _warn_of_skipped_forward(model: torch.nn.Module) -> None:
-    own = getattr(inspect.unwrap(type(model).forward), "__code__", None)
+def _is_called_by_subclass(model: Any, base: type) -> bool:
+    """Whether the model's own forward or forward_batch is the caller, which adds the rest."""
+    own = type(model).__mro__[: type(model).__mro__.index(base)]
+    methods = [vars(kind).get(name) for kind in own for name in ("forward", "forward_batch")]
+    codes = {getattr(inspect.unwrap(each), "__code__", None) for each in methods if each}
     frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not own:
+    while frame is not None and frame.f_code not in codes:
         frame = frame.f_back
-    if frame is None:  # else that forward is the caller
-        say_once(
-            model,
-            f"forward_batch does not run {type(model).__name__}.forward, so whatever that adds "
-            "to GraphSAGE's is skipped. Use to_minibatch(model), which runs it.",
-            5,
-        )
+    return frame is not None

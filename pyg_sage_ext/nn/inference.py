@@ -6,9 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch_geometric.data import Data
-from torch_geometric.loader import NeighborLoader
-from torch_geometric.sampler.base import SubgraphType
 from tqdm import tqdm
 
 from pyg_sage_ext.nn.calls import call_on_block, is_direct, is_local
@@ -29,24 +26,6 @@ Allocate = Callable[[int, int, torch.dtype], Tensor]
 ReadRows = Callable[[Tensor], Tensor]
 
 BATCH_SIZE = 8192  # rows; a batch's temporaries then stay in the cache or on the heap
-
-
-def sees_whole_graph(loader: Any) -> bool:
-    """Whether each of the loader's batches holds all the edges into its seeds, unchanged."""
-    if not isinstance(loader, NeighborLoader) or not isinstance(loader.data, Data):
-        return False
-    sampler = loader.node_sampler
-    return (
-        isinstance(loader.data.edge_index, Tensor)
-        and isinstance(loader.data.x, Tensor)
-        and list(sampler.num_neighbors.get_values()) == [-1]
-        and getattr(sampler, "sample_direction", None) == "forward"
-        and SubgraphType(sampler.subgraph_type) == SubgraphType.directional
-        and not sampler.is_temporal
-        and sampler.edge_weight is None
-        and loader.transform is None
-        and loader.transform_sampler_output is None
-    )
 
 
 def infer(
@@ -117,7 +96,7 @@ def infer_typed(
 @contextlib.contextmanager
 def evaluated_stack(model: Any, depth: int | None) -> Iterator[Stack]:
     """The first `depth` stages of `model`, which is in evaluation mode inside."""
-    with _evaluating(model):
+    with evaluating(model):
         stack = whole = model._sage_stack()
         if (norm := mixing_norm(stack)) is not None:
             raise ValueError(
@@ -131,7 +110,7 @@ def evaluated_stack(model: Any, depth: int | None) -> Iterator[Stack]:
         yield stack
 
 
-class _Input:
+class Input:
     """What a layer reads of one node type, handed out on the model's device a piece at a time."""
 
     def __init__(self, rows: Rows, read: ReadRows | None, like: Tensor) -> None:
@@ -145,7 +124,7 @@ class _Input:
         found = _taken(matrix, rows) if self.read is None else self.read(_listed(rows, matrix))
         return found.to(self.like.device, self.like.dtype)
 
-    def near(self, batch_size: int) -> "_Input":
+    def near(self, batch_size: int) -> "Input":
         """The same rows on the model's GPU, if they are dense, on the host, and fit there."""
         like, size = self.like, self.rows.count
         if not (like.is_cuda and self.rows.matrix.is_cpu):
@@ -154,14 +133,14 @@ class _Input:
         if is_sparse(sample) or _most_columns(size, like) < sample.size(1):
             return self
         pieces = map(self.fetch, _ranges(size, batch_size))
-        return _Input(Rows(_collected(pieces, size, allocator(like.device))), None, like)
+        return Input(Rows(_collected(pieces, size, allocator(like.device))), None, like)
 
 
-class _Relation:
+class RelationInChunks:
     """One relation's layer, ready to give its term for any of the `chunks` of the targets."""
 
     def __init__(
-        self, conv: Any, source: _Input, block: Adjacency, chunks: "_Chunks", is_own: bool
+        self, conv: Any, source: Input, block: Adjacency, chunks: "Chunks", is_own: bool
     ) -> None:
         self.conv, self.source, self.block, self.chunks = conv, source, block, chunks
         self.starts = block.rowptr[[0] + [rows.stop for rows in chunks.ranges]].tolist()
@@ -228,7 +207,7 @@ class _Relation:
         return out
 
 
-class _Chunks(NamedTuple):
+class Chunks(NamedTuple):
     """The targets of one node type, in the pieces that are computed at a time."""
 
     ranges: list[slice]
@@ -257,7 +236,7 @@ class _LayerWise:
     ) -> None:
         self.hops, self.like, self.batch_size, self.allocate = hops, like, batch_size, allocate
         self.read_rows, self.bar = read_rows or {}, bar
-        self._inputs: dict[NodeType, _Input] = {}  # of the current layer
+        self._inputs: dict[NodeType, Input] = {}  # of the current layer
 
     def types(self, index: int) -> Iterable[NodeType]:
         yield from self.hops[index].sizes
@@ -271,11 +250,13 @@ class _LayerWise:
         inputs, size = self._inputs, hop.sizes[kind]
         for each in [kind, *(ends(name)[0] for name in convs)]:
             if each not in inputs:
-                inputs[each] = _Input(x[each], readers.get(each), self.like).near(self.batch_size)
+                inputs[each] = Input(x[each], readers.get(each), self.like).near(self.batch_size)
         ranges = _ranges(size, self.batch_size if all(map(is_local, convs.values())) else size or 1)
-        chunks = _Chunks(ranges, hop.own[kind], self.batch_size, self.allocate)
+        chunks = Chunks(ranges, hop.own[kind], self.batch_size, self.allocate)
         relations = [
-            _Relation(conv, inputs[ends(name)[0]], hop.blocks[name], chunks, ends(name)[0] == kind)
+            RelationInChunks(
+                conv, inputs[ends(name)[0]], hop.blocks[name], chunks, ends(name)[0] == kind
+            )
             for name, conv in convs.items()
         ]
 
@@ -336,7 +317,7 @@ def _collected(pieces: Iterator[Tensor], size: int, allocate: Allocate) -> Tenso
 
 
 @contextlib.contextmanager
-def _evaluating(model: torch.nn.Module) -> Iterator[None]:
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     try:
         model.eval()

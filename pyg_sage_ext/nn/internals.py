@@ -55,7 +55,8 @@ def divert_calls(module: Module, call: Callable[..., Any]) -> Callable[[], None]
 def uncompiled_call(module: Module) -> Callable[..., Any]:
     """What calling `module` would run without ``torch.compile``."""
     original = module._modules.get("_orig_mod")
-    return original if original is not None and is_unhooked(module) else module._call_impl
+    is_hooked = module._forward_hooks or module._forward_pre_hooks or has_backward_hooks(module)
+    return module._call_impl if original is None or is_hooked else original
 
 
 def as_it_is(module: Any) -> Any:

@@ -15,8 +15,9 @@ from torch_geometric.typing import Adj, OptTensor
 from pyg_sage_ext.nn import batches
 from pyg_sage_ext.nn.calls import is_direct
 from pyg_sage_ext.nn.fused import fused
-from pyg_sage_ext.nn.inference import BATCH_SIZE, infer, sees_whole_graph
+from pyg_sage_ext.nn.inference import BATCH_SIZE, infer
 from pyg_sage_ext.nn.layer import Activation, Channels, Layer
+from pyg_sage_ext.nn.loaders import in_node_order, sees_whole_graph
 from pyg_sage_ext.nn.plans import WholeGraph
 from pyg_sage_ext.nn.recipes import build_layer, check_choices, use_glorot
 from pyg_sage_ext.nn.stages import After, Stack, Stage, run
@@ -209,9 +210,10 @@ class GraphSAGE(torch_geometric.nn.GraphSAGE):
     ) -> Tensor:
         """The outputs of a sampled batch's seeds, computing only the rows that lead to them.
 
-        Dropout has its own masks, which follow ``torch.manual_seed``. Neither a subclass's
-        ``forward`` nor the hooks on the model itself are run. Use `to_minibatch` for such a model,
-        for a heterogeneous batch, and inside ``DistributedDataParallel``.
+        Dropout has its own masks, which follow ``torch.manual_seed``. A subclass's ``forward``
+        and the model's hooks are run, unless the caller is that subclass's own ``forward`` or
+        ``forward_batch``. Use `to_minibatch` for a heterogeneous batch, and inside
+        ``DistributedDataParallel``.
 
         Args:
             batch: From our or PyG's neighbour loaders, with one hop per layer. The seeds of a link
@@ -233,8 +235,7 @@ class GraphSAGE(torch_geometric.nn.GraphSAGE):
             >>> GraphSAGE(16, 32, num_layers=2).forward_batch(next(iter(loader)), data.x).shape
             torch.Size([8, 32])
         """
-        stack = self._sage_stack()
-        return batches.forward_batch(self, stack, GraphSAGE.forward, batch, x, use_edge_weight)
+        return batches.forward_batch(self, GraphSAGE, batch, x, use_edge_weight)
 
     def inference(
         self,
@@ -294,7 +295,9 @@ class GraphSAGE(torch_geometric.nn.GraphSAGE):
             )
         if edge_weight is not None:
             raise ValueError("edge_weight needs a plain loader with num_neighbors=[-1].")
-        out = super().inference(loader, device, embedding_device, progress_bar, cache)
+        in_order, nodes = in_node_order(loader)
+        out = super().inference(in_order, device, embedding_device, progress_bar, cache)
+        out = out if nodes is None else out[nodes.to(out.device)]
         if not self._sage_classifies:
             return out
         with torch.no_grad():

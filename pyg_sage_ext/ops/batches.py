@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
@@ -88,17 +89,21 @@ class BatchReader:
             for end in zip(ends(name), store["edge_label_index"], strict=True)
         ]
 
-    def features(self, x: Any) -> dict[NodeType, Rows]:
-        """The features of each type that has any: the batch's own, or its rows of `x`."""
+    def by_type(self, x: Any) -> dict[NodeType, Any]:
+        """A user's matrix, or dict of them, by node type."""
         if x is not None and isinstance(x, dict) != self.is_typed:
             raise ValueError(
                 f"x is a {type(x).__name__}, but this batch needs "
                 + ("a dict of matrices by node type." if self.is_typed else "one matrix.")
             )
         whole = {} if x is None else x if self.is_typed else {None: x}
-        features = {}
         for kind in whole.keys() - self.nodes.keys():
             raise ValueError(f"x has the node type {kind!r}, but the batch has {list(self.nodes)}.")
+        return whole
+
+    def features(self, x: Any) -> dict[NodeType, Rows]:
+        """The features of each type that has any: the batch's own, or its rows of `x`."""
+        whole, features = self.by_type(x), {}
         for kind, store in self.nodes.items():
             own, matrix = store.get("x"), whole.get(kind)
             if own is not None and matrix is not None:
@@ -117,13 +122,10 @@ class BatchReader:
         if self.sample is not None:
             rows = self.sample.rows
             rows = rows.get(kind, n_id) if isinstance(rows, dict) else rows
+            if n_id is not None and n_id is not rows:
+                rows = _followed(rows, (self.sample.ids or {}).get(kind, rows), n_id)
         if rows is None:
             raise ValueError("The batch has no n_id to find its nodes in x by.")
-        if n_id is not None and len(n_id) != len(rows):
-            raise ValueError(
-                "The batch's nodes changed after sampling, so their rows in x are unknown. "
-                "Build the loader with fetch_features=True."
-            )
         # Checking before the move costs no wait when the loader ran on the host.
         if (bound := vouched(rows)) is None or bound > x.size(0):
             holder = "x" if kind is None else f"x[{kind!r}]"
@@ -166,6 +168,26 @@ class BatchReader:
             end -= edges.num_edges
         sizes: list[dict[NodeType, int]] = [{None: edges.num_sources} for edges in drawn]
         return MiniBatch({}, blocks, [*sizes, self.seeds()])
+
+
+def _followed(rows: Tensor, drawn: Any, n_id: Any) -> Tensor:
+    """The rows of the nodes `n_id`, which a transform may have picked from the `drawn` ones."""
+    if isinstance(drawn, Tensor) and isinstance(n_id, Tensor):
+        if torch.equal(drawn := drawn.to(n_id), n_id):
+            return rows
+        if len(drawn) and drawn.dim() == n_id.dim() == 1:
+            ids, order = drawn.sort()
+            places = order[torch.searchsorted(ids, n_id.contiguous()).clamp_(max=len(ids) - 1)]
+            by_id = rows[order.to(rows.device)].to(ids.device)
+            is_unclear = ((ids.diff() == 0) & (by_id.diff() != 0)).any()
+            if torch.equal(drawn[places], n_id) and not is_unclear:
+                return rows[places.to(rows.device)]
+    elif type(drawn) is type(n_id) and np.array_equal(drawn, n_id):
+        return rows
+    raise ValueError(
+        "The batch's nodes changed after sampling, so their rows in x are unknown. Build the "
+        "loader with fetch_features=True."
+    )
 
 
 def _tensor(x: Any) -> Tensor:

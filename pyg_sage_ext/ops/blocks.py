@@ -6,7 +6,7 @@ Everything is keyed by node type or edge type. A homogeneous graph has the one k
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -139,6 +139,7 @@ class Sample(NamedTuple):
     rows: Tensor | dict[NodeType, Tensor]
     hops: int
     blocks: list[Adjacency] | None = None  # only when every layer has its own draw
+    ids: dict[NodeType, Any] | None = None  # a copy of each `n_id` that is not its type's `rows`
 
 
 torch.serialization.add_safe_globals([Sample])  # so a saved batch loads wherever PyG's does

@@ -67,3 +67,15 @@ def test_step_waits_once():
 def test_step_of_three_layers_makes_at_most_60_calls():
     fast = to_minibatch(GraphSAGE(8, 8, 3, 8, dropout=0.5).cuda())
     assert len(calls := calls_in_a_step(fast, fast)) <= 60, "\n".join(map(str, calls))
+
+
+@pytest.mark.parametrize("place", ["device", "host", "scratch"])
+@pytest.mark.parametrize("nodes", [None, [5, 2]])
+def test_inference_gives_the_cpus_rows_wherever_the_graph_is(place, nodes, tmp_path):
+    model, data = GraphSAGE(8, 16, 3, 3, **MODELS["max and jumps"]), graph()
+    expected = to_minibatch(model).inference(data, nodes)
+    data = data.cuda() if place == "device" else data
+    scratch = tmp_path if place == "scratch" else None
+    found = to_minibatch(model.cuda()).inference(data, nodes, scratch)
+    assert found.is_cuda == (place == "device")
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, check_device=False)

@@ -13,10 +13,61 @@ from pyg_sage_ext import GraphSAGE, NeighborLoader, NeighborSampler
 from tests.loader.graphs import WRITES, first, random_graph, typed_graph
 
 
-def test_a_transform_without_features_is_warned_of():
-    with pytest.warns(UserWarning, match="transform cannot change the features") as caught:
-        NeighborLoader(random_graph(), [2], transform=T.NormalizeFeatures(), fetch_features=False)
-    assert caught[0].filename == __file__
+def shuffled(batch):
+    """Keeps the seeds first."""
+    rest = batch.batch_size + torch.randperm(batch.num_nodes - batch.batch_size)
+    return batch.subgraph(torch.cat([torch.arange(batch.batch_size), rest]))
+
+
+def with_x(change):
+    def transform(batch):
+        batch.x = change(batch.x)
+        return batch
+
+    return transform
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        T.NormalizeFeatures(),
+        T.Compose([T.AddSelfLoops(), T.Constant()]),
+        with_x(lambda x: x[:, :2]),
+        with_x(lambda x: x.to(torch.half)),
+        with_x(lambda x: x[torch.arange(len(x)).flip(0)]),
+    ],
+)
+def test_a_transform_of_features_that_are_not_fetched_is_refused(transform):
+    loader = NeighborLoader(
+        random_graph(), [2], batch_size=3, transform=transform, fetch_features=False
+    )
+    with pytest.raises(ValueError, match="reads or changes x"):
+        first(loader)
+
+
+@pytest.mark.parametrize("has_own_ids", [False, True])
+@pytest.mark.parametrize("transform", [shuffled, T.ToDevice("cpu"), T.AddSelfLoops()])
+def test_a_transform_of_the_structure_needs_no_features(transform, has_own_ids):
+    data, model, outs = random_graph(), GraphSAGE(3, 4, 2), []
+    if has_own_ids:
+        data.n_id = 1000 - 3 * torch.arange(data.num_nodes)
+    for fetch in True, False:
+        torch.manual_seed(1)
+        batch = first(
+            NeighborLoader(data, [3, 3], batch_size=3, transform=transform, fetch_features=fetch)
+        )
+        assert ("x" in batch) == fetch
+        outs.append(model.forward_batch(batch, None if fetch else data.x))
+    torch.testing.assert_close(*outs)
+    batch.n_id = batch.n_id + 5000
+    with pytest.raises(ValueError, match="nodes changed after sampling"):
+        model.forward_batch(batch, data.x)
+
+
+def test_a_transform_of_resampled_edges_is_refused():
+    loader = NeighborLoader(random_graph(), [2], transform=T.AddSelfLoops(), resample=True)
+    with pytest.raises(ValueError, match="changes the edges"):
+        first(loader)
 
 
 def test_batches_of_several_joined_graphs_count_their_seeds():

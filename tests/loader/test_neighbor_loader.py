@@ -131,7 +131,7 @@ def test_a_users_own_ids_are_kept_and_the_true_rows_travel_beside_them():
     batch = first(NeighborLoader(data, [-1, 2], [2]))
     assert (batch.n_id.tolist(), batch.e_id.tolist()) == ([72, 70, 71], [80, 81])
     for same in batch, batch.clone(), pickle.loads(pickle.dumps(batch)):
-        rows, hops, blocks = same._sample
+        rows, hops, blocks, _ = same._sample
         assert (rows.tolist(), hops, blocks) == ([2, 0, 1], 2, None)
 
 

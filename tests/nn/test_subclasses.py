@@ -4,6 +4,7 @@ import warnings
 
 import pytest
 import torch
+import torch_geometric.loader
 import torch_geometric.nn as pyg
 from torch_geometric.data import Data
 
@@ -50,16 +51,41 @@ def said_in_two_steps(model, batch):
     return [(str(each.message), each.filename) for each in said]
 
 
-def test_forward_batch_says_once_that_it_skips_a_subclasses_forward():
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_forward_batch_runs_a_subclasses_forward_and_the_hooks():
     class Classifier(ext.GraphSAGE):
         def forward(self, x, edge_index):
             return super().forward(x, edge_index).log_softmax(-1)
 
-    batch, model = batch_of(graph()), Classifier(W, 8, 2)
-    ((message, filename),) = said_in_two_steps(model, batch)
-    assert "Classifier.forward" in message and "to_minibatch" in message and filename == __file__
-    expected = model(batch.x, batch.edge_index)[:SEEDS]
-    torch.testing.assert_close(ext.to_minibatch(model)(batch), expected)
+    hooked = ext.GraphSAGE(W, 8, 2)
+    hooked.register_forward_hook(lambda _, inputs, out: out.tanh())
+    data = graph()
+    batch = batch_of(data, fetch_features=False)
+    for model in Classifier(W, 8, 2).double(), hooked.double():
+        expected = model(data.x[batch.n_id], batch.edge_index)[:SEEDS]
+        torch.testing.assert_close(model.forward_batch(batch, data.x), expected)
+        with pytest.raises(ValueError, match=r"cannot run .* own forward or hooks"):
+            model.forward_batch(batch_of(data, resample=True))
+
+
+def test_a_subclasses_forward_batch_adds_its_own_head_once():
+    class Doubled(ext.GraphSAGE):
+        def forward(self, x, edge_index):
+            return 2 * super().forward(x, edge_index)
+
+        def forward_batch(self, batch):
+            return 2 * super().forward_batch(batch)
+
+    batch, model = batch_of(graph()), Doubled(W, 8, 2).double()
+    torch.testing.assert_close(model.forward_batch(batch), model(batch.x, batch.edge_index)[:SEEDS])
+
+
+@pytest.mark.filterwarnings("ignore:forward_batch loses")
+@pytest.mark.parametrize("name", ["act", "dropout", "lin"])
+def test_forward_batch_gives_all_rows_to_a_step_that_mixes_them(name):
+    batch, model = batch_of(graph()), ext.GraphSAGE(W, 8, 2, jk="last").double()
+    setattr(model, name, torch.nn.Softmax(0))
+    torch.testing.assert_close(model.forward_batch(batch), model(batch.x, batch.edge_index)[:SEEDS])
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
@@ -68,13 +94,16 @@ def test_forward_that_calls_forward_batch_is_not_warned():
         def forward(self, batch):
             return self.forward_batch(batch).log_softmax(-1)
 
-    assert len(Sampled(W, 8, 2).double()(batch_of(graph()))) == SEEDS
+    model, batch = Sampled(W, 8, 2).double(), batch_of(graph())
+    expected = ext.GraphSAGE.forward(model, batch.x, batch.edge_index)[:SEEDS].log_softmax(-1)
+    for call in model, model.forward_batch, ext.to_minibatch(model):
+        torch.testing.assert_close(call(batch), expected)
 
 
-@pytest.mark.parametrize("norm", ["batch_norm", "layer_norm"])
-def test_forward_batch_says_once_that_a_norm_needs_all_rows(norm):
-    ((message, filename),) = said_in_two_steps(ext.GraphSAGE(W, 8, 2, norm=norm), batch_of(graph()))
-    assert "every row" in message and "'mode': 'node'" in message and filename == __file__
+def test_forward_batch_says_once_that_a_norm_needs_all_rows():
+    model = ext.GraphSAGE(W, 8, 2, norm="graph_norm")
+    ((message, filename),) = said_in_two_steps(model, batch_of(graph()))
+    assert "every row" in message and "GraphNorm" in message and filename == __file__
 
 
 @pytest.mark.parametrize("options", [{}, {"resample": True}])
@@ -88,7 +117,7 @@ def test_sampling_weights_need_not_scale_the_messages(options):
 
 
 @pytest.mark.parametrize("norm", [None, "batch_norm"])  # which needs all rows
-@pytest.mark.filterwarnings("ignore:forward_batch computes every row")
+@pytest.mark.filterwarnings("ignore:forward_batch loses")
 def test_a_matrixs_values_stay_weights_without_edge_weight(norm):
     x, model = graph().x, ext.GraphSAGE(W, 8, 2, norm=norm).double()
     adj_t = torch.rand(300, 300, dtype=x.dtype).sub(0.98).relu().mul(100).to_sparse_csr()
@@ -100,3 +129,18 @@ def test_inference_names_missing_features():
     loader = ext.NeighborLoader(Data(edge_index=graph().edge_index, num_nodes=300), [-1])
     with pytest.raises(ValueError, match=r"has no features \(x\)"):
         ext.GraphSAGE(W, 8, 2).eval().inference(loader)
+
+
+@pytest.mark.parametrize("library", [ext, pyg])
+@pytest.mark.parametrize("is_exact", [False, True])
+def test_inference_gives_the_input_nodes_order_whatever_the_loaders(library, is_exact):
+    data, model, nodes = graph(), ext.GraphSAGE(W, 8, 2).double().eval(), torch.randperm(300)
+    fanouts = [-1 if is_exact else 1000]
+    if library is pyg:
+        options = {"neighbor_sampler": ext.NeighborSampler(data, fanouts)}
+        library = torch_geometric.loader
+    else:
+        options = {}
+    options |= {"batch_size": 64, "shuffle": True, "drop_last": True}
+    loader = library.NeighborLoader(data, fanouts, nodes, **options)
+    torch.testing.assert_close(model.inference(loader), model(data.x, data.edge_index)[nodes])

@@ -32,6 +32,8 @@ class Signature:
         self.takes_dicts = isinstance(model, torch.fx.GraphModule)  # as to_hetero returns it
         self.parameters = _parameters(model, method)
         self.keys = [parameter.name.removesuffix("_dict") for parameter in self.parameters]
+        if type(model).__module__.startswith("torch.nn.") and self.keys[:1] == ["input"]:
+            self.keys[0] = "x"  # as in Sequential
 
     def takes_batch(self, reader: BatchReader, given: dict[str, Any]) -> bool:
         """Whether the first parameter is for the batch itself: the edges do not follow it."""
@@ -103,9 +105,6 @@ class Signature:
             return _typed(reader, {kind: reader.num_nodes(kind) for kind in reader.nodes})
         found: dict[Any, Any] = {k: s[key] for k, s in reader.relations.items() if key in s}
         found |= {k: _marked(reader, k, key, wrap) for k, s in reader.nodes.items() if key in s}
-        if not found and key == "n_id" and reader.is_whole:
-            ids = {kind: torch.arange(reader.num_nodes(kind)) for kind in reader.nodes}
-            found = {kind: wrap(each, kind) for kind, each in ids.items()}
         if not found:
             batch = reader.batch
             return batch[name] if reader.is_typed and name in batch.stores[0] else _MISSING

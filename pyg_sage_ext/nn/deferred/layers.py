@@ -16,6 +16,7 @@ from torch_geometric.nn.models.rev_gnn import InvertibleModule
 from pyg_sage_ext.nn.calls import is_local, run_on_block
 from pyg_sage_ext.nn.deferred.nodes import Node, RowWise, version
 from pyg_sage_ext.nn.deferred.tensor import Deferred, current
+from pyg_sage_ext.nn.deferred.watcher import uncompiled
 from pyg_sage_ext.nn.fused import fused
 from pyg_sage_ext.nn.internals import (
     WatchedPassing,
@@ -50,6 +51,7 @@ _ACTIVATIONS = """ReLU ReLU6 LeakyReLU PReLU ELU SELU CELU GELU SiLU Mish Tanh S
 Softsign Hardtanh Hardswish Hardsigmoid Identity"""
 _PER_ELEMENT = tuple(getattr(torch.nn, name) for name in _ACTIVATIONS.split())
 _LINEARS = (pyg.Linear, torch.nn.Linear)
+_ROW_WISE = (*_PER_ELEMENT, *_LINEARS, pyg.JumpingKnowledge)
 # By exact class: ``rule(trace, module, *args, **kwargs)`` defers a call, or else returns None.
 MODULE_RULES: dict[type, Callable[..., Any]] = {}
 
@@ -87,12 +89,13 @@ class Conv(Node):
         return [self.edges.block(count).num_sources, count][: len(self.inputs)]
 
     def compute(self, count: int, inputs: list[Any]) -> Pending:
-        block = self.edges.block(count)
-        if self.weight is not None or not self.conv.fuse:  # else a matrix's values stay weights
-            block = block.weighted(self.weight)
-        return self._on(block, inputs)
+        return self.on_block(self.weighted(self.edges.block(count)), inputs)
 
-    def _on(self, block: Block, inputs: list[Rows]) -> Pending:
+    def weighted(self, block: Block) -> Block:
+        keeps_values = self.weight is None and self.conv.fuse  # a matrix's are its weights
+        return block if keeps_values else block.weighted(self.weight)
+
+    def on_block(self, block: Block, inputs: list[Rows]) -> Pending:
         target = inputs[1] if len(inputs) > 1 else None
         return run_on_block(self.conv, inputs[0], target, block, self.alone)
 
@@ -101,7 +104,7 @@ class Conv(Node):
         rowptr = torch.zeros(1, dtype=torch.long, device=self.inputs[0].sample().device)
         with current.trace.computing():
             block = Block(rowptr, rowptr[:0], 0)
-            return self._on(block, [samples[node] for node in self.inputs]).value()
+            return self.on_block(block, [samples[node] for node in self.inputs]).value()
 
 
 def is_cuttable(conv: Any) -> bool:
@@ -110,11 +113,23 @@ def is_cuttable(conv: Any) -> bool:
         return False
     steps = fused(conv)
     linears = [steps.modules[name] for name in ("lin", "lin_l", "lin_r") if name in steps.modules]
-    return (
-        all(is_plain(each, *_LINEARS) or is_lazy(each) for each in linears)
-        and (steps.act is None or is_plain(steps.act, *_PER_ELEMENT))
-        and (steps.has_kernels() or all(map(is_unhooked, conv.aggr_module.modules())))
+    return all(map(is_row_wise, [*linears, steps.act])) and (
+        steps.has_kernels() or all(map(is_unhooked, conv.aggr_module.modules()))
     )
+
+
+def is_row_wise(step: Any) -> bool:
+    """Whether `step` is None, or a module that is known to treat each row alone."""
+    return (
+        step is None or is_plain(step, *_ROW_WISE) or (isinstance(step, _LINEARS) and is_lazy(step))
+    )
+
+
+def reads_edges(conv: Any, edges: Any) -> bool:
+    """Whether a block can stand for `edges`. PyG has its own rules for some sparse matrices."""
+    if not is_matrix(edges):
+        return isinstance(edges, Tensor)
+    return conv.flow == "source_to_target" and not holds_vectors(edges)
 
 
 def read_call(
@@ -142,10 +157,9 @@ def read_call(
         return None
     edge_index, edge_weight = trace.real((edge_index, edge_weight), "the edges or their weights")
     flipped = conv.flow != "source_to_target"
-    if is_matrix(edge_index):
-        if flipped or holds_vectors(edge_index) or edge_weight is not None:
-            return None
-    elif not isinstance(edge_index, Tensor) or (flipped and target is not source):
+    if not reads_edges(conv, edge_index) or (flipped and target is not source):
+        return None
+    if edge_weight is not None and is_matrix(edge_index):
         return None
 
     key = id(edge_index), version(edge_index), sizes, flipped, torch.is_inference_mode_enabled()
@@ -186,6 +200,8 @@ def _call(module: Any, real_call: Any, *args: Any, **kwargs: Any) -> Any:
     trace = current.trace
     if trace is None:
         return real_call(*args, **kwargs)
+    if torch.compiler.is_compiling():
+        return uncompiled(_call, module, real_call, *args, **kwargs)
     real_call = uncompiled_call(module)  # the trace must see the operations, and fuses them itself
     if trace.is_computing or not _is_closed(module):
         return real_call(*args, **kwargs)

@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch_geometric.data import Data, HeteroData
 
 from pyg_sage_ext.nn.deferred.arguments import Signature, Wrap
 from pyg_sage_ext.nn.deferred.running import Call, run_on_batch
+from pyg_sage_ext.nn.deferred.whole_graph import Folder, infer_traced, with_features
 from pyg_sage_ext.nn.notices import say_once
 from pyg_sage_ext.ops.batches import BatchReader
 
@@ -38,7 +40,8 @@ def to_minibatch(model: Module, *, method: str = "forward", batch_norm: str = "a
             rows that reach the seeds. That changes the values, and keeps the speed.
 
     Returns:
-        A module whose call is ``fast(batch, x=None, **arguments)``.
+        A module whose call is ``fast(batch, x=None, **arguments)``. Its method
+        ``fast.inference(data, nodes=None, scratch=None)`` runs the model on a whole graph.
 
     Example:
         >>> import torch
@@ -114,6 +117,62 @@ class MiniBatchModel(Module):
         self._sage_lines = report.lines()
         if (warning := report.warning("to_minibatch")) is not None:
             say_once(self, warning, 5)
+        return out
+
+    @torch.compiler.disable
+    def inference(
+        self,
+        data: Data | HeteroData,
+        nodes: Any = None,
+        scratch: Folder = None,
+        *,
+        progress_bar: bool = True,
+        **given: Any,
+    ) -> Any:
+        """Compute ``model.eval()(data.x, data.edge_index)[nodes]`` with every neighbour.
+
+        It works a layer at a time in chunks of rows, without gradients, and stores only what
+        crosses a layer. The model keeps its training mode. An operation that mixes rows, or a
+        layer that is not known, gets the whole graph at once.
+
+        Args:
+            data: The whole graph. Its features may be sparse, mapped from a file, stored in fewer
+                bits than the model, or on the host while the model is on a GPU.
+            nodes: Ids in any order or a mask; only their neighbourhoods are computed. For several
+                node types: a type, ``(type, nodes)``, or a dict of nodes by type.
+            scratch: A folder in which the layers' outputs and the result live, in place of memory.
+            progress_bar: Show the progress of a run that takes more than a second.
+            **given: Further arguments of the model, by name.
+
+        Returns:
+            What the model returns, with the rows of `nodes`, on the device of the features. A dict
+            by node type has only the types in `nodes`.
+
+        Example:
+            >>> import torch
+            >>> from torch_geometric.data import Data
+            >>> from torch_geometric.nn import GraphSAGE
+            >>> from pyg_sage_ext import to_minibatch
+            >>> data = Data(torch.randn(100, 16), torch.randint(100, (2, 500)))
+            >>> to_minibatch(GraphSAGE(16, 32, num_layers=2)).inference(data, [7, 3]).shape
+            torch.Size([2, 32])
+        """
+        model = self._sage_model
+        signature = Signature(model, self._sage_method)
+        if isinstance(data, Data | HeteroData) and "x" in given:  # as in fast(batch, x)
+            data = with_features(data, given.pop("x"))
+        out, report = infer_traced(
+            model,
+            lambda reader: self._sage_call(signature, reader, given),
+            data,
+            nodes,
+            scratch,
+            progress_bar,
+        )
+        self._sage_lines = report.lines()
+        if report.costly:
+            cause = report.costly[-1]
+            say_once(self, f"inference computes the whole graph at once, up to {cause}", 3)
         return out
 
     def _sage_call(self, signature: Signature, reader: BatchReader, given: dict[str, Any]) -> Call:

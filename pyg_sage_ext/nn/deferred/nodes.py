@@ -284,7 +284,7 @@ class Stacked(Node):
 class Prefix(Node):
     """``x[:count]``"""
 
-    is_repeatable = is_row_wise = True
+    is_repeatable = True
 
     def __init__(self, x: Node, count: int) -> None:
         super().__init__([x], min(count, x.count), x.ndim)

@@ -35,10 +35,10 @@ class Output:
         return rows if is_sparse(rows) else rows.contiguous()
 
     def sliced(self) -> Tensor:
-        """The same, by torch's own operations, for a call that deferred nothing."""
-        return (
-            self.node.whole() if self.count == self.node.count else self.node.whole()[: self.count]
-        )
+        """The same, by torch's own operations, for a call that deferred nothing itself."""
+        stand_in = None if self.node.holder is None else self.node.holder()
+        whole = self.node.whole() if stand_in is None else stand_in
+        return whole if self.count == self.node.count else whole[: self.count]
 
 
 class Outputs:
@@ -47,11 +47,16 @@ class Outputs:
     def __init__(self, trace: "Trace", value: Any) -> None:
         self.trace = trace
         self.tensors: list[Output] = []
-        reader = trace.reader
-        if isinstance(value, Tensor) and not reader.is_typed and reader.has_node_seeds():
+        if isinstance(value, Tensor) and self._is_cut_in_any_case(trace.node_of(value)):
             self._value: Any = self._added(trace.node_of(value), [None])  # model(...)[:batch_size]
         else:
             self._value = self._of(value, None)
+
+    def _is_cut_in_any_case(self, node: Node) -> bool:
+        reader = self.trace.reader
+        if reader.is_typed:
+            return False
+        return node.count == reader.num_nodes(None) if reader.is_whole else reader.has_node_seeds()
 
     def wanted(self) -> dict[Node, int]:
         counts: dict[Node, int] = {}

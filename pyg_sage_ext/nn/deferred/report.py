@@ -26,7 +26,7 @@ class Report:
         """Call it from inside the operation, so that the module and the line can be found."""
         owners = (frame.f_locals.get("self") for frame in errors.frames())
         owner = next((each for each in owners if isinstance(each, Module)), None)
-        if owner is not None and self.names.get(owner):
+        if owner is not None and self.names.get(owner) and self.label(owner) != reason:
             reason += f" in {self.label(owner)}"
         cause = f"{reason}, at {where}" if (where := errors.line()) else reason
         self.causes += [] if cause in self.causes else [cause]
@@ -48,5 +48,5 @@ class Report:
         )
         return (
             f"{caller} loses most of its speed, because every row is computed up to "
-            f"{self.costly[-1]}\n{way_out} Print the model for the rows of each layer."
+            f"{self.costly[-1]}\n{way_out} Printing to_minibatch's model shows each layer's rows."
         )

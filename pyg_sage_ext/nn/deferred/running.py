@@ -11,7 +11,7 @@ from torch.nn import Module
 from pyg_sage_ext.nn.deferred.arguments import Wrap
 from pyg_sage_ext.nn.deferred.layers import intercepting
 from pyg_sage_ext.nn.deferred.nodes import Known, Node, Origin, Ungathered
-from pyg_sage_ext.nn.deferred.outputs import Outputs
+from pyg_sage_ext.nn.deferred.outputs import Output, Outputs
 from pyg_sage_ext.nn.deferred.report import Report
 from pyg_sage_ext.nn.deferred.tensor import Deferred, current, unwrapped
 from pyg_sage_ext.nn.deferred.trace import Trace
@@ -32,8 +32,8 @@ def run_on_batch(
     # Under torch.func or an exporter nothing can be deferred, and inside a trace that one defers.
     if current.trace is not None or needs_plain_torch(torch.empty(0, device="cpu")):
         plain = {kind: _gathered(trace, kind, rows, like) for kind, rows in features.items()}
-        outputs = Outputs(trace, call(plain, lambda tensor, _: tensor))
-        return outputs.filled(lambda out: out.sliced()), trace.report
+        result = call(plain, lambda tensor, _: tensor)
+        return Outputs(trace, result).filled(Output.sliced), trace.report
     inputs = {kind: _input(trace, kind, rows, like) for kind, rows in features.items()}
     return traced(trace, call, inputs).filled(), trace.report
 
@@ -86,7 +86,7 @@ def _input(trace: Trace, kind: NodeType, rows: Rows, weight: Tensor) -> Node:
 
 
 def _gathered(trace: Trace, kind: NodeType, rows: Rows, weight: Tensor) -> Tensor:
-    if isinstance(rows.index, Deferred):
+    if rows.index is not None and current.trace is not None:
         return rows.matrix[rows.index].to(read_dtype(rows.matrix, weight))
     return _input(trace, kind, rows, weight).whole()
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -39,10 +40,10 @@ class Trace:
         self.mode, self.is_typed = Mode.now(device.type), reader.is_typed
         self.keeps_rows = keeps_rows  # whether a batch norm may see only the needed rows
         self.reader, self.seeds, self.report = reader, seeds, report
-        self.guard, self.watcher, self.origins = Guard(self), Watcher(self), Origins(reader)
+        self.origins = Origins(reader)
         self.features: list[Node] = []
         self.waiting: list[Node] = []
-        self.computed: list[Node] = []
+        self.computed: weakref.WeakSet[Node] = weakref.WeakSet()
         self.layers: dict[Node, Module] = {}
         self.edges: dict[Any, Any] = {}  # each edge_index, compressed once for all layers
         self.updating: list[Tensor] = []  # the running statistics of the batch norm being deferred
@@ -54,11 +55,12 @@ class Trace:
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         before, current.trace = current.trace, self
+        self.guard, self.watcher = Guard(self), Watcher(self)
         try:
             yield
         finally:
             current.trace = before
-            self.guard = self.watcher = None  # type: ignore[assignment]  # free the rows at once
+            del self.guard, self.watcher  # their cycles would keep the rows alive
 
     @contextlib.contextmanager
     def computing(self) -> Iterator[None]:
@@ -113,7 +115,7 @@ class Trace:
             for each in changed:  # its shape may be another now
                 if isinstance(each, Deferred):
                     each.become(Known(each._sage_node.whole(), each._sage_node.origin))
-                    self.computed.append(each._sage_node)
+                    self.computed.add(each._sage_node)
             return result
 
     def _deferred(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -209,8 +211,8 @@ class Trace:
             for before, tensor in zip(given, real, strict=True):
                 if tensor is out:
                     return before
-            self.computed.append(Known(out, origin_after(reason, operands, out)))
-            return Deferred.of(self.computed[-1])
+            self.computed.add(node := Known(out, origin_after(reason, operands, out)))
+            return Deferred.of(node)
 
         return mapped(stand_in, result)
 
@@ -226,9 +228,13 @@ class Trace:
 
     def _report(self, reason: str, counts: dict[Node, int]) -> None:
         last = next((node for node in reversed(counts) if node in self.layers), None)
-        is_costly = last is not None and counts[last] == last.count > max(self.seeds.values())
+        is_costly = last is not None and self._is_costly(last, counts[last])
         if is_costly or last is None:
             self.report.add_cause(reason, is_costly)
+
+    def _is_costly(self, layer: Node, count: int) -> bool:
+        """Whether a layer that computed `count` rows has lost its saving."""
+        return count == layer.count > 2 * max(self.seeds.values())
 
     def _evaluate(self, wanted: dict[Node, int], is_final: bool) -> dict[Node, int]:
         return evaluate(self.waiting, wanted, None if is_final else self.seeds)
@@ -236,14 +242,14 @@ class Trace:
     def _compute(self, wanted: dict[Node, int], is_final: bool) -> dict[Node, int]:
         self.guard.check()
         for node in self.features:
-            if node.is_aliased and not self._has_returned:
+            if node.is_aliased and node.is_computed() and not self._has_returned:
                 node.whole()  # a view must be of the memory that a later write would change
         with self.computing(), self.watcher.paused():
             counts = self._evaluate(wanted, is_final)
         self.waiting = [node for node in self.waiting if node.inputs]
         for node, count in counts.items():
             if node.rows is not None:
-                self.computed.append(node)
+                self.computed.add(node)
                 if node.inputs:
                     self.guard.partial.append((node, node.rows.matrix))
             if node in self.layers:

@@ -28,6 +28,8 @@ class Watcher(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if torch.compiler.is_compiling():
+            return uncompiled(self.__torch_function__, func, types, args, kwargs)
         if self.is_paused or current.trace is not self.trace:
             return func(*args, **(kwargs or {}))
         return self.trace.call(func, args, kwargs or {})
@@ -52,6 +54,12 @@ class Watcher(TorchFunctionMode):
             torch._C._push_on_torch_function_stack(self)
         else:
             torch._C._pop_torch_function_stack()
+
+
+@torch.compiler.disable
+def uncompiled(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Keeps the compiler out of the trace, where the model calls a compiled function."""
+    return function(*args, **kwargs)
 
 
 def is_in_checkpoint() -> bool:

@@ -57,9 +57,9 @@ def plain_call(model, batch):
     return model(batch.x.clone(), batch.edge_index)[:SEEDS]
 
 
-def assert_as_plain(model, batch, *x, plain=plain_call, **options):
+def assert_as_plain(model, batch, *x, plain=plain_call, twin=None, **options):
     """Values, gradients (a missing one too) and buffers. Returns the fast model."""
-    twin, fast = copy.deepcopy(model), ext.to_minibatch(model)
+    twin, fast = twin or copy.deepcopy(model), ext.to_minibatch(model)
     given = copy.copy(batch)
     for store in given.node_stores if x else ():
         del store["x"]
@@ -78,6 +78,7 @@ def assert_as_plain(model, batch, *x, plain=plain_call, **options):
         if ours.grad is not None:
             torch.testing.assert_close(ours.grad, theirs.grad, msg=lambda m: f"{name}: {m}")  # noqa: B023
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    assert all(type(each) is torch.Tensor for each in model.buffers())
     model.zero_grad()
     return fast
 

@@ -33,10 +33,10 @@ class StockConv(Conv):
         super().__init__(layer.conv, inputs, edges, None, alone)
         self.layer, self.rest, self.is_repeatable = layer, layer.rest(), not layer.dropout
 
-    def compute(self, count: int, inputs: list[Any]) -> Pending:
-        return self._on(self.edges.block(count), inputs)
+    def weighted(self, block: Block) -> Block:
+        return block  # the layer picks its edges' values itself
 
-    def _on(self, block: Block, inputs: list[Rows]) -> Pending:
+    def on_block(self, block: Block, inputs: list[Rows]) -> Pending:
         target = inputs[1] if len(inputs) > 1 else None
         return self.layer.on_block(inputs[0], target, block, self.alone)
 

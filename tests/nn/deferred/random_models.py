@@ -1,32 +1,24 @@
-"""Models drawn at random must give the plain call's values, gradients and running statistics."""
+"""Models drawn at random from layers, modules, functions and the less usual things in torch."""
 
-import os
-import random
-
-import pytest
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn as pyg
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import pyg_sage_ext as ext
 from tests.nn.deferred.common import (
     CITES,
-    NODES,
-    WIDTH,
+    SEEDS,
     WORKS,
     WRITES,
     WRITTEN,
     Net,
-    assert_as_plain,
     batch_of,
     graph,
     typed_graph,
 )
-
-pytestmark = pytest.mark.filterwarnings("ignore:to_minibatch loses", "ignore:There exist node")
-W = WIDTH
-MODELS = int(os.environ.get("RANDOM_MODELS", 150))
+from tests.nn.deferred.common import WIDTH as W
 
 LAYERS = [
     lambda: pyg.SAGEConv(W, W),
@@ -160,14 +152,163 @@ FUNCTIONS = [
 ]
 
 
+def clamped_unseen(net, a, b):
+    a = a + b
+    with torch.no_grad():
+        a.clamp_(-1, 1)
+    return a
+
+
+def view_scaled_unseen(net, a, b):
+    a = a - b
+    with torch.no_grad():
+        a[:, 1:].mul_(0.5)
+    return a * net.q
+
+
+def changed_through_data(net, a, b):
+    a = a * 1
+    before = a + b
+    a.data.mul_(2)
+    return a - before
+
+
+def averaged_parameter(net, a, b):
+    out = a + net.p
+    net.p.data = 0.9 * net.p.data + 0.1 * b.mean(0).data
+    return out - net.p / 2
+
+
+def averaged_buffer(net, a, b):
+    out = a - net.centre
+    net.centre.data.mul_(0.9).add_(0.1)
+    return out
+
+
+def replaced_buffer(net, a, b):
+    net.centre = 0.5 * net.centre + b.detach()[:SEEDS].mean(0)
+    return a + net.centre
+
+
+def halved_weight(net, a, b):
+    out, w = a, torch.ones(W, dtype=a.dtype)
+    for part in a, b:
+        out = out + (w + part)
+        w *= 0.5
+    return out
+
+
+def changed_after_numpy(net, a, b):
+    a = a + b
+    array = a.detach().numpy()
+    a.mul_(2)
+    return a + torch.from_numpy(array.copy())
+
+
+def changed_by_numpy(net, a, b):
+    a = a + 1
+    before, array = a - b, a.detach().numpy()
+    between = a + b
+    array *= 2
+    return before + between + a
+
+
+def buffer_changed_by_numpy(net, a, b):
+    out = a + net.centre
+    net.centre.numpy()[0] += 1
+    return out
+
+
+def drawn_anew(net, a, b):
+    noise = a.detach() + 1
+    return a + noise + nn.init.uniform_(noise)
+
+
+def checkpointed(net, a, b):
+    return checkpoint(lambda h: h * net.p * net.q.sigmoid(), a, use_reentrant=False)
+
+
+def checkpointed_across_rows(net, a, b):
+    return checkpoint(lambda g, h: (g * net.q.exp()).softmax(0) + h, a, b, use_reentrant=False)
+
+
+def in_inference_mode(net, a, b):
+    with torch.inference_mode():
+        gate = b.sigmoid()
+        gate *= net.q
+    return a * gate.clone()
+
+
+def with_gradient(net, a, b):
+    with torch.enable_grad():
+        return a + b.relu()
+
+
+def of_the_seeds(net, a, b):
+    return a + b[:SEEDS].tanh().mean(0)
+
+
+def of_the_seeds_and_then_all(net, a, b):
+    return a[:SEEDS].sum(0) / 9 + a[: 3 * SEEDS].std() + b / (1 + a.abs().max())
+
+
+def written_after_the_seeds_are_read(net, a, b):
+    a = a + b
+    mean = a[:SEEDS].mean(0)
+    a[1] = 0
+    return a + mean
+
+
+def seeds_changed_in_place(net, a, b):
+    a = a - b
+    a[:SEEDS] += 1
+    return a
+
+
+def branched(net, a, b):
+    return a + b if a[:SEEDS].sum() > 0 else a - b
+
+
+def frozen_after_use(net, a, b):
+    scale = net.q.detach().clone().requires_grad_()
+    out = a + scale
+    scale.requires_grad_(False).zero_()
+    return out
+
+
+EFFECTS = [
+    clamped_unseen,
+    view_scaled_unseen,
+    changed_through_data,
+    averaged_parameter,
+    averaged_buffer,
+    replaced_buffer,
+    halved_weight,
+    changed_after_numpy,
+    changed_by_numpy,
+    buffer_changed_by_numpy,
+    drawn_anew,
+    checkpointed,
+    checkpointed_across_rows,
+    in_inference_mode,
+    with_gradient,
+    of_the_seeds,
+    of_the_seeds_and_then_all,
+    written_after_the_seeds_are_read,
+    seeds_changed_in_place,
+    branched,
+    frozen_after_use,
+]
+
+
 def random_steps(rng, make_layer):
     """Each step reads two earlier results, mostly recent ones."""
     steps, modules = [], nn.ModuleList()
     for place in range(rng.randint(2, 9)):
-        kind = rng.choice(["layer", "layer", "module", "function", "function"])
+        kind = rng.choice(["layer", "layer", "module", "function", "effect"])
         shared = [step[1] for step in steps if step[0] == kind and rng.random() < 0.1]
-        if kind == "function":
-            what = rng.choice(FUNCTIONS)
+        if kind in ("function", "effect"):
+            what = rng.choice(FUNCTIONS if kind == "function" else EFFECTS)
         elif shared:
             what = shared[0]
         else:
@@ -177,8 +318,16 @@ def random_steps(rng, make_layer):
     return steps, modules
 
 
+def as_function(net, kind, what):
+    if kind == "module":
+        return lambda a, _: net.parts[what](a)
+    return what if kind == "function" else lambda a, b: what(net, a, b)
+
+
 def run_steps(net, x, edges):
     results, last_use = [x], {}
+    for features in (x.values() if isinstance(x, dict) else [x]) if net.scales_input else ():
+        features[:, :3].div_(2)
     for place, (_, _, back, other) in enumerate(net.steps):
         last_use |= {place - back: place, other: place}
     for place, (kind, what, back, other) in enumerate(net.steps):
@@ -186,7 +335,7 @@ def run_steps(net, x, edges):
         if kind == "layer":
             results.append(net.parts[what](a, edges))
         else:
-            step = what if kind == "function" else lambda a, _: net.parts[what](a)  # noqa: B023
+            step = as_function(net, kind, what)
             is_typed = isinstance(a, dict)
             results.append({k: step(a[k], b[k]) for k in a if k in b} if is_typed else step(a, b))
         # As in a hand-written forward, a result that nobody names any more is let go.
@@ -198,25 +347,22 @@ def run_steps(net, x, edges):
 
 def random_net(rng, make_layer):
     steps, parts = random_steps(rng, make_layer)
-    return Net(run_steps, parts=parts, steps=steps).train(rng.random() < 0.7)
+    own = {name: nn.Parameter(torch.randn(W)) for name in "pq"}
+    net = Net(run_steps, parts=parts, steps=steps, scales_input=rng.random() < 0.1, **own)
+    net.register_buffer("centre", torch.randn(W, dtype=torch.float64))
+    return net.train(rng.random() < 0.7)
 
 
-@pytest.mark.parametrize("seed", range(MODELS))
-def test_random_model_of_one_node_type(seed):
-    rng = random.Random(seed)
-    torch.manual_seed(seed)
-    data = graph()
-    net = random_net(rng, lambda: rng.choice(LAYERS + ONE_TYPE_LAYERS)())
-    subgraph_type = rng.choice(["directional", "directional", "induced", "bidirectional"])
-    batch = batch_of(data, [3, 2, 2][: rng.randint(1, 3)], subgraph_type=subgraph_type)
-    assert batch.num_nodes < NODES
-    assert_as_plain(net, batch, *([data.x] if rng.random() < 0.5 else []))
-
-
-@pytest.mark.parametrize("seed", range(MODELS // 3))
-def test_random_model_of_several_node_types(seed):
-    rng = random.Random(seed)
-    torch.manual_seed(seed)
+def random_case(rng, is_typed):
+    """A model, a graph and a batch of it."""
+    if not is_typed:
+        data, net = graph(), random_net(rng, lambda: rng.choice(LAYERS + ONE_TYPE_LAYERS)())
+        subgraph_type = rng.choice(["directional", "directional", "induced", "bidirectional"])
+        return (
+            net,
+            data,
+            batch_of(data, [3, 2, 2][: rng.randint(1, 3)], subgraph_type=subgraph_type),
+        )
     relations = [WRITES, WRITTEN, CITES, ("author", "rev_employs", "school"), WORKS]
     data = typed_graph(relations)
 
@@ -224,7 +370,4 @@ def test_random_model_of_several_node_types(seed):
         convs = {name: rng.choice(LAYERS)() for name in relations}
         return pyg.HeteroConv(convs, rng.choice(["sum", "sum", "mean", "max"]))
 
-    batch = batch_of(data, [4, 3, 2][: rng.randint(2, 3)])
-    assert_as_plain(
-        random_net(rng, make_layer), batch, *([data.x_dict] if rng.random() < 0.5 else [])
-    )
+    return random_net(rng, make_layer), data, batch_of(data, [4, 3, 2][: rng.randint(2, 3)])
