@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.nn.fused import fused
+from pyg_sage_ext.nn.fused import edge_dim, fused
 from pyg_sage_ext.nn.internals import has_shipped_forward, has_shipped_steps, is_unhooked
 from pyg_sage_ext.nn.reductions import is_row_wise
 from pyg_sage_ext.ops.adjacency import Adjacency
@@ -43,6 +43,8 @@ def call_on_block(conv: Any, source: Tensor, target: Tensor | None, block: Adjac
     read_as = fused(conv).input_dtype if has_shipped_forward(conv) else None
     dtype = next(conv.parameters()).dtype if read_as is None else read_as(source)
     options: dict[str, Any] = {} if block.weight is None else {"edge_weight": block.weight}
+    if edge_dim(conv) is not None:
+        options["edge_attr"] = block.edge_attr
     if target is None:
         options["size"] = source.size(0), block.num_targets
         return conv((source.to(dtype), None), block.edge_index(), **options)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch_geometric.typing import OptTensor
 
 from pyg_sage_ext.nn.internals import (
     WatchedPassing,
@@ -19,7 +20,7 @@ from pyg_sage_ext.nn.internals import (
     is_plain,
     own_weight,
 )
-from pyg_sage_ext.nn.linear import fitting, is_bare, rectified
+from pyg_sage_ext.nn.linear import applied, fitting, is_bare, rectified
 from pyg_sage_ext.nn.reductions import aggregate_width, combined, reduction, reductions
 from pyg_sage_ext.ops.adjacency import Adjacency
 from pyg_sage_ext.ops.backend import needs_plain_torch
@@ -34,6 +35,7 @@ from pyg_sage_ext.ops.edges import (
 )
 from pyg_sage_ext.ops.features import as_dense, is_sparse
 from pyg_sage_ext.ops.pending import Pending
+from pyg_sage_ext.ops.pool import over_edges, pool_rows
 from pyg_sage_ext.ops.reduce import GATHER_COST, reduce_rows
 from pyg_sage_ext.ops.rows import Rows
 
@@ -43,6 +45,11 @@ _RELU, _NORMALIZE = Tail(act="relu"), Tail(normalize=True)
 def fused(conv: Any) -> "Fused":
     """The fused path of one of our layers, or of PyG's ``SAGEConv``."""
     return getattr(type(conv), "_sage_fused", Fused)(conv)
+
+
+def edge_dim(conv: Any) -> int | None:
+    """The layer's ``edge_dim``. A user's subclass may have its own attribute of that name."""
+    return conv.__dict__.get("_sage_edge_dim")
 
 
 class Fused:
@@ -57,8 +64,11 @@ class Fused:
         is_ours = isinstance(conv, WatchedPassing)
         self.act = conv._sage_act if is_ours else None
         self.halves: bool = is_ours and conv._sage_halves
+        self.joins = edge_dim(conv) is not None  # each source's row with the edge's features
 
     def has_kernels(self) -> bool:
+        if self.joins and not (is_bare(linear := self.modules["lin_edge"]) or is_lazy(linear)):
+            return False
         return None not in reductions(self.modules.get("aggr_module"))
 
     def serves(self, source: Any) -> bool:
@@ -87,11 +97,34 @@ class Fused:
             return agreed_size(num_targets, x[1].size(dim), "The targets' x")
         return num_sources if num_targets is None else num_targets
 
-    def adjacency(self, x: Any, edge_index: Any, size: Any, edge_weight: Any) -> Adjacency:
+    def adjacency(
+        self, x: Any, edge_index: Any, size: Any, edge_weight: Any, edge_attr: Any = None
+    ) -> Adjacency:
         conv = self.conv
         sizes = x[0].size(conv.node_dim), self.count_targets(x, edge_index, size)
         flipped = conv.flow != "source_to_target"
-        return to_adjacency(edge_index, x[0], sizes, edge_weight, flipped, conv.fuse)
+        return to_adjacency(edge_index, x[0], sizes, edge_weight, flipped, conv.fuse, edge_attr)
+
+    def edge_features(self, edge_attr: Tensor | None) -> Tensor:
+        """A matrix of edge features in the layer's dtype, if the layer takes it."""
+        width, linear = edge_dim(self.conv), self.modules.get("lin_edge")
+        assert width is not None
+        if edge_attr is None:
+            raise ValueError(
+                f"The layer was built with edge_dim={width}, so it needs edge_attr=, with a row "
+                "for each edge."
+            )
+        if width < 0 and linear is not None and is_bare(linear):
+            width = own_weight(linear).size(1) // self._edge_parts()
+        if width >= 0 and edge_attr.size(1) != width:
+            raise ValueError(
+                f"edge_attr has {edge_attr.size(1)} columns, but the layer takes {width}."
+            )
+        return edge_attr.to(self.weights_dtype())
+
+    def _edge_parts(self) -> int:
+        """How many columns ``lin_edge`` reads for each one of the edges' features."""
+        return 1 if self.pools() else aggregate_width(self.modules["aggr_module"], 1)
 
     def pools(self) -> bool:
         """Whether a message is more than its source's features."""
@@ -99,6 +132,8 @@ class Fused:
 
     def is_linear(self) -> bool:
         """Whether the aggregation is a sum or mean that leads straight into bare weights."""
+        if self.joins and self.pools():  # the ReLU comes after the edge's features are added
+            return False
         return reduction(self.modules.get("aggr_module")) in ("sum", "mean") and self.is_bare()
 
     def is_bare(self) -> bool:
@@ -136,12 +171,15 @@ class Fused:
         """The matrix of the bare ``lin_l`` or ``lin_r``, which is to multiply `x`."""
         weight = own_weight(self.modules[name])
         fitting("x" if name == "lin_l" else "The targets' x", x, weight)
+        return self._placed(name, weight)
+
+    def _placed(self, name: str, weight: Tensor) -> Tensor:
         if not self.halves:
             return weight
         rows = weight.size(0)
         return F.pad(weight, (0, 0, 0, rows) if name == "lin_r" else (0, 0, rows, 0))
 
-    def give_widths(self, source: Tensor, target: Tensor | None) -> None:
+    def give_widths(self, source: Tensor, target: Tensor | None, edge_attr: OptTensor) -> None:
         """Make a lazy layer's first call like all later ones, as recomputing it requires."""
         modules = self.modules
         if "lin" in modules and self.conv.project and is_lazy(modules["lin"]):
@@ -151,9 +189,15 @@ class Fused:
             give_width(modules["lin_l"], width)
         if self.conv.root_weight and target is not None and is_lazy(modules["lin_r"]):
             give_width(modules["lin_r"], target.size(-1))
+        if self.joins and "lin_edge" in modules and is_lazy(linear := modules["lin_edge"]):
+            if isinstance(linear, torch.nn.LazyLinear):  # of a pool that is as wide as its sources
+                linear.out_features = source.size(-1)
+            give_width(linear, self._edge_parts() * self.edge_features(edge_attr).size(1))
 
     def send(self, x: Tensor, early: bool) -> Tensor:
         """Each source's message."""
+        if self.pools() and self.joins:
+            return applied(self.modules["lin"], x).value()
         if self.pools():
             x = rectified(self.modules["lin"], x)
         if not early:
@@ -170,8 +214,19 @@ class Fused:
 
     def reduce(self, messages: Tensor, adjacency: Adjacency, dtype: torch.dtype | None) -> Tensor:
         module = self.modules["aggr_module"]
-        outs = [reduce_rows(messages, adjacency, name, dtype) for name in reductions(module)]
+        if self.joins and self.pools():
+            joined = self.edge_features(adjacency.edge_attr), own_weight(self.modules["lin_edge"])
+            outs = [pool_rows(messages, *joined, adjacency, name) for name in reductions(module)]
+        else:
+            outs = [reduce_rows(messages, adjacency, name, dtype) for name in reductions(module)]
         return combined(module, outs)
+
+    def edge_terms(self, adjacency: Adjacency) -> list[tuple[Tensor, Tensor]]:
+        """The aggregate of the edges' features and its matrix, if they are a term of the output."""
+        if not self.joins or self.pools():
+            return []
+        out = self.reduce(self.edge_features(adjacency.edge_attr), over_edges(adjacency), None)
+        return [(out, self._placed("lin_edge", own_weight(self.modules["lin_edge"])))]
 
     def receive(
         self,
@@ -189,10 +244,13 @@ class Fused:
             if target is not None:
                 own = self.modules["lin_r"](as_dense(target))
                 out = torch.cat([own, out], dim=-1) if self.halves else out + own
+            for term in self.edge_terms(adjacency):
+                out = out + F.linear(*term)
             return self._activated(Pending.of(out))
         terms = [] if early else [(out, self.weight("lin_l", out))]
         if target is not None:
             terms.append((target, self.weight("lin_r", target)))
+        terms += self.edge_terms(adjacency)
         return self._activated(Pending(terms, self.modules["lin_l"].bias, out if early else None))
 
     def _activated(self, out: Pending) -> Pending:
@@ -203,7 +261,7 @@ class Fused:
 
     def run(self, source: Tensor, target: Tensor | None, adjacency: Adjacency) -> Pending:
         """The outputs of all the targets of `adjacency`."""
-        self.give_widths(source, target)
+        self.give_widths(source, target, adjacency.edge_attr)
         early = self.projects_early(source, adjacency)
         return self.receive(self.send(source, early), target, adjacency, early)
 
@@ -216,7 +274,7 @@ class Fused:
         """
         x, count, root = source.matrix, block.num_targets, self.conv.root_weight
         check_same_device("The adjacency", block.col, "x", x)
-        self.give_widths(x, None if target is None else target.matrix)
+        self.give_widths(x, None if target is None else target.matrix, block.edge_attr)
         dtype = self.input_dtype(x)
         if target is not source and self.averages_in_target():
             own = None if target is None else target.first(count).to(dtype)
@@ -233,7 +291,7 @@ class Fused:
         else:
             x = source.first(max(block.num_sources, count if target is source else 0)).to(dtype)
         if block.num_sources != x.size(0):
-            block = Adjacency(block.rowptr, block.col, x.size(0), block.weight)
+            block = block.over(block.col, x.size(0))
 
         if as_stored and root and alone and target is source and self.is_linear():
             # One product over [self | aggregate], and one pass back to both halves' sources.
@@ -241,7 +299,8 @@ class Fused:
             both = self.reduce(x, block.with_self(own_rows, apart=True), compute_dtype(weight))
             both = both.view(count, 2 * x.size(1))
             source.offer(both[:, : x.size(1)])  # for a residual
-            return self._activated(Pending([(both, weight)], self.modules["lin_l"].bias))
+            terms = [(both, weight), *self.edge_terms(block)]
+            return self._activated(Pending(terms, self.modules["lin_l"].bias))
         own = None
         if root and target is not None:
             own = target.first(count)
@@ -254,3 +313,8 @@ class Fused:
         weight = own_weight(self.modules["lin_l"])
         weight = next(self.conv.parameters()) if weight is None else weight
         return x.dtype if x.dtype == compute_dtype(weight) else weight.dtype
+
+    def weights_dtype(self) -> torch.dtype:
+        weight = own_weight(self.modules["lin_l"])
+        weight = next(self.conv.parameters(), None) if weight is None else weight
+        return torch.float32 if weight is None else weight.dtype  # quantised layers read float32

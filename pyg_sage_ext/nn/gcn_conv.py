@@ -3,12 +3,20 @@
 from typing import Any, Optional
 
 import torch
+import torch.nn.functional as F
 import torch_geometric.utils
 from torch import Tensor
 from torch_geometric.typing import Adj, OptPairTensor, OptTensor, Size
 
 from pyg_sage_ext.nn.fused import Fused, fused
-from pyg_sage_ext.nn.layer import Activation, Channels, Layer, both_sides, build_output
+from pyg_sage_ext.nn.layer import (
+    Activation,
+    Channels,
+    Layer,
+    both_sides,
+    build_lin_edge,
+    build_output,
+)
 from pyg_sage_ext.ops.adjacency import Adjacency
 from pyg_sage_ext.ops.edges import to_edge_list
 from pyg_sage_ext.ops.features import as_dense, is_sparse
@@ -38,7 +46,7 @@ class _FusedGCN(Fused):
                 x.to_sparse_coo() if is_sparse(source) else as_dense(x) for x in (source, target)
             ]
             source = torch.cat(sides, dim=-2)
-            adjacency = Adjacency(adjacency.rowptr, adjacency.col, last, adjacency.weight)
+            adjacency = adjacency.over(adjacency.col, last)
         return super().run(source, None, self.with_own(adjacency, own_rows))
 
 
@@ -53,7 +61,8 @@ class GCNSAGEConv(Layer):
 
     ``out[t] = lin_l((x[t] + sum(x[s] for each edge s -> t)) / (edges + 1))``
 
-    A self-loop counts as one more edge. Sources and targets must have the same width.
+    A self-loop counts as one more edge. Sources and targets must have the same width. With
+    `edge_dim`, the output also has the term ``lin_edge(sum(edge_attr[s -> t]) / (edges + 1))``.
 
     Args:
         in_channels: The input width, a pair for sources and targets, or -1 to take it from the
@@ -62,6 +71,8 @@ class GCNSAGEConv(Layer):
         normalize: Scale each output row to length 1, after `act`.
         bias: Give ``lin_l`` a bias.
         act: An activation for the output, or its name.
+        edge_dim: The width of `edge_attr`, or -1 to take it from the first input. By default the
+            layer takes no edge features.
 
     Shapes:
         `x` is ``[nodes, in_channels]``, or a pair of sources and targets, and `edge_index` is
@@ -86,6 +97,7 @@ class GCNSAGEConv(Layer):
         normalize: bool = False,
         bias: bool = True,
         act: Activation = None,
+        edge_dim: Optional[int] = None,
     ) -> None:
         super().__init__("mean")
         source, target = both_sides(in_channels)
@@ -93,9 +105,15 @@ class GCNSAGEConv(Layer):
             raise ValueError(f"{_NEEDS_TARGETS} of width {source}, not {target}.")
         self.project = False
         build_output(self, in_channels, source, out_channels, normalize, False, bias, act)
+        build_lin_edge(self, edge_dim, out_channels)
 
     def _sage_aggregated(
-        self, x: OptPairTensor, edge_index: Adj, size: Size, edge_weight: OptTensor
+        self,
+        x: OptPairTensor,
+        edge_index: Adj,
+        size: Size,
+        edge_weight: OptTensor,
+        edge_attr: OptTensor,
     ) -> Tensor:
         if not torch.jit.is_scripting():
             fused(self).count_targets(x, edge_index, size)
@@ -106,5 +124,7 @@ class GCNSAGEConv(Layer):
         index = edge_index[1].long()
         count = index.new_zeros([target.size(-2)]).scatter_add(0, index, torch.ones_like(index))
         share = (count / (count + 1).to(torch.promote_types(target.dtype, torch.float32)))[:, None]
-        mean = self._sage_propagated(x, edge_index, size, edge_weight)
+        mean = self._sage_propagated(x, edge_index, size, edge_weight, edge_attr)
+        if edge_attr is not None:
+            target = F.pad(target, [0, edge_attr.size(1)])
         return (mean * share + target / (count[:, None] + 1)).to(mean.dtype)

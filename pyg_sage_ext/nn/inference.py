@@ -34,6 +34,7 @@ def infer(
     edges: Tensor | Adjacency,
     *,
     edge_weight: Tensor | None = None,
+    edge_attr: Tensor | None = None,
     nodes: Tensor | None = None,
     read_rows: ReadRows | None = None,
     **options: Any,
@@ -41,7 +42,8 @@ def infer(
     """`infer_typed` for one node type, whose `edges` may still be a user's ``edge_index``."""
     if not isinstance(edges, Adjacency):
         flipped = model.convs[0].flow != "source_to_target"
-        edges = Adjacency.from_edge_index(edges, x.size(0), x.size(0), edge_weight, flipped)
+        sizes = x.size(0), x.size(0)
+        edges = Adjacency.from_edge_index(edges, *sizes, edge_weight, flipped, edge_attr)
     options["read_rows"] = None if read_rows is None else {None: read_rows}
     return infer_typed(model, {None: x}, {None: edges}, {None: nodes}, **options)[None]
 
@@ -151,6 +153,8 @@ class RelationInChunks:
         self.messages, self.early, self.is_reduced = x, False, False
         if (steps := self.steps) is None:
             return
+        if steps.joins:
+            steps.give_widths(sample, None, block.edge_attr)
         self.early = steps.projects_early(sample, block)
         if x is None or self.early or steps.pools() or is_sparse(x):
             self.early = self.early or (x is None and steps.is_linear())
@@ -284,7 +288,7 @@ def _most_columns(rows: int, like: Tensor) -> int:
 
 def is_columnwise(conv: Any) -> bool:
     """Whether each column of the aggregate comes from the same column of the messages alone."""
-    is_plain = type(fused(conv)).reduce is Fused.reduce
+    is_plain = type(fused(conv)).reduce is Fused.reduce and not fused(conv).joins
     return is_plain and reduction(conv.aggr_module) is not None
 
 

@@ -13,13 +13,14 @@ from torch_geometric.typing import Adj, OptPairTensor, OptTensor, Size
 from pyg_sage_ext.kernels import scatter
 from pyg_sage_ext.nn.fused import Fused, fused
 from pyg_sage_ext.nn.internals import is_plain
-from pyg_sage_ext.nn.layer import Activation, Channels, Layer, both_sides, build_output
+from pyg_sage_ext.nn.layer import Activation, Channels, Layer, both_sides, build_output, take_edges
 from pyg_sage_ext.ops.adjacency import Adjacency
 from pyg_sage_ext.ops.backend import is_exporting, needs_plain_torch
 from pyg_sage_ext.ops.checks import check_same_device
 from pyg_sage_ext.ops.dense import dense
 from pyg_sage_ext.ops.edges import is_matrix, to_edge_list
 from pyg_sage_ext.ops.lstm import last_states, schedule
+from pyg_sage_ext.ops.pool import joined_rows, over_edges
 
 _WEIGHTS = ["weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0"]
 _NOT_RECORDABLE = (
@@ -39,10 +40,24 @@ class _FusedLSTM(Fused):
     def pools(self) -> bool:
         return True
 
+    def give_widths(self, source: Tensor, target: OptTensor, edge_attr: OptTensor) -> None:
+        super().give_widths(source, target, edge_attr)
+        if not self.joins:
+            return
+        lstm, width, more = self.conv.lstm, source.size(-1), self.edge_features(edge_attr).size(1)
+        if type(lstm) is _LazyLSTM:
+            lstm.hidden_size = lstm.hidden_size if lstm.hidden_size > 0 else width
+            lstm.settle(torch.empty(0, width + more))
+        if (takes := getattr(lstm, "input_size", width + more)) != width + more:
+            raise ValueError(
+                f"x has {width} columns and edge_attr {more}, but the layer takes {takes} in all."
+            )
+
     def send(self, x: Tensor, early: bool) -> Tensor:
         if type(self.conv.lstm) is _LazyLSTM:
             self.conv.lstm.settle(x)
         weight = self.conv.lstm.weight_ih_l0
+        weight = weight[:, : x.size(-1)] if self.joins else weight  # the rest is for the edges
         if x.size(-1) != weight.size(1):
             raise ValueError(f"x has {x.size(-1)} columns, but the layer takes {weight.size(1)}.")
         check_same_device("x", x, "the layer", weight)
@@ -51,7 +66,13 @@ class _FusedLSTM(Fused):
 
     @torch.compiler.disable
     def reduce(self, messages: Tensor, adjacency: Adjacency, dtype: Any) -> Tensor:
-        lstm, plan = self.conv.lstm, schedule(adjacency, self.conv.training)
+        lstm = self.conv.lstm
+        if self.joins:
+            edge_attr = self.edge_features(adjacency.edge_attr)
+            first = lstm.input_size - edge_attr.size(1)
+            messages = joined_rows(messages, edge_attr, lstm.weight_ih_l0[:, first:], adjacency)
+            adjacency = over_edges(adjacency)
+        plan = schedule(adjacency, self.conv.training)
         return last_states(messages, plan, lstm.weight_hh_l0, lstm.bias_ih_l0 + lstm.bias_hh_l0)
 
     def through_module(self, inputs: Tensor, adjacency: Adjacency) -> Tensor:
@@ -85,6 +106,8 @@ class LSTMSAGEConv(Layer):
 
     ``out[t] = lin_l(last state of lstm(x[s] for each edge s -> t)) + lin_r(x[t])``
 
+    With `edge_dim`, the LSTM reads each ``x[s]`` joined with ``edge_attr[s -> t]``.
+
     A target reads its own edges and no padding: in a random order while training, and in the order
     of `edge_index` in evaluation. The LSTM has a kernel on the CPU, and is a loop of torch
     operations on CUDA. The layer cannot be scripted, traced or exported.
@@ -99,6 +122,8 @@ class LSTMSAGEConv(Layer):
         root_weight: Add the target's own features, through ``lin_r``.
         bias: Give ``lin_l`` a bias.
         act: An activation for the output, or its name.
+        edge_dim: The width of `edge_attr`, or -1 to take it from the first input. By default the
+            layer takes no edge features.
 
     Shapes:
         `x` is ``[nodes, in_channels]``, or a pair of sources and targets, and `edge_index` is
@@ -125,26 +150,34 @@ class LSTMSAGEConv(Layer):
         root_weight: bool = True,
         bias: bool = True,
         act: Activation = None,
+        edge_dim: Optional[int] = None,
     ) -> None:
         super().__init__(aggr=None)
         if lstm_channels is not None and lstm_channels < 1:
             raise ValueError(f"lstm_channels must be at least 1, but is {lstm_channels}.")
         source = both_sides(in_channels)[0]
         width = source if lstm_channels is None else lstm_channels
-        self.lstm: Any = (
-            torch.nn.LSTM(source, width, batch_first=True) if source > 0 else _LazyLSTM(width)
-        )
+        take_edges(self, edge_dim)
+        if source < 1 or edge_dim == -1:
+            self.lstm: Any = _LazyLSTM(width)
+        else:
+            self.lstm = torch.nn.LSTM(source + int(edge_dim or 0), width, batch_first=True)
         build_output(self, in_channels, width, out_channels, normalize, root_weight, bias, act)
 
     def _sage_aggregated(
-        self, x: OptPairTensor, edge_index: Adj, size: Size, edge_weight: OptTensor
+        self,
+        x: OptPairTensor,
+        edge_index: Adj,
+        size: Size,
+        edge_weight: OptTensor,
+        edge_attr: OptTensor,
     ) -> Tensor:
         if torch.jit.is_tracing() or is_exporting():
             raise NotImplementedError(_NOT_RECORDABLE)
         if is_matrix(edge_index):
             size = x[0].size(self.node_dim), fused(self).count_targets(x, edge_index, size)
             edge_index, edge_weight = to_edge_list(edge_index)
-        return self._sage_propagated(x, edge_index, size, edge_weight)
+        return self._sage_propagated(x, edge_index, size, edge_weight, edge_attr)
 
     @torch.compiler.disable
     def aggregate(
@@ -161,6 +194,7 @@ class LSTMSAGEConv(Layer):
         rowptr, col, _ = scatter.compress(sources, index, dim_size, torch.long, False, False)
         adjacency = Adjacency(rowptr, col, count)
         steps = _FusedLSTM(self)
+        steps.joins = False  # the messages hold the edges' features already
         if steps.has_kernels():
             out = steps.reduce(steps.send(inputs, False), adjacency, None)
         else:

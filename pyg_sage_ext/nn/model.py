@@ -27,7 +27,7 @@ from pyg_sage_ext.ops.rows import Rows
 class GraphSAGE(torch_geometric.nn.GraphSAGE):
     """PyG's ``GraphSAGE`` on fused layers, with a fast path for sampled batches.
 
-    It takes PyG's arguments and state dicts, and two arguments of its own.
+    It takes PyG's arguments and state dicts, and three arguments of its own.
 
     Args:
         in_channels: The input width, or -1 to take it from the first input.
@@ -46,6 +46,8 @@ class GraphSAGE(torch_geometric.nn.GraphSAGE):
         recipe: ``"pyg"``; ``"paper"``, where every layer ends in the activation and an L2 norm;
             or ``"authors"``, the model behind the paper's Table 1, whose layers are all
             `hidden_channels` wide and are followed by one L2 norm and a linear ``classifier``.
+        edge_dim: The width of `edge_attr`, which every layer then reads, or -1 to take it from the
+            first input.
         **kwargs: Arguments of each layer.
 
     Example:
@@ -81,6 +83,7 @@ class GraphSAGE(torch_geometric.nn.GraphSAGE):
         *,
         variant: str = "mean",
         recipe: str = "pyg",
+        edge_dim: Optional[int] = None,
         **kwargs: Any,
     ) -> None:
         check_choices(variant, recipe, kwargs)
@@ -88,6 +91,8 @@ class GraphSAGE(torch_geometric.nn.GraphSAGE):
             raise ValueError("recipe='authors' ends in its own classifier, so it takes no jk.")
         self._sage_variant, self._sage_recipe = variant, recipe
         self._sage_classifies = recipe != "pyg"
+        if edge_dim is not None:
+            self.supports_edge_attr, kwargs["edge_dim"] = True, edge_dim  # type: ignore[misc]
         last = None if recipe == "authors" else out_channels
         options = (dropout, act, act_first, act_kwargs, norm, norm_kwargs, jk)
         super().__init__(in_channels, hidden_channels, num_layers, last, *options, **kwargs)
@@ -136,7 +141,7 @@ class GraphSAGE(torch_geometric.nn.GraphSAGE):
             x: The features, ``[nodes, in_channels]``, dense or sparse.
             edge_index: ``[2, edges]``, an ``EdgeIndex``, or a sparse matrix of targets by sources.
             edge_weight: ``[edges]``, a factor on each message. PyG's model ignores it.
-            edge_attr: Ignored, as in PyG.
+            edge_attr: ``[edges, edge_dim]``. A model without `edge_dim` ignores it, as in PyG.
             batch: Each node's graph, for a norm that works on each graph alone.
             batch_size: The number of graphs in `batch`.
             num_sampled_nodes_per_hop: A sampled batch's ``num_sampled_nodes``, for PyG's trimming.
@@ -152,7 +157,8 @@ class GraphSAGE(torch_geometric.nn.GraphSAGE):
         """
         if not torch.jit.is_scripting():  # noqa: SIM102
             if num_sampled_nodes_per_hop is None and _shares_edges(self.convs, x, edge_index):
-                adjacency = fused(self.convs[0]).adjacency((x, x), edge_index, None, edge_weight)
+                values = edge_weight, edge_attr if self.supports_edge_attr else None
+                adjacency = fused(self.convs[0]).adjacency((x, x), edge_index, None, *values)
                 plan = WholeGraph(adjacency, (batch, batch_size))
                 return run(self._sage_stack(), {None: Rows(x)}, plan)[None]
 
@@ -161,8 +167,15 @@ class GraphSAGE(torch_geometric.nn.GraphSAGE):
         for index, (conv, norm) in enumerate(zip(self.convs, self.norms)):  # noqa: B905
             if not torch.jit.is_scripting() and num_sampled_nodes_per_hop is not None:
                 counts = (num_sampled_nodes_per_hop, num_sampled_edges_per_hop)
+                if self.supports_edge_attr:
+                    edge_attr = self._trim(index, *counts, x, edge_index, edge_attr)[2]
                 x, edge_index, edge_weight = self._trim(index, *counts, x, edge_index, edge_weight)
-            if edge_weight is None:
+            if self.supports_edge_attr:
+                if edge_weight is None:
+                    x = conv(x, edge_index, edge_attr=edge_attr)
+                else:
+                    x = conv(x, edge_index, edge_weight=edge_weight, edge_attr=edge_attr)
+            elif edge_weight is None:
                 x = conv(x, edge_index)
             else:
                 x = conv(x, edge_index, edge_weight=edge_weight)

@@ -4,7 +4,14 @@ from typing import Optional
 
 from torch_geometric.nn import Linear
 
-from pyg_sage_ext.nn.layer import Activation, Channels, Layer, both_sides, build_output
+from pyg_sage_ext.nn.layer import (
+    Activation,
+    Channels,
+    Layer,
+    both_sides,
+    build_lin_edge,
+    build_output,
+)
 from pyg_sage_ext.nn.linear import LazySquare
 
 
@@ -21,6 +28,7 @@ class _PoolSAGEConv(Layer):
         root_weight: bool = True,
         bias: bool = True,
         act: Activation = None,
+        edge_dim: Optional[int] = None,
     ) -> None:
         super().__init__(self._sage_aggr)
         if pool_channels is not None and pool_channels < 1:
@@ -30,12 +38,15 @@ class _PoolSAGEConv(Layer):
         self.project = True
         self.lin = Linear(source, width) if width > 0 else LazySquare()
         build_output(self, in_channels, width, out_channels, normalize, root_weight, bias, act)
+        build_lin_edge(self, edge_dim, width)
 
 
 class MeanPoolSAGEConv(_PoolSAGEConv):
     """The paper's mean pooling aggregator.
 
     ``out[t] = lin_l(mean(relu(lin(x[s])) for each edge s -> t)) + lin_r(x[t])``
+
+    With `edge_dim`, the messages are ``relu(lin(x[s]) + lin_edge(edge_attr[s -> t]))``.
 
     Args:
         in_channels: The input width, a pair for sources and targets, or -1 to take it from the
@@ -46,6 +57,8 @@ class MeanPoolSAGEConv(_PoolSAGEConv):
         root_weight: Add the target's own features, through ``lin_r``.
         bias: Give ``lin_l`` a bias.
         act: An activation for the output, or its name.
+        edge_dim: The width of `edge_attr`, or -1 to take it from the first input. By default the
+            layer takes no edge features.
 
     Shapes:
         `x` is ``[nodes, in_channels]``, or a pair of sources and targets, and `edge_index` is
@@ -68,6 +81,8 @@ class MaxPoolSAGEConv(_PoolSAGEConv):
 
     ``out[t] = lin_l(max(relu(lin(x[s])) for each edge s -> t)) + lin_r(x[t])``
 
+    With `edge_dim`, the messages are ``relu(lin(x[s]) + lin_edge(edge_attr[s -> t]))``.
+
     Args:
         in_channels: The input width, a pair for sources and targets, or -1 to take it from the
             first input.
@@ -77,6 +92,8 @@ class MaxPoolSAGEConv(_PoolSAGEConv):
         root_weight: Add the target's own features, through ``lin_r``.
         bias: Give ``lin_l`` a bias.
         act: An activation for the output, or its name.
+        edge_dim: The width of `edge_attr`, or -1 to take it from the first input. By default the
+            layer takes no edge features.
 
     Shapes:
         `x` is ``[nodes, in_channels]``, or a pair of sources and targets, and `edge_index` is

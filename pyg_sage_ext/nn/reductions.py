@@ -24,6 +24,7 @@ _ROW_WISE = (
     aggr.SoftmaxAggregation,
     aggr.PowerMeanAggregation,
 )
+_COLUMN_WISE = (*_ROW_WISE, aggr.MedianAggregation)
 
 
 def _parts(module: Any) -> list[Any]:
@@ -52,6 +53,14 @@ def aggregate_width(module: Any, width: int) -> int:
 def is_row_wise(module: Any) -> bool:
     """Whether a target's result depends on its own messages alone."""
     return all(type(part) in _ROW_WISE for part in _parts(module))
+
+
+def is_column_wise(module: Any) -> bool:
+    """Whether `module` treats each column alike and alone, so that it takes any width."""
+    mixes = isinstance(module, aggr.MultiAggregation) and module.mode in ("proj", "attn")
+    return not mixes and all(
+        type(part) in _COLUMN_WISE and getattr(part, "channels", 1) == 1 for part in _parts(module)
+    )
 
 
 def first_best(messages: Tensor, index: Tensor, size: int, dim: int, reduce: str) -> Tensor:

@@ -23,10 +23,12 @@ class TypedGraphSAGE(torch.nn.Module):
         in_channels: The width of each node type's features.
         seed_types: The types whose outputs are read. Layers that cannot reach them are not built.
         weight_units: What `forward` divides each weighted relation's weights by.
+        edge_dims: The width of each relation's edge features. A relation without an entry has none.
         options: Arguments of each layer.
     """
 
     weight_units: Mapping[EdgeType, float | None] = MappingProxyType({})
+    edge_dims: Mapping[EdgeType, int] = MappingProxyType({})
 
     def __init__(
         self,
@@ -41,6 +43,7 @@ class TypedGraphSAGE(torch.nn.Module):
         layer_norm: bool = False,
         seed_types: Iterable[NodeType] | None = None,
         weight_units: Mapping[EdgeType, float | None] | None = None,
+        edge_dims: Mapping[EdgeType, int] | None = None,
         **options: Any,
     ) -> None:
         super().__init__()
@@ -48,6 +51,7 @@ class TypedGraphSAGE(torch.nn.Module):
         self.node_types, self.edge_types = list(in_channels), list(edge_types)
         self.num_layers, self.out_channels = num_layers, out_channels or hidden_channels
         self.weight_units = dict(weight_units or {})
+        self.edge_dims = {name: width for name, width in (edge_dims or {}).items() if width}
         self.act, self.dropout = torch.nn.ReLU(), torch.nn.Dropout(dropout)
         self.convs, self.linears, self.norms = ModuleList(), ModuleList(), ModuleList()
 
@@ -60,10 +64,12 @@ class TypedGraphSAGE(torch.nn.Module):
             is_last = index == num_layers - 1
             width = self.out_channels if is_last else hidden_channels
             convs, linears, norms = ModuleDict(), ModuleDict(), ModuleDict()
-            for place, (source, target) in enumerate(map(ends, self.edge_types)):
+            for place, name in enumerate(self.edge_types):
+                source, target = ends(name)
                 if target in kinds:
                     pair = widths[source], widths[target]
-                    convs[str(place)] = build_layer(variant, "pyg", pair, width, options)
+                    own = {"edge_dim": self.edge_dims[name]} if name in self.edge_dims else {}
+                    convs[str(place)] = build_layer(variant, "pyg", pair, width, options | own)
             for place, kind in enumerate(self.node_types):
                 if kind in kinds - reached:
                     linears[str(place)] = torch.nn.Linear(widths[kind], width)
@@ -80,18 +86,19 @@ class TypedGraphSAGE(torch.nn.Module):
         x_dict: Mapping[NodeType, Tensor],
         edge_index_dict: Mapping[EdgeType, Tensor],
         edge_weight_dict: Mapping[EdgeType, Tensor] | None = None,
+        edge_attr_dict: Mapping[EdgeType, Tensor] | None = None,
     ) -> dict[NodeType, Tensor]:
         """The outputs of the seed types, from all edges. A relation ``rev_NAME`` that is not given
-        has the edges of ``NAME`` turned round. Weights are the graph's own."""
+        has the edges of ``NAME`` turned round, and its features too unless it has its own.
+        Weights are the graph's own."""
         x = dict(x_dict)
-        edges = {
-            k: self._edges(k, edge_index_dict, edge_weight_dict or {}) for k in self.edge_types
-        }
+        given = edge_index_dict, edge_weight_dict or {}, edge_attr_dict or {}
+        edges = {name: self._edges(name, *given) for name in self.edge_types}
         for stage in self._sage_stack().stages:
             out = {kind: linear(x[kind]) for kind, linear in stage.linears.items()}
             for name, conv in stage.convs.items():
-                (source, target), (index, weight) = ends(name), edges[name]
-                part = conv((x[source], x[target]), index, edge_weight=weight)
+                (source, target), (index, weight, edge_attr) = ends(name), edges[name]
+                part = conv((x[source], x[target]), index, edge_weight=weight, edge_attr=edge_attr)
                 out[target] = out[target] + part if target in out else part
             for kind, after in stage.after.items():
                 out[kind] = self.dropout(self.act(after.norm(out[kind])))
@@ -99,17 +106,24 @@ class TypedGraphSAGE(torch.nn.Module):
         return x
 
     def _edges(
-        self, name: Any, indices: Mapping[EdgeType, Tensor], weights: Mapping[EdgeType, Tensor]
-    ) -> tuple[Tensor, Tensor | None]:
+        self,
+        name: Any,
+        indices: Mapping[EdgeType, Tensor],
+        weights: Mapping[EdgeType, Tensor],
+        features: Mapping[EdgeType, Tensor],
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         given = name if name in indices else (name[2], name[1].removeprefix("rev_"), name[0])
         if name not in indices and not (name[1].startswith("rev_") and given in indices):
             raise ValueError(f"edge_index_dict lacks the relation {name}.")
         index = indices[given] if given == name else indices[given].flip(0)
+        edge_attr = features.get(name, features.get(given)) if name in self.edge_dims else None
+        if edge_attr is None and name in self.edge_dims:
+            raise ValueError(f"The model was trained with features for {given}. Give them too.")
         if (unit := self.weight_units.get(name)) is None:
-            return index, weights.get(given)
+            return index, weights.get(given), edge_attr
         if given not in weights:
             raise ValueError(f"The model was trained with weights for {given}. Give them too.")
-        return index, weights[given] / unit
+        return index, weights[given] / unit, edge_attr
 
     def _sage_stack(self) -> Stack:
         def named(modules: Any, names: list[Any]) -> dict[Any, Any]:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.ops.adjacency import Adjacency
-from pyg_sage_ext.ops.checks import check_edge_weight
+from pyg_sage_ext.ops.adjacency import Adjacency, taken
+from pyg_sage_ext.ops.checks import check_edge_attr, check_edge_weight
 
 NodeType = str | None
 EdgeType = tuple[str, str, str] | None
@@ -52,8 +52,9 @@ class Block(Adjacency):
         weight: Tensor | None = None,
         places: Tensor | slice | None = None,
         total: int = 0,
+        edge_attr: Tensor | None = None,
     ) -> None:
-        super().__init__(rowptr, col, num_sources, weight)
+        super().__init__(rowptr, col, num_sources, weight, edge_attr)
         # The edges' places among all those of the batch, by which the block picks its weights.
         self.places, self.total = places, total
 
@@ -63,7 +64,8 @@ class Block(Adjacency):
         if places is not None:
             places = slice(0, num_edges) if isinstance(places, slice) else places[:num_edges]
         rowptr, col = self.rowptr[: num_targets + 1], self.col[:num_edges]
-        return self._bounded(Block(rowptr, col, num_sources, weight, places, self.total))
+        edge_attr = taken(self.edge_attr, slice(num_edges))
+        return self._bounded(Block(rowptr, col, num_sources, weight, places, self.total, edge_attr))
 
     def weighted(self, edge_weight: Tensor | None) -> "Block":
         """The same edges, with their share of a weight for each edge of the batch."""
@@ -79,7 +81,23 @@ class Block(Adjacency):
             check_edge_weight(edge_weight, self.col.new_empty(2, 1).expand(2, self.total))
             edge_weight = self.picked(edge_weight.reshape(-1))
         edges = (self.rowptr, self.col, self.num_sources)
-        return self._bounded(Block(*edges, edge_weight, self.places, self.total))
+        return self._bounded(Block(*edges, edge_weight, self.places, self.total, self.edge_attr))
+
+    def with_edge_attr(self, edge_attr: Tensor | None) -> "Block":
+        """The same edges with these features, which are in the block's own order."""
+        edges = (self.rowptr, self.col, self.num_sources)
+        return self._bounded(Block(*edges, self.weight, self.places, self.total, edge_attr))
+
+    def with_batch_attr(self, edge_attr: Tensor | None) -> "Block":
+        """The same edges, with their share of a row of features for each edge of the batch."""
+        if edge_attr is None:
+            return self
+        if self.places is None:
+            raise ValueError(
+                "edge_attr goes with an edge_index, but this block was not cut from one."
+            )
+        edge_attr = check_edge_attr(edge_attr, self.total, self.col)
+        return self.with_edge_attr(self.picked(edge_attr))
 
     def picked(self, values: Tensor) -> Tensor:
         """These edges' rows of `values`, which has one for each edge of the batch."""
@@ -96,7 +114,8 @@ class Block(Adjacency):
         weight = None if self.weight is None else move(self.weight)
         places = move(self.places) if isinstance(self.places, Tensor) else self.places
         edges = (move(self.rowptr), move(self.col), self.num_sources)
-        return self._bounded(Block(*edges, weight, places, self.total))
+        edge_attr = None if self.edge_attr is None else move(self.edge_attr)
+        return self._bounded(Block(*edges, weight, places, self.total, edge_attr))
 
     def __repr__(self) -> str:
         sizes = f"num_sources={self.num_sources}, num_targets={self.num_targets}"

@@ -56,6 +56,22 @@ def check_edge_weight(weight: Tensor | None, edge_index: Tensor) -> None:
     check_same_device("edge_weight", weight, "edge_index", edge_index)
 
 
+def check_edge_attr(edge_attr: Tensor, num_edges: int, edges: Tensor) -> Tensor:
+    """`edge_attr` as a matrix. `edges` is any tensor of the edges, for its device."""
+    if not isinstance(edge_attr, Tensor) or edge_attr.layout != torch.strided:
+        found = edge_attr.layout if isinstance(edge_attr, Tensor) else type(edge_attr).__name__
+        raise ValueError(f"edge_attr must be a dense tensor, but is a {found}.")
+    if edge_attr.dim() not in (1, 2) or edge_attr.size(0) != num_edges:
+        raise ValueError(
+            f"edge_attr has shape {list(edge_attr.shape)}, but edge_index has {num_edges} edges: "
+            "give one row per edge."
+        )
+    if edge_attr.is_complex():
+        raise ValueError(f"edge_attr must be real, but is {edge_attr.dtype}.")
+    check_same_device("edge_attr", edge_attr, "edge_index", edges)
+    return edge_attr if edge_attr.dim() == 2 else edge_attr.unsqueeze(1)
+
+
 def check_same_device(name: str, tensor: Tensor, other_name: str, other: Tensor) -> None:
     if tensor.device != other.device:
         raise ValueError(

@@ -41,7 +41,9 @@ def stated_sizes(edges: Any, size: Sizes | None = None) -> Sizes:
     if size is None:
         return None, None
     if isinstance(size, Tensor) and size.is_floating_point():
-        raise ValueError("size must be two counts, but is a float tensor. Write edge_weight=.")
+        raise ValueError(
+            "size must be two counts, but is a float tensor. Write edge_weight= or edge_attr=."
+        )
     return as_count(size[0]), as_count(size[1])
 
 
@@ -68,6 +70,13 @@ def refuse_second_weight(edges: Adj, edge_weight: OptTensor) -> None:
         )
 
 
+def refuse_matrix(edges: Adj, edge_attr: OptTensor) -> None:
+    if edge_attr is not None and is_sparse(edges):
+        raise ValueError(
+            "edge_attr goes with an edge_index of shape [2, edges], not with a sparse matrix."
+        )
+
+
 def to_adjacency(
     edges: Any,
     x: Tensor,
@@ -75,6 +84,7 @@ def to_adjacency(
     edge_weight: Tensor | None = None,
     flipped: bool = False,
     use_values: bool = True,
+    edge_attr: Tensor | None = None,
 ) -> Adjacency:
     """Check `edges` against the `sizes` of sources and targets, and the device of `x`. As in PyG, a
     torch sparse matrix's values are weights (if `use_values`), and a SparseTensor's are not. The
@@ -82,13 +92,14 @@ def to_adjacency(
     if not is_matrix(edges):
         if isinstance(edges, Tensor):
             check_same_device("edge_index", edges, "x", x)
-        if not torch.compiler.is_compiling():
+        if edge_attr is None and not torch.compiler.is_compiling():
             if (adjacency := _with_own_pointers(edges, x, sizes, edge_weight, flipped)) is not None:
                 return adjacency
             if edge_weight is None and kernels(backend := backend_name(x.device)).offers.edge_lists:
                 return EdgeList(check_edge_index(edges), sizes, flipped, backend)
-        return Adjacency.from_edge_index(edges, *sizes, edge_weight, flipped)
+        return Adjacency.from_edge_index(edges, *sizes, edge_weight, flipped, edge_attr)
     refuse_second_weight(edges, edge_weight)
+    refuse_matrix(edges, edge_attr)
     if isinstance(edges, SparseTensor):
         rowptr, col, _ = edges.csr()
         adjacency = from_compressed(rowptr, col, (edges.size(0), edges.size(1)))

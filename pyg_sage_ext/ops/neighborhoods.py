@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pyg_sage_ext.kernels.interface import index_dtype
-from pyg_sage_ext.ops.adjacency import Adjacency
+from pyg_sage_ext.ops.adjacency import Adjacency, taken
 from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
 from pyg_sage_ext.ops.features import row_entries
 
@@ -53,8 +53,8 @@ def edges_into(edges: Adjacency, targets: Tensor | None) -> Adjacency:
     if targets is None:
         return edges
     rowptr, places = row_entries(edges.rowptr, targets)
-    weight = None if edges.weight is None else edges.weight.index_select(0, places)
-    return Adjacency(rowptr, edges.col.index_select(0, places), edges.num_sources, weight)
+    values = taken(edges.weight, places), taken(edges.edge_attr, places)
+    return Adjacency(rowptr, edges.col.index_select(0, places), edges.num_sources, *values)
 
 
 def _needed(
@@ -75,4 +75,4 @@ def _renumbered(edges: Adjacency, sources: Tensor | None, place: Tensor | None) 
         return edges
     dtype = index_dtype(len(place), edges.num_edges, edges.num_targets)
     col = place.to(dtype).index_select(0, edges.col)
-    return Adjacency(edges.rowptr, col, len(sources), edges.weight)
+    return edges.over(col, len(sources))
