@@ -14,6 +14,9 @@ from pyg_sage_ext.graph.features import Features, csr, from_degrees
 from pyg_sage_ext.graph.graph import Graph, NodeTable, of_type
 from pyg_sage_ext.graph.nodes import Nodes, positions
 from pyg_sage_ext.graph.structure import End
+from pyg_sage_ext.io.cells.columns import read_numbers
+from pyg_sage_ext.io.cells.ids import read_ids
+from pyg_sage_ext.io.cells.spelling import Spelling
 from pyg_sage_ext.io.messages import quoted
 from pyg_sage_ext.model.network import Network
 from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
@@ -32,6 +35,7 @@ class GrowingNodes:
         self.size = self._first_new = nodes.count
         self._ids = None if nodes.ids is None else list(nodes.ids)
         self._places = {name: place for place, name in enumerate(nodes.ids or ())}
+        self._spelling = Spelling(network.schema.read_options.get("decimal"))
         self._later: list[Tensor] = []  # a row for each new node
         self._given_names = list(nodes.columns) or nodes.feature_names
         self._columns = {name: place for place, name in enumerate(schema.feature_names or ())}
@@ -59,6 +63,7 @@ class GrowingNodes:
         if isinstance(nodes, Iterable) and not isinstance(nodes, Tensor | str | bytes):
             nodes = list(nodes)  # type: ignore[assignment]
             if self._ids is not None and all(isinstance(node, str) for node in nodes):
+                nodes = [self.name(node) for node in nodes]  # type: ignore[assignment]
                 if missing := [node for node in nodes if node not in self._places]:
                     raise ValueError(f"{self._called(missing[0])} is not in the graph.")
                 return torch.tensor([self._places[node] for node in nodes], dtype=torch.int64)  # type: ignore[index]
@@ -67,8 +72,13 @@ class GrowingNodes:
     def name(self, node: Any) -> Name:
         """`node` as this graph names it."""
         is_number = isinstance(node, numbers.Integral) and not isinstance(node, bool)
-        if self._ids is not None and (is_number or (isinstance(node, str) and node)):
-            return str(node)
+        if self._ids is not None and (is_number or isinstance(node, str)):
+            if (name := str(node)) in self._places:
+                return name
+            # As in a file, the other ids decide whether 2.0 is 2, and whether NA is an id.
+            others = [other for other in self._ids[-20:] if other.isprintable()]
+            if name := read_ids([name, *others], self._spelling, "id")[0]:
+                return name
         if self._ids is None and is_number and node >= 0:
             return int(node)
         wanted = "a position, since the graph has no node_ids" if self._ids is None else "an id"
@@ -170,7 +180,10 @@ class GrowingNodes:
             )
         row = np.zeros((1, schema.num_features))
         for name in given.keys() & self._columns.keys():
-            row[0, self._columns[name]] = float(given[name])
+            value = given[name]
+            if isinstance(value, str):
+                [value] = read_numbers([value], self._spelling, name)
+            row[0, self._columns[name]] = float(value)
         return Features(torch.from_numpy(row))
 
     def _table_row(self, name: Name, place: int) -> Tensor:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from pyg_sage_ext import read_graph
+from pyg_sage_ext import fit, read_graph
 from pyg_sage_ext.graph.encoder import Encoder
 from pyg_sage_ext.graph.graph import EdgeTable, Graph, NodeTable
 from pyg_sage_ext.graph.pyg import from_pyg, to_pyg
@@ -304,3 +304,16 @@ def test_a_feature_or_a_tensor_orders_the_nodes():
     assert order_column(data, "rank").tolist() == [2, 1]
     with pytest.raises(ValueError, match="no numbers or dates of that name, only 'day'"):
         order_column(data, "city")
+
+
+def test_a_standing_graph_reads_ids_as_a_file_does():
+    rows = {"v": np.arange(30.0), "label": ["a", "b"] * 15}
+    frame = pandas.DataFrame(rows).rename_axis("id")
+    data = read_graph(np.array([[0, 1]] * 3), features=frame, labels=frame, label_column="label")
+    trained = fit(data, epochs=1, progress=False)
+    plain, spelt = trained.bind(data), trained.bind(data)
+    plain.add([("7", "26"), ("8", "31")], {"31": {"v": 1}})
+    spelt.add([("7", "26 "), ("8.0", "31.0")], {" 31": {"v": 1}})
+    assert spelt.embed(["26 ", "8", "31"]).equal(plain.embed(["26", "8", "31"]))
+    with pytest.raises(TypeError, match="must be an id"):
+        spelt.add([("7", "\\N")])
