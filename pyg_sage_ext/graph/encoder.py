@@ -116,14 +116,16 @@ class Encoder:
             raise ValueError(
                 f"The model has no column {unknown[0]!r}. Its columns are {quoted([*self.kinds])}."
             )
-        columns = []
-        for (name, kind), known in zip(self.kinds.items(), self._spellings, strict=True):
-            values = [row.get(name) for row in cells]
-            if kind in NUMERIC:
-                values = [_spelt(value, known.decimal or ".") for value in values]
-            texts, places = distinct(values, known)
-            columns.append(Column(CATEGORY, places, texts, replace(known, decimal=None, unit="")))
-        return self._matrix(columns)
+        return self._matrix(
+            [column_of([row.get(name) for row in cells], *how) for name, how in self.known.items()]
+        )
+
+    @property
+    def known(self) -> dict[str, tuple[str, Spelling]]:
+        """Each column's kind and spelling."""
+        return dict(
+            zip(self.kinds, zip(self.kinds.values(), self._spellings, strict=True), strict=True)
+        )
 
     def state(self) -> dict[str, Any]:
         """A tree of JSON values, tensors and lists of strings."""
@@ -215,6 +217,14 @@ def read_as(column: Column, kind: str, known: Spelling, name: str) -> Column:
             f"Column {name!r} is in {column.spelling.unit!r}, but the model learned it {unit}."
         )
     return column
+
+
+def column_of(values: list[Any], kind: str, known: Spelling) -> Column:
+    """Python values as the cells that a file of this spelling would hold for them."""
+    if kind in NUMERIC:
+        values = [_spelt(value, known.decimal or ".") for value in values]
+    texts, places = distinct(values, known)
+    return Column(CATEGORY, places, texts, replace(known, decimal=None, unit=""))
 
 
 def _spelt(value: Any, decimal: str) -> str:

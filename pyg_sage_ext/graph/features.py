@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import scipy.sparse
 import torch
 from torch import Tensor
 
@@ -161,6 +162,26 @@ def csr(pointers: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, ...
         return torch.sparse_csr_tensor(
             pointers, columns, values, shape, device=values.device, check_invariants=False
         )
+
+
+def to_scipy(rows: Tensor) -> scipy.sparse.csr_array:
+    if not rows.is_sparse_csr:
+        return scipy.sparse.csr_array(rows.numpy())
+    parts = rows.values(), rows.col_indices(), rows.crow_indices()
+    return scipy.sparse.csr_array(tuple(part.numpy() for part in parts), rows.shape)
+
+
+def from_scipy(rows: scipy.sparse.csr_array) -> Tensor:
+    rows.sort_indices()
+    pointers, columns = (torch.from_numpy(each).long() for each in (rows.indptr, rows.indices))
+    return csr(pointers, columns, torch.from_numpy(rows.data).float(), rows.shape)
+
+
+def side_by_side(left: Tensor, right: Tensor) -> Tensor:
+    """Two matrices on the host as one, which is sparse if either is."""
+    if not (left.is_sparse_csr or right.is_sparse_csr):
+        return torch.cat([left, right], 1)
+    return from_scipy(scipy.sparse.hstack([to_scipy(left), to_scipy(right)], "csr"))
 
 
 def degree_features(graph: Graph, node_type: NodeType) -> Features:

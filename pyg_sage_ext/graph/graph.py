@@ -163,9 +163,15 @@ class Graph:
                 time = time.fmax(node_time[nodes.cpu()])
         return time
 
-    def topology(self, units: Mapping[EdgeType, float | None], timed: bool = False) -> Topology:
+    def topology(
+        self,
+        units: Mapping[EdgeType, float | None],
+        timed: bool = False,
+        attrs: dict[EdgeType, Tensor] | None = None,
+    ) -> Topology:
         """The edges compressed, with each relation's weights divided by its unit. If `timed`, each
-        node's edges are in order of `edge_times`, for a sampler that gets the seeds' times."""
+        node's edges are in order of `edge_times`, for a sampler that gets the seeds' times.
+        `attrs` are the encoded features of some relations."""
         weights = {
             name: edges.weight if units[name] == 1 else edges.weight / (units[name] or 1)
             for name, edges in self.edges.items()
@@ -173,7 +179,7 @@ class Graph:
         }
         index = {name: edges.index for name, edges in self.edges.items()}
         times = {name: self.edge_times(name) for name in self.edges} if timed else None
-        return Topology.from_edges(index, self.num_nodes, weights, times)
+        return Topology.from_edges(index, self.num_nodes, weights, times, attrs)
 
     def count_edges(self, name: EdgeType, end: int) -> Tensor:
         """How many edges of a relation have each node as their source (0) or target (1)."""

@@ -42,8 +42,9 @@ def as_amounts(examples: Examples, nodes: NodeTable) -> Examples:
     y = y.double().reshape(len(y), -1)
     if len(bad := (y.abs() > _MAX_AMOUNT).nonzero()):
         row, column = bad[0].tolist()
+        who = nodes.called(int(examples.nodes[row])) if examples.nodes.dim() == 1 else "An edge"
         raise ValueError(
-            f"{nodes.called(int(examples.nodes[row]))} has the amount {float(y[row, column]):g}, "
+            f"{who} has the amount {float(y[row, column]):g}, "
             f"but the limit is {_MAX_AMOUNT:g} either way. Mark a missing target with NaN or an "
             "empty cell."
         )

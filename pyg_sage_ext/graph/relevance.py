@@ -31,9 +31,10 @@ _EDGES_AT_ONCE = 1 << 22
 
 
 def relevant_structure(
-    graph: Graph, train: Examples, depth: int, types: list[NodeType]
+    graph: Graph, train: Examples, depth: int, types: list[NodeType], counted: bool
 ) -> dict[NodeType, Structure]:
-    """For those of `types` within `depth` hops of the examples `train` that have such inputs."""
+    """For those of `types` within `depth` hops of the examples `train` that have such inputs.
+    Counts are left out unless `counted`."""
     train = train.take(at_most(torch.arange(len(train)), _MOST_EXAMPLES, key=0))
     codes, found = _codes(train), {}
     for node_type, paths in _paths(graph, train, depth).items():
@@ -42,7 +43,7 @@ def relevant_structure(
         counts = {
             end: values
             for end, values in _counts(graph, node_type)
-            if any(_explains(path, values.numpy(), codes) for path in paths)
+            if counted and any(_explains(path, values.numpy(), codes) for path in paths)
         }
         # An input for each node of the predicted type would only memorise its label.
         is_predicted = node_type == train.node_type

@@ -1,18 +1,23 @@
 """What a model was trained on, and so what a graph must offer before the model can read it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pyg_sage_ext.graph.column import DATE, Column
+from pyg_sage_ext.graph.edge_examples import LabelledEdges
 from pyg_sage_ext.graph.encoder import Encoder
 from pyg_sage_ext.graph.features import Features, degree_features
 from pyg_sage_ext.graph.graph import Graph, NodeTable, of_type
 from pyg_sage_ext.graph.nodes import positions_of
 from pyg_sage_ext.graph.pyg_columns import columns_matrix
 from pyg_sage_ext.graph.structure import Structure
+from pyg_sage_ext.graph.timing import Timing
+from pyg_sage_ext.io.cells.spelling import Spelling
+from pyg_sage_ext.io.messages import quoted
 from pyg_sage_ext.ops.blocks import EdgeType, NodeType
 
 
@@ -100,6 +105,37 @@ class Schema:
     relations: dict[EdgeType, float | None]  # the unit of each one's weights; None without weights
     directed: bool | None  # None if the graph did not say
     read_options: dict[str, Any] = field(default_factory=dict)  # the flags of the training files
+    edge_encoders: Mapping[EdgeType, Encoder] | None = None  # of the relations that have features
+    timing: Timing | None = None
+
+    @property
+    def pairs(self) -> LabelledEdges | None:
+        return None if self.timing is None else self.timing.pairs
+
+    def node_columns(self, node_type: NodeType) -> dict[str, tuple[str, Spelling]]:
+        """The kind and the spelling of each column that the model reads of a type."""
+        encoder = self.nodes[node_type].encoder
+        dates = self.timing.dates[node_type] if self.timing else {}
+        ages = {name: (DATE, Spelling(day_first=order)) for name, order in dates.items()}
+        return (encoder.known if encoder else {}) | ages
+
+    def edge_width(self, name: EdgeType) -> int:
+        encoder = (self.edge_encoders or {}).get(name)
+        return encoder.width if encoder else 0
+
+    def edge_inputs(self, name: EdgeType, count: int, columns: dict[str, Column]) -> Tensor:
+        """The dense features of `count` edges of a relation, which may have none."""
+        if not self.edge_width(name) or not self.edge_encoders:
+            return torch.empty(count, 0)
+        encoder = self.edge_encoders[name]
+        if not count:
+            return torch.empty(0, encoder.width)
+        if not columns:
+            raise ValueError(
+                f"The model was trained with the edge features {quoted([*encoder.kinds])}"
+                f"{of_type(name)}, but these edges have none."
+            )
+        return encoder.encode(NodeTable(count, columns=columns)).to_dense()
 
     def check(self, graph: Graph) -> None:
         """Refuses a graph that the model would read without complaint, but wrongly."""
@@ -115,23 +151,48 @@ class Schema:
             _check_presence(f"edge weights{of_type(name)}", unit is not None, weighted)
         for node_type, node in self.nodes.items():
             wanted = node.inputs in ("features", "columns")
+            wanted = wanted or bool(self.timing and self.timing.dates[node_type])
             given = graph.nodes[node_type].has_features
             _check_presence(f"node features{of_type(node_type)}", wanted, given)
+        if timing := self.timing:
+            for node_type, nodes in graph.nodes.items():
+                wanted, given = node_type in timing.timed_nodes, nodes.time is not None
+                _check_presence(f"node times{of_type(node_type)}", wanted, given)
+            for name, edges in graph.edges.items():
+                wanted, given = name in timing.timed_edges, edges.time is not None
+                _check_presence(f"edge times{of_type(name)}", wanted, given)
+            if timing.pairs:
+                name = timing.pairs.relation
+                _check_presence(f"edge labels{of_type(name)}", True, graph.edges[name].has_targets)
 
     def state(self) -> dict[str, Any]:
         """JSON values and tensors."""
-        return vars(self) | {
+        encoders = self.edge_encoders or {}
+        return {
             "nodes": [{"type": name, **node.state()} for name, node in self.nodes.items()],
-            "relations": [{"type": k, "weight_unit": unit} for k, unit in self.relations.items()],
+            "relations": [
+                {"type": name, "weight_unit": unit}
+                | ({"encoder": encoders[name].state()} if name in encoders else {})
+                for name, unit in self.relations.items()
+            ],
+            "directed": self.directed,
+            "read_options": self.read_options,
+            "timing": self.timing and self.timing.state(),
         }
 
     @staticmethod
-    def from_state(nodes: list[Any], relations: list[Any], **others: Any) -> "Schema":
+    def from_state(
+        nodes: list[Any], relations: list[Any], timing: Any = None, **others: Any
+    ) -> "Schema":
         by_type = {node.pop("type"): node for node in map(dict, nodes)}
+        by_name = {each["type"] and tuple(each["type"]): each for each in relations}
+        encoded = {name: each["encoder"] for name, each in by_name.items() if "encoder" in each}
         return Schema(
             {name: NodeSchema.from_state(**node) for name, node in by_type.items()},
-            {each["type"] and tuple(each["type"]): each["weight_unit"] for each in relations},
+            {name: each["weight_unit"] for name, each in by_name.items()},
             **others,
+            edge_encoders={name: Encoder.from_state(state) for name, state in encoded.items()},
+            timing=timing and Timing.from_state(timing),
         )
 
 

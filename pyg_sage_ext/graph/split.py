@@ -22,7 +22,8 @@ class Split:
     """The rows of each part that have a target.
 
     Attributes:
-        held_out: A mask of all validation and test nodes, labelled or not.
+        held_out: A mask of all validation and test nodes, labelled or not. It is empty for
+            examples that are edges or have times.
         starts: With times, those at which the validation and the test part start.
     """
 
@@ -43,28 +44,58 @@ class Split:
 
 
 def make_split(examples: Examples, graph: Graph, seed: int, validates: bool) -> Split:
-    """By the nodes' times if they have any, or else as the examples say, or else 60/20/20 at
-    random. If the run `validates` and the examples name no such part, training gives up a fifth."""
-    nodes, labelled = graph.nodes[examples.node_type], examples.known()
-    given, key, starts = examples.split, subkey(seed, "split"), None
-    if nodes.time is not None and "split_by" in graph.read_options:
+    """By the nodes' times for `split_by`. Otherwise as the examples say, and where they do not, the
+    latest are the test, or a random fifth is. If the run `validates` and the examples name no such
+    part, training gives up a fifth."""
+    nodes, labelled, starts = graph.nodes[examples.node_type], examples.known(), None
+    is_static = examples.time is None and examples.nodes.dim() == 1
+    if is_static and nodes.time is not None and "split_by" in graph.read_options:
         time = nodes.time[examples.nodes]
         starts = _starts(time[labelled])
         train, test = time < starts[0], time >= starts[1]
         val, held_out = (time >= starts[0]) & ~test, nodes.time >= starts[0]
     else:
+        given = examples.split
         val, test = (given.get(part, torch.zeros_like(labelled)).clone() for part in PARTS[1:])
         train = given.get("train", ~(val | test)) & labelled
+        rows = shuffled(_rows(train), subkey(seed, "split"))
+        fifth = len(rows) // 5
+        if not given:
+            test = _latest(train, examples.time, fifth, 1 + validates, rows[fifth : 2 * fifth])
         if not given or ("val" not in given and validates):
-            rows = shuffled(_rows(train), key)
-            fifth = len(rows) // 5
-            val[rows[:fifth]] = True
-            if not given:
-                test[rows[fifth : 2 * fifth]] = True
-        held_out = examples.by_node(val | test, nodes.count)
-    _check_edge_times(graph, starts)
+            rows = rows[~test[rows]]
+            val = _latest(train & ~test, examples.time, fifth, 1, rows[:fifth])
+        held_out = examples.by_node(val | test, nodes.count) if is_static else val[:0]
+    if is_static:
+        _check_times(graph, starts)
     train, val, test = (_rows(mask & labelled) for mask in (train & ~(val | test), val, test))
     return Split(train, val, test, held_out, starts)
+
+
+def _latest(
+    among: Tensor, time: Tensor | None, count: int, spare: int, otherwise: Tensor
+) -> Tensor:
+    """A mask of about `count` of the latest rows, with those of one time together, which leaves
+    `spare` times if it can. Where there is only one time, it is of the rows `otherwise`."""
+    if time is not None:
+        values, counts = time[among].unique(return_counts=True)
+        if len(values) > 1:
+            first, later = min(spare, len(values) - 1), counts.flip(0).cumsum(0).flip(0)
+            return among & (time >= values[first + int((later[first:] - count).abs().argmin())])
+    return torch.zeros_like(among).index_fill_(0, otherwise, True)
+
+
+def check_existing(examples: Examples, graph: Graph) -> None:
+    """Refuses to predict a node as of a time before its own."""
+    nodes = graph.nodes[examples.node_type]
+    if examples.time is None or nodes.time is None or examples.nodes.dim() == 2:
+        return
+    if len(early := (nodes.time[examples.nodes] > examples.time).nonzero()):
+        node, time = int(examples.nodes[early[0]]), float(examples.time[early[0]])
+        raise ValueError(
+            f"{nodes.called(node)}{of_type(examples.node_type)} is to be predicted as of "
+            f"{time:.10g}, but exists only from {float(nodes.time[node]):.10g} on."
+        )
 
 
 def with_node_times(graph: Graph, node_type: NodeType, split_by: str | None) -> Graph:
@@ -108,16 +139,17 @@ def _starts(time: Tensor) -> tuple[float, float]:
     return float(values[val]), float(values[test])
 
 
-def _check_edge_times(graph: Graph, starts: tuple[float, float] | None) -> None:
+def _check_times(graph: Graph, starts: tuple[float, float] | None) -> None:
+    if starts is None and graph.has_times:
+        raise ValueError(
+            "The graph has times, but the labels have none, so a node would read what came after "
+            "its label. Give `label_time`: a column of the labels, one date for all, or latest. To "
+            "learn without labels, drop `time_column`. In a Data, the times are label_time, "
+            "node_time and edge_time."
+        )
     for name, edges in graph.edges.items():
-        if edges.time is None or not len(edges.time):
+        if starts is None or edges.time is None or not len(edges.time):
             continue
-        if starts is None:
-            raise ValueError(
-                f"The edges{of_type(name)} have times, but the nodes have none, so a node would "
-                "read edges that came after its label. Give the nodes' times with `split_by`. If "
-                "every edge is older than every label, drop `time_column`, or data.edge_time."
-            )
         if (first := float(edges.time.min())) >= starts[0]:
             raise ValueError(
                 f"The first edge{of_type(name)} has the time {first:g}, but by `split_by` training "

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from pyg_sage_ext.graph.column_encoders import Numbers
-from pyg_sage_ext.graph.features import Features, csr
+from pyg_sage_ext.graph.features import Features, from_scipy, side_by_side
 from pyg_sage_ext.ops.blocks import EdgeType
 
 End = tuple[EdgeType, int]  # a relation, and 0 for its sources or 1 for its targets
@@ -63,14 +63,11 @@ class Structure:
             counts[:, place] = torch.from_numpy(curve.of(count(*end).cpu().double().numpy())[:, 0])
         rows, columns = self._known(nodes, ids)
         values = np.full(len(rows), _ID_VALUE, np.float32)
-        one_hot = scipy.sparse.csr_array((values, (rows, columns)), (size, len(self.nodes)))
-        if not own.is_sparse_csr and len(self.nodes) <= _DENSE_IDS:
-            return Features(
-                torch.cat([own, counts, torch.from_numpy(one_hot.toarray())], 1).to(device)
-            )
-        whole = scipy.sparse.hstack([_scipy(own), _scipy(counts), one_hot], "csr")
-        pointers, places = (torch.from_numpy(each).long() for each in (whole.indptr, whole.indices))
-        return Features(csr(pointers, places, torch.from_numpy(whole.data), whole.shape).to(device))
+        one_hot = from_scipy(
+            scipy.sparse.csr_array((values, (rows, columns)), (size, len(self.nodes)))
+        )
+        one_hot = one_hot.to_dense() if len(self.nodes) <= _DENSE_IDS else one_hot
+        return Features(side_by_side(own, side_by_side(counts, one_hot)).to(device))
 
     def state(self) -> dict[str, Any]:
         counts = [
@@ -106,10 +103,3 @@ class Structure:
                 [self._columns.get(ids[node], -1) for node in nodes.tolist()], np.int64
             )
         return np.flatnonzero(found >= 0), found[found >= 0]
-
-
-def _scipy(rows: Tensor) -> scipy.sparse.csr_array:
-    if not rows.is_sparse_csr:
-        return scipy.sparse.csr_array(rows.numpy())
-    parts = rows.values(), rows.col_indices(), rows.crow_indices()
-    return scipy.sparse.csr_array(tuple(part.numpy() for part in parts), rows.shape)

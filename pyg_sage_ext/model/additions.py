@@ -79,7 +79,7 @@ def _edges(edges: Any, rules: Rules, nodes: dict[NodeType, GrowingNodes]) -> Ite
             )
         if not (listed := list(listed)):
             continue
-        name = _relation(key, rules)
+        name = relation_of(key, list(rules.units), rules.default)
         weighted, (source, target) = rules.units[name] is not None, ends(name)
         for edge in listed:
             if not isinstance(edge, tuple | list) or len(edge) != 2 + weighted:
@@ -91,29 +91,32 @@ def _edges(edges: Any, rules: Rules, nodes: dict[NodeType, GrowingNodes]) -> Ite
             yield name, nodes[source].name(edge[0]), nodes[target].name(edge[1]), float(weight)
 
 
-def _relation(key: Any, rules: Rules) -> EdgeType:
+def relation_of(key: Any, relations: list[EdgeType], default: list[EdgeType]) -> EdgeType:
     """The relation with that edge type or that name."""
-    named = [name for name in rules.units if name and key in (name, name[1])]
-    if len(found := rules.default if key is None else named) == 1:
+    named = [name for name in relations if name and key in (name, name[1])]
+    if len(found := default if key is None else named) == 1:
         return found[0]
-    if None in rules.units:
+    if None in relations:
         raise ValueError(f"The graph has one unnamed relation, not {key!r}. Give a list of edges.")
     asked = "Give the edges by relation" if key is None else f"{key!r} does not name one relation"
-    example = next(iter(rules.units))
-    raise ValueError(f"{asked}, as in {{{example}: edges}}. The graph has {list(rules.units)}.")
+    example = relations[0]
+    raise ValueError(f"{asked}, as in {{{example}: edges}}. The graph has {relations}.")
+
+
+def values_by_type(features: Any, types: list[NodeType]) -> Mapping[NodeType, Mapping[Any, Any]]:
+    if features is None:
+        return {}
+    by_type = {None: features} if None in types or not isinstance(features, Mapping) else features
+    if any(kind not in types or not isinstance(rows, Mapping) for kind, rows in by_type.items()):
+        typed = f"{{type: {{node: values}}}}, with types from {types}"
+        raise ValueError(f"features must be {'{node: values}' if None in types else typed}.")
+    return by_type
 
 
 def _values(features: Any, nodes: dict[NodeType, GrowingNodes]) -> dict[NodeType, dict[Name, Any]]:
     """The raw values of each type's new nodes."""
     values: dict[NodeType, dict[Name, Any]] = {kind: {} for kind in nodes}
-    if features is None:
-        return values
-    form = "{node: values}" if None in nodes else "{type: {node: values}}"
-    by_type = {None: features} if None in nodes or not isinstance(features, Mapping) else features
-    for kind, rows in by_type.items():
-        if kind not in nodes or not isinstance(rows, Mapping):
-            types = "" if None in nodes else f", with types from {list(nodes)}"
-            raise ValueError(f"features must be {form}{types}.")
+    for kind, rows in values_by_type(features, list(nodes)).items():
         for node, row in rows.items():
             name = nodes[kind].name(node)
             if nodes[kind].place(name) is not None or name in values[kind]:

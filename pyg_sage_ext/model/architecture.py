@@ -10,6 +10,7 @@ from pyg_sage_ext.graph.schema import Schema
 from pyg_sage_ext.model.weighted import WeightedGraphSAGE
 from pyg_sage_ext.nn.model import GraphSAGE
 from pyg_sage_ext.nn.typed_model import TypedGraphSAGE
+from pyg_sage_ext.ops.blocks import ends
 from pyg_sage_ext.tasks.task import Head
 
 Model = GraphSAGE | TypedGraphSAGE
@@ -41,9 +42,13 @@ class Architecture:
         if self.variant in _INNER_WIDTHS and self.recipe != "authors":
             # By default these are as wide as the input, which may be a whole vocabulary.
             options[_INNER_WIDTHS[self.variant]] = self.hidden_channels
-        build = self._for_one_type if None in schema.nodes else self._for_several_types
+        build = (
+            self._for_one_type
+            if None in schema.nodes and not schema.timing
+            else self._for_several_types
+        )
         model = build(schema, head, options)
-        if (start := head.first_outputs()) is not None:
+        if (start := head.first_outputs()) is not None and not schema.timing:
             with torch.no_grad():
                 _output_bias(model).add_(start)
         return model
@@ -53,6 +58,8 @@ class Architecture:
             options |= {"norm": "layer_norm", "norm_kwargs": {"mode": "node"}}
         if self.linear_head:
             options["jk"] = "last"  # PyG's name for it
+        if width := schema.edge_width(None):
+            options["edge_dim"] = width
         sizes = (schema.nodes[None].width, self.hidden_channels, self.num_layers)
         outputs = None if self.recipe == "paper" else head.out_channels
         unit = schema.relations[None] or 1
@@ -74,14 +81,25 @@ class Architecture:
                 "The variant 'gcn' averages a node with its neighbours, so it is for one node "
                 "type. Choose another `variant`, such as mean."
             )
+        widths = {kind: node.width for kind, node in schema.nodes.items()}
+        edge_widths = {name: schema.edge_width(name) for name in schema.relations}
+        outputs, seed_types = head.out_channels, head.seed_types
+        if timing := schema.timing:  # A `Readout` follows.
+            widths = {kind: width + timing.node_width(kind) for kind, width in widths.items()}
+            edge_widths, outputs = (
+                {name: timing.edge_width(name) for name in timing.relations},
+                None,
+            )
+            seed_types = list(ends(timing.pairs.relation)) if timing.pairs else seed_types
         return TypedGraphSAGE(
-            {kind: node.width for kind, node in schema.nodes.items()},
-            list(schema.relations),
+            widths,
+            list(edge_widths),
             self.hidden_channels,
             self.num_layers,
-            head.out_channels,
+            outputs,
+            edge_dims={name: width for name, width in edge_widths.items() if width},
             layer_norm=self.layer_norm,
-            seed_types=head.seed_types,
+            seed_types=seed_types,
             weight_units=schema.relations,
             **options,
         )

@@ -25,6 +25,20 @@ from pyg_sage_ext.ops.features import to_csr
 Name = str | int  # an id or, in a graph without ids, a position
 
 
+def name_of(node: Any, ids: Sequence[str] | None, kind: NodeType) -> Name:
+    """An id is read as a file's cell is."""
+    is_number = isinstance(node, numbers.Integral) and not isinstance(node, bool)
+    if ids is not None and (is_number or isinstance(node, str)):
+        # As in a file, the other ids decide whether 2.0 is 2, and whether NA is an id.
+        others = [other for other in ids[-20:] if other.isprintable()]
+        if name := read_ids([str(node), *others], Spelling(), "id")[0]:
+            return name
+    elif is_number and node >= 0:
+        return int(node)
+    wanted = "a position, since the graph has no node_ids" if ids is None else "an id"
+    raise TypeError(f"Node {node!r}{of_type(kind)} must be {wanted}.")
+
+
 class GrowingNodes:
     """The features of the nodes that were there at first are read in place."""
 
@@ -71,18 +85,8 @@ class GrowingNodes:
 
     def name(self, node: Any) -> Name:
         """`node` as this graph names it."""
-        is_number = isinstance(node, numbers.Integral) and not isinstance(node, bool)
-        if self._ids is not None and (is_number or isinstance(node, str)):
-            if (name := str(node)) in self._places:
-                return name
-            # As in a file, the other ids decide whether 2.0 is 2, and whether NA is an id.
-            others = [other for other in self._ids[-20:] if other.isprintable()]
-            if name := read_ids([name, *others], self._spelling, "id")[0]:
-                return name
-        if self._ids is None and is_number and node >= 0:
-            return int(node)
-        wanted = "a position, since the graph has no node_ids" if self._ids is None else "an id"
-        raise TypeError(f"{self._called(node)} must be {wanted}.")
+        is_known = isinstance(node, str) and node in self._places
+        return node if is_known else name_of(node, self._ids, self._kind)
 
     def place(self, name: Name) -> int | None:
         if isinstance(name, str):

@@ -12,8 +12,9 @@ from pyg_sage_ext.graph.graph import Graph, of_type
 from pyg_sage_ext.graph.randomness import Initialising
 from pyg_sage_ext.graph.schema import Schema
 from pyg_sage_ext.model.architecture import Architecture
+from pyg_sage_ext.model.readout import OWN, Readout
 from pyg_sage_ext.nn.plans import run_minibatch
-from pyg_sage_ext.ops.blocks import MiniBatch, NodeType
+from pyg_sage_ext.ops.blocks import MiniBatch, NodeType, ends
 from pyg_sage_ext.sampling.topology import Topology
 from pyg_sage_ext.tasks.task import ByType, Head
 
@@ -56,6 +57,8 @@ class Network(torch.nn.Module):
         self.architecture, self.schema = architecture, schema
         with Initialising(key):
             self.model = architecture.build(schema, head)
+            if schema.timing:
+                self.readout = Readout.of(schema, head, architecture.hidden_channels)
             for kind, node in schema.nodes.items():
                 width = node.num_features
                 if node.standardized:
@@ -119,11 +122,28 @@ class Network(torch.nn.Module):
                 features[kind] = like.features[kind]
             else:
                 features[kind] = make() if node.inputs == "table" else once(make)
-        return View(once(partial(graph.topology, self.schema.relations)), features)
+        return View(once(partial(self.topology, graph)), features)
+
+    def topology(self, graph: Graph) -> Topology:
+        """With the edges' features, unless a `History` reads those."""
+        schema = self.schema
+        attrs = {
+            name: schema.edge_inputs(name, edges.index.size(1), edges.columns)
+            for name, edges in graph.edges.items()
+            if schema.edge_width(name) and not schema.timing
+        }
+        return graph.topology(schema.relations, attrs=attrs)
 
     def forward(self, minibatch: MiniBatch, x: ByType) -> ByType:
         """The seeds' outputs. `x` is a type's whole matrix if the batch has its `rows`."""
-        return run_minibatch(self.model, minibatch, x)
+        out = run_minibatch(self.model, minibatch, x)
+        if not (timing := self.schema.timing):
+            return out
+        node_type = self.head.node_type
+        if not timing.pairs:
+            return {node_type: self.readout(out[node_type])}
+        (source, target), count = ends(timing.pairs.relation), len(x[OWN])
+        return {node_type: self.readout(out[source][:count], out[target][-count:], x[OWN])}
 
     def _name(self, name: str, node_type: NodeType) -> str:
         # A type's own name may hold a dot, which a state dict's names cannot.

@@ -7,18 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyg_sage_ext.graph.examples import Examples
 from pyg_sage_ext.graph.graph import Graph
 from pyg_sage_ext.graph.memory import check_fits
 from pyg_sage_ext.graph.nodes import Nodes, positions
 from pyg_sage_ext.graph.pyg import AnyData, from_pyg
+from pyg_sage_ext.graph.timing import Timing
+from pyg_sage_ext.model import as_of
 from pyg_sage_ext.model.architecture import Model
 from pyg_sage_ext.model.archive import VERSION
 from pyg_sage_ext.model.file import network_of, read_model, write_model
+from pyg_sage_ext.model.history import History, Queries
 from pyg_sage_ext.model.inference import Scorer
 from pyg_sage_ext.model.migrations import version1
 from pyg_sage_ext.model.network import Network, View
 from pyg_sage_ext.model.recommend import Recommendation, checked_k, linker_of, recommended
 from pyg_sage_ext.model.standing import StandingGraph
+from pyg_sage_ext.model.standing_log import StandingLog
 from pyg_sage_ext.nn.typed_model import TypedGraphSAGE
 from pyg_sage_ext.ops.blocks import NodeType, ends
 from pyg_sage_ext.ops.transfer import host_by_default
@@ -60,14 +65,21 @@ class TrainedModel:
         return self._network.model
 
     @host_by_default()
-    def predict(self, data: AnyData, nodes: Nodes = None, *, scratch: Folder = None) -> Any:
-        """Classify nodes, or estimate their amounts, from all their neighbours.
+    def predict(
+        self, data: AnyData, nodes: Any = None, *, at: Any = None, scratch: Folder = None
+    ) -> Any:
+        """Classify nodes or edges, or estimate their amounts.
 
         Args:
-            data: The training graph or any other with the same features. Labels are not read.
+            data: The training graph or any other with the same features. The nodes' labels are
+                not read.
             nodes: Ids from ``data.node_ids``, or a tensor of positions, or a mask. Only their
                 neighbourhoods are computed. By default, all nodes. In a `HeteroData`, they are
-                nodes of the type that had the labels.
+                nodes of the type that had the labels. A model for labels on edges takes a list of
+                ``(source, target)``, each followed by a dict if the edges have features, or
+                positions ``[2, pairs]``. By default it predicts the graph's own edges.
+            at: For a model that was trained with times: a date or a number, or one for each of
+                `nodes`. A prediction reads nothing later. By default, the time of the latest row.
             scratch: A folder in which activations and the result live, in place of memory.
 
         Returns:
@@ -84,7 +96,7 @@ class TrainedModel:
             ([0, 33], 2)
         """
         self._node_head()  # A model of another kind says so before the graph is read.
-        return self._predict(self._graph(data), nodes, scratch)
+        return self._predict(self._graph(data), nodes, scratch, at)
 
     @host_by_default()
     def embed(
@@ -93,6 +105,7 @@ class TrainedModel:
         nodes: Nodes = None,
         *,
         node_type: str | None = None,
+        at: Any = None,
         scratch: Folder = None,
     ) -> Tensor:
         """Embeddings ``[nodes, hidden_channels]`` on the CPU, from all neighbours.
@@ -103,6 +116,7 @@ class TrainedModel:
             data: The training graph or any other with the same features.
             nodes: Ids from ``data.node_ids``, or a tensor of positions, or a mask. By default, all.
             node_type: In a `HeteroData`, the type of `nodes`. By default, the predicted type.
+            at: As for `predict`.
             scratch: A folder in which activations and the result live, in place of memory.
 
         Example:
@@ -113,7 +127,7 @@ class TrainedModel:
             torch.Size([34, 128])
         """
         kind = self._node_type(node_type)
-        return self._embed(self._graph(data), kind, nodes, scratch)
+        return self._embed(self._graph(data), kind, nodes, scratch, at)
 
     @host_by_default()
     def recommend(
@@ -150,7 +164,7 @@ class TrainedModel:
         return Recommendation.of(of_sources.ids_at(sources), runs, of_targets.ids_at())
 
     @host_by_default()
-    def bind(self, data: AnyData) -> StandingGraph:
+    def bind(self, data: AnyData) -> StandingGraph | StandingLog:
         """Check and sort a graph once, for a service that adds to it and asks about a few nodes.
 
         Args:
@@ -172,7 +186,9 @@ class TrainedModel:
             >>> live.predict([34]).ids
             [34]
         """
-        return StandingGraph(self, self._graph(data))
+        schema = self._network.schema
+        standing = StandingLog if schema.timing or schema.edge_encoders else StandingGraph
+        return standing(self, self._graph(data))
 
     @host_by_default()
     def features(self, data: AnyData) -> Tensor | dict[str, Tensor]:
@@ -194,6 +210,8 @@ class TrainedModel:
             >>> scores.argmax(1).tolist() == trained.predict(data).labels
             True
         """
+        if self._timing():
+            raise ValueError("This model's inputs depend on each example, so no matrix holds them.")
         graph = self._graph(data)
         found: dict[Any, Tensor] = {}
         for kind, size in graph.num_nodes.items():
@@ -279,18 +297,59 @@ class TrainedModel:
         self._network.schema.check(graph)
         return graph
 
-    def _predict(self, graph: Graph, nodes: Nodes, scratch: Folder = None) -> Any:
-        head, scorer = self._node_head(), Scorer(self._network, scratch)
-        table = graph.nodes[head.node_type]
+    def _predict(
+        self, graph: Graph, nodes: Any, scratch: Folder = None, at: Any = None, prepared: Any = None
+    ) -> Any:
+        head, pairs = self._node_head(), self._network.schema.pairs
+        if self._timing(at):
+            if pairs:
+                examples = as_of.asked_pairs(graph, pairs, nodes, at)
+            else:
+                examples = as_of.asked_nodes(graph, head.node_type, nodes, at)
+            runs = self._results_as_of(prepared or self._prepared(graph), examples)
+            return head.prediction(as_of.ids_of(examples, graph, pairs), torch.cat([*runs]))
+        table, scorer = graph.nodes[head.node_type], Scorer(self._network, scratch)
         wanted = positions(nodes, table)
-        results, at = scorer.matrix(len(wanted), len(head.names), head.dtype), 0
-        for rows in self._results(scorer, self._network.view(graph), wanted):
-            results[at : at + len(rows)], at = rows, at + len(rows)
+        results, done = scorer.matrix(len(wanted), len(head.names), head.dtype), 0
+        for rows in self._results(scorer, prepared or self._prepared(graph), wanted):
+            results[done : done + len(rows)], done = rows, done + len(rows)
         return head.prediction(table.ids_at(None if nodes is None else wanted), results)
 
-    def _embed(self, graph: Graph, kind: NodeType, nodes: Nodes, scratch: Folder = None) -> Tensor:
-        wanted, view = positions(nodes, graph.nodes[kind]), self._network.view(graph)
-        return view.finite(Scorer(self._network, scratch)(view, {kind: wanted}, embed=True))[kind]
+    def _embed(
+        self,
+        graph: Graph,
+        kind: NodeType,
+        nodes: Nodes,
+        scratch: Folder = None,
+        at: Any = None,
+        prepared: Any = None,
+    ) -> Tensor:
+        is_timed, examples = self._timing(at), as_of.asked_nodes(graph, kind, nodes, at)
+        prepared = prepared or self._prepared(graph)
+        if is_timed:
+            queries = Queries.of(examples, self._network.schema)
+            return torch.cat([*as_of.outputs_of(self._network, prepared, queries, embed=True)])
+        out = Scorer(self._network, scratch)(prepared, {kind: examples.nodes}, embed=True)
+        return prepared.finite(out)[kind]
+
+    def _timing(self, at: Any = None) -> Timing | None:
+        timing = self._network.schema.timing
+        if at is not None and not (timing and timing.has_times):
+            raise ValueError("The model was trained on labels without times, so it takes no `at`.")
+        return timing
+
+    @torch.no_grad()
+    def _prepared(self, graph: Graph) -> Any:
+        """What requests on `graph` are answered from: its `History`, or else its `View`."""
+        if not self._timing():
+            return self._network.view(graph)
+        features = {kind: self._network.features(graph, kind) for kind in graph.nodes}
+        return History(graph, self._network.schema, features)
+
+    def _results_as_of(self, history: History, examples: Examples) -> Iterator[Tensor]:
+        """The results of `examples`, some rows at a time."""
+        queries = Queries.of(examples, self._network.schema)
+        return map(self._node_head().results, as_of.outputs_of(self._network, history, queries))
 
     def _results(self, scorer: Scorer, view: View, nodes: Tensor) -> Iterator[Tensor]:
         """The results of `nodes`, some rows at a time."""

@@ -30,9 +30,13 @@ class Drawn:
     subgraph: dict[NodeType, Tensor] | None = None  # each row's seed, in a disjoint batch
 
     def minibatch(
-        self, seed_types: list[NodeType], weights: dict[EdgeType, Tensor], resample: bool
+        self,
+        seed_types: list[NodeType],
+        weights: dict[EdgeType, Tensor],
+        resample: bool,
+        attrs: dict[EdgeType, Tensor] | None = None,
     ) -> MiniBatch:
-        """One layer per hop. `weights` scale the messages, and follow `edges`.
+        """One layer per hop. The messages' `weights` and the features `attrs` follow `edges`.
 
         A layer reads all hops up to its own, or with `resample` its own alone.
         """
@@ -43,18 +47,21 @@ class Drawn:
             names = [name for name in self.edges if ends(name)[1] in sizes[-1]]
             layer = {}
             for name in names:
+                values = weights.get(name), (attrs or {}).get(name)
                 if resample:
-                    layer[name] = self._block(name, hop, hop, weights.get(name))
+                    layer[name] = self._block(name, hop, hop, *values)
                     continue
                 if name not in whole:
-                    whole[name] = self._block(name, 0, hops - 1, weights.get(name))
+                    whole[name] = self._block(name, 0, hops - 1, *values)
                 layer[name] = self._up_to(whole[name], name, hop)
             kinds = [*sizes[-1], *(ends(name)[0] for name in names)]
             sizes.append({kind: self.known[kind][hop + 1] for kind in kinds})
             blocks.append(layer)
         return MiniBatch({kind: self.nodes[kind] for kind in sizes[-1]}, blocks[::-1], sizes[::-1])
 
-    def _block(self, name: EdgeType, first: int, last: int, weight: Tensor | None) -> Block:
+    def _block(
+        self, name: EdgeType, first: int, last: int, weight: Tensor | None, attr: Tensor | None
+    ) -> Block:
         """The edges of the hops `first` to `last`, which are in order of their targets."""
         (source, target), edges = ends(name), self.edges[name]
         starts = [0, *accumulate(edges.per_hop)]
@@ -64,7 +71,8 @@ class Drawn:
         rowptr, col, _ = kernels(index_backend(edges.source.device)).compress(
             edges.source[part], edges.target[part], num_targets, dtype, False, True
         )
-        return Block(rowptr, col, num_sources, None if weight is None else weight[part])
+        block = Block(rowptr, col, num_sources, None if weight is None else weight[part])
+        return block if attr is None else block.with_edge_attr(attr[part])
 
     def _up_to(self, whole: Block, name: EdgeType, hop: int) -> Block:
         source, target = ends(name)

@@ -30,6 +30,7 @@ class Relation:
     time: Tensor | None
     weight: Tensor | None  # how likely each edge is to be drawn
     message_weight: Tensor | None = None  # what each edge's message is multiplied by
+    edge_attr: Tensor | None = None
 
     @staticmethod
     def from_edges(

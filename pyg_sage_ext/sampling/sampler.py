@@ -61,11 +61,21 @@ class Sampler:
             return self.on_device.sample(seeds[None], key)
         without = both_directions(hidden or {}, self.topology.relations)
         limits = None if time is None else array(time)
-        drawn, weights = self._draw_on_host(seeds, key, without, limits, earlier), {}
-        for name, edges in drawn.edges.items():
-            if (weight := self.topology.relations[name].message_weight) is not None:
-                weights[name] = weight.index_select(0, edges.position)
-        return drawn.minibatch(list(seeds), weights, self.plan.resample)
+        drawn = self._draw_on_host(seeds, key, without, limits, earlier)
+        attrs = {
+            name: attr.index_select(0, edges.position)
+            for name, edges in drawn.edges.items()
+            if (attr := self.topology.relations[name].edge_attr) is not None
+        }
+        return drawn.minibatch(list(seeds), self.weights(drawn), self.plan.resample, attrs)
+
+    def weights(self, drawn: Drawn) -> dict[EdgeType, Tensor]:
+        """What the drawn edges' messages are multiplied by."""
+        return {
+            name: weight.index_select(0, edges.position)
+            for name, edges in drawn.edges.items()
+            if (weight := self.topology.relations[name].message_weight) is not None
+        }
 
     def draw(
         self,
@@ -98,6 +108,8 @@ class Sampler:
         """What draws these batches on the topology's device, unless the host has to."""
         only, plan = self.topology.relations.get(None), self.plan
         if only is None or only.weight is not None or plan.disjoint or plan.induced:
+            return None
+        if only.edge_attr is not None:
             return None
         in_worker = torch.utils.data.get_worker_info() is not None  # which must not touch CUDA
         if in_worker or index_backend(self.topology.device) != "triton":

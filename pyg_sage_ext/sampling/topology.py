@@ -35,13 +35,19 @@ class Topology:
         num_nodes: dict[NodeType, int],
         weights: dict[EdgeType, Tensor] | None = None,
         times: dict[EdgeType, Tensor] | None = None,
+        attrs: dict[EdgeType, Tensor] | None = None,
     ) -> "Topology":
         """Check and compress `edges`, each [2, E]. `weights`, each [E], scale the messages.
 
-        With `times`, each relation also keeps its edges' places in `edges`.
+        `attrs`, each [E, width], are the edges' features. With `times`, each
+        relation also keeps its edges' places in `edges`.
         """
         parts = Parts(dict(num_nodes), edges, edge_time=times or {})
-        return _build(parts, weights or {}, {}, keep_ids=bool(times))
+        topology = _build(parts, weights or {}, {}, keep_ids=bool(times or attrs))
+        for name, attr in (attrs or {}).items():
+            relation = topology.relations[name]
+            relation.edge_attr = attr if relation.edge_id is None else attr[relation.edge_id]
+        return topology
 
     @staticmethod
     def of(data: Any) -> "Topology":
@@ -71,6 +77,8 @@ class Topology:
             relation = self.relations[name]
             size, weight = self.num_nodes[relation.source], relation.message_weight
             whole = Adjacency(relation.rowptr, relation.col, size, weight)
+            if relation.edge_attr is not None:
+                whole = whole.with_edge_attr(relation.edge_attr)
             self._adjacencies[name] = whole.to(self.device)
         return self._adjacencies[name]
 

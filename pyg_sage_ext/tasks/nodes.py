@@ -1,4 +1,4 @@
-"""What the tasks that learn a label for each node have in common."""
+"""What the tasks that learn a label for each node or edge have in common."""
 
 import math
 from abc import abstractmethod
@@ -6,15 +6,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from pyg_sage_ext.graph.edge_examples import LabelledEdges
 from pyg_sage_ext.graph.examples import PARTS, Examples
 from pyg_sage_ext.graph.graph import Graph
 from pyg_sage_ext.graph.randomness import shuffled
-from pyg_sage_ext.graph.split import make_split
+from pyg_sage_ext.graph.split import check_existing, make_split
 from pyg_sage_ext.io.write import Destination
-from pyg_sage_ext.ops.blocks import NodeType
+from pyg_sage_ext.ops.blocks import NodeType, ends
 from pyg_sage_ext.sampling.topology import Topology
 from pyg_sage_ext.tasks.probe import MAX_WEIGHTS, fit_probe, probe_outputs
 from pyg_sage_ext.tasks.task import (
@@ -77,7 +79,7 @@ class NodeHead(Head):
 
 class NodeTask(Task):
     """Each part of the split is predicted from the graph that it may see. `rows` are of `examples`,
-    which are the nodes that have a label or a part."""
+    which are the nodes or edges that have a label or a part."""
 
     head: NodeHead
     fixed_shapes = True
@@ -92,9 +94,19 @@ class NodeTask(Task):
         wanted = examples.known()
         for mask in examples.split.values():
             wanted = wanted | mask
-        # In the order of the nodes, so that the order of a file's rows does not change the split.
-        rows = wanted.nonzero().view(-1)
-        self.examples = examples.take(rows[examples.nodes[rows].argsort()])
+        # Sorted, so that the order of a file's rows does not change the split.
+        examples = examples.take(wanted)
+        keys = (
+            [*examples.nodes.view(len(examples), -1).T.flip(0), examples.time]
+            if len(examples)
+            else [examples.nodes]
+        )
+        order = np.lexsort([key.numpy() for key in keys if key is not None])
+        self.examples = examples = examples.take(torch.from_numpy(order))
+        self.pairs = LabelledEdges.of(graph) if examples.nodes.dim() == 2 else None
+        self.as_of = examples.time is not None or self.pairs is not None
+        self._seeds = torch.arange(len(examples)) if self.as_of else examples.nodes
+        check_existing(examples, graph)
         assert self.examples.target is not None
         self.y: Tensor = self.examples.target
         validates = settings.patience > 0 and not settings.unsupervised
@@ -102,11 +114,24 @@ class NodeTask(Task):
         if len(self.split.train) == 0:
             raise ValueError(
                 f"The training set is empty: none of the {int(self.examples.known().sum()):,} "
-                "labelled nodes is in it. Check the labels and the split."
+                "labels is in it. Check the labels and the split."
             )
-        self.visible = self.split.visible(graph, self.node_type, settings.inductive)
+        self.visible = self._visible()
         self.seen = self.train_graph = self.visible["train"]
+        if examples.time is not None:
+            end = float(examples.time[self.split.train].max())
+            self.seen = self.seen.before(math.nextafter(end, math.inf))
         self.probe_width = settings.hidden_channels if settings.unsupervised else 0
+
+    def _visible(self) -> dict[str, Graph]:
+        if self.pairs is None:
+            return self.split.visible(self.graph, self.node_type, self.settings.inductive)
+        # Held-out edges leave the graph. With times, a part sees its own earlier ones.
+        val = self.pairs.without(self.graph, self.examples.take(self.split.test))
+        train = self.pairs.without(val, self.examples.take(self.split.val))
+        if self.examples.time is None:
+            return dict.fromkeys(PARTS, train)
+        return {"train": train, "val": val, "test": self.graph}
 
     @abstractmethod
     def checked(self, examples: Examples) -> Examples:
@@ -137,12 +162,24 @@ class NodeTask(Task):
         return self.measure(guesses, rows, **self.choose(guesses))[self.metric.name]
 
     def seen_nodes(self, node_type: NodeType) -> Tensor:
+        if self.examples.time is not None:  # Those that training meets.
+            met = (self.seen.degree(node_type) + self.seen.degree(node_type, True)).cpu() > 0
+            types = ends(self.pairs.relation) if self.pairs else [self.node_type]
+            trained = self.examples.nodes[self.split.train].view(len(self.split.train), -1)
+            for name, nodes in zip(types, trained.T, strict=True):
+                if name == node_type:
+                    met[nodes] = True
+            return met.nonzero().view(-1)
         if self.settings.inductive and node_type == self.node_type:
             return (~self.split.held_out).nonzero().view(-1)
         return super().seen_nodes(node_type)
 
+    def featureless(self, node_type: NodeType) -> str:
+        return "constant" if self.as_of else super().featureless(node_type)
+
     def fingerprint(self) -> list[Tensor]:
-        return [self.examples.nodes, self.y, self.split.train, self.split.val]
+        times = [] if self.examples.time is None else [self.examples.time]
+        return [self.examples.nodes, self.y, self.split.train, self.split.val, *times]
 
     def steps(self, batch_size: int) -> int:
         return math.ceil(len(self.split.train) / batch_size)
@@ -151,7 +188,7 @@ class NodeTask(Task):
         # Equal steps: a last batch of a few seeds would get a whole step of Adam for its noise.
         for joined in shuffled(self.split.train, key).tensor_split(self.steps(batch_size)):
             rows, weight = share(joined)
-            nodes = {self.node_type: self.examples.nodes[rows]}
+            nodes = {self.node_type: self._seeds[rows]}
             yield Seeds(nodes, self.truth[rows], weight, total=len(joined))
 
     def loss(self, out: ByType, truth: Tensor | None) -> Tensor:
@@ -176,6 +213,7 @@ class NodeTask(Task):
         sizes = {part: len(getattr(self.split, part)) for part in PARTS}
         if unused := int(self.examples.known().sum()) - sum(sizes.values()):
             report["unused_labels"] = unused
+        report["examples"] = "edges" if self.pairs else "dated nodes" if self.as_of else "nodes"
         return report | {"nodes": sizes}
 
     def baselines(self, outputs: Outputs, untrained: Outputs | None) -> Report:
@@ -185,7 +223,7 @@ class NodeTask(Task):
         found = {self.constant_name: self.measure(guesses, test) if len(test) else {}}
         features = outputs.features(self.graph, self.node_type)
         if not features.learned and len(test) and features.width * len(constant) <= MAX_WEIGHTS:
-            nodes = self.examples.nodes
+            nodes = self._seeds
             probe = self._fit(lambda rows: features.rows(nodes[rows]), features.row_size)
 
             def linear(graph: Graph, rows: Tensor) -> Tensor:
@@ -200,7 +238,7 @@ class NodeTask(Task):
         return {"baselines": chosen, "baseline_scores": found}
 
     def _outputs(self, outputs: Callable[..., ByType], graph: Graph, rows: Tensor) -> Tensor:
-        return outputs(graph, {self.node_type: self.examples.nodes[rows]})[self.node_type]
+        return outputs(graph, {self.node_type: self._seeds[rows]})[self.node_type]
 
     def _model(self, outputs: Callable[..., ByType], probe: Tensor | None) -> Predictor:
         model = partial(self._outputs, outputs)

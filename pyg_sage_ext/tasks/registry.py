@@ -20,7 +20,7 @@ HEADS: dict[str, type[Head]] = {head.kind: head for head in (Head, Classifier, R
 
 def make_task(name: str, graph: Graph, examples: Examples | None, settings: TaskSettings) -> Task:
     """An unsupervised run learns from walks, and the named task only scores its embeddings."""
-    if examples is not None:
+    if examples is not None and examples.time is None and examples.nodes.dim() == 1:
         graph = with_node_times(graph, examples.node_type, settings.split_by)
     if not settings.unsupervised:
         return TASKS[name](graph, examples, settings)

@@ -109,6 +109,7 @@ class Task(ABC):
     head: Head
     examples: Examples
     metric: Metric
+    as_of = False  # whether each example reads a `History`, and seeds are rows of `examples`
     fixed_shapes = False  # whether steps with equally many seeds compute the same shapes in `loss`
     edges_in_order = False  # whether `seeds` rely on the order of each node's edges
     updates_rows = False  # whether a step may leave alone the unread rows of a large node table

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from pyg_sage_ext.graph.edge_examples import LabelledEdges
 from pyg_sage_ext.graph.examples import Examples
 from pyg_sage_ext.graph.graph import Graph
 from pyg_sage_ext.graph.labels import usual_task
@@ -22,12 +23,14 @@ from pyg_sage_ext.ops.transfer import host_by_default
 from pyg_sage_ext.tasks.registry import make_task
 from pyg_sage_ext.tasks.task import Task, TaskSettings
 from pyg_sage_ext.train.checkpoint import Checkpoint
+from pyg_sage_ext.train.history_run import HistoryRun
 from pyg_sage_ext.train.interrupts import deferred_interrupt
 from pyg_sage_ext.train.loop import OnEpoch, train
 from pyg_sage_ext.train.ranks import Ranks, joined
 from pyg_sage_ext.train.run import Run
 from pyg_sage_ext.train.settings import Settings
 from pyg_sage_ext.train.setup import new_network
+from pyg_sage_ext.train.timing import for_history
 
 
 @keywords_of(Settings)
@@ -83,7 +86,8 @@ def fit_task(
 ) -> tuple[TrainedModel, Task]:
     """`keep` gets the model as soon as it is scored, and again once the baselines are in its
     report. So a command can save it before anything else has the chance to fail or hang."""
-    started, given = time.perf_counter(), _as_read(given, graph, examples)
+    started, examples = time.perf_counter(), _to_learn(given, graph, examples)
+    given = _as_read(given, graph, examples)
     settings = given.resolved()
     device = settings.device or str(graph.device)
     with joined(device, settings.shard_features) as ranks, torch.enable_grad():
@@ -128,11 +132,25 @@ def fit_task(
     return trained, task
 
 
+def _to_learn(given: Settings, graph: Graph, examples: Examples | None) -> Examples | None:
+    """The labels of the nodes or else of the edges, unless the task is to predict links."""
+    if "link" in (given.task, graph.read_options.get("task")) or not (
+        pairs := LabelledEdges.of(graph)
+    ):
+        return examples
+    if examples is not None and examples.target is not None:
+        raise ValueError("Both nodes and edges have labels, but a model predicts one. Keep one.")
+    return pairs.examples(graph)
+
+
 def _as_read(given: Settings, graph: Graph, examples: Examples | None) -> Settings:
     """What `read_graph` was told about the task and the split holds for training too."""
     read = graph.read_options
     task = given.task or read.get("task") or usual_task(examples)
-    return replace(given, task=task, split_by=given.split_by or read.get("split_by"))
+    given = replace(given, task=task, split_by=given.split_by or read.get("split_by"))
+    if task == "link" or examples is None or (examples.time is None and examples.nodes.dim() == 1):
+        return given
+    return for_history(given, graph, examples)
 
 
 def _prepared(
@@ -144,7 +162,9 @@ def _prepared(
     network, settings = new_network(task, given, schema, ranks)
     if checkpoint:
         checkpoint.restore_scales(network)
-    return Run(task, network.to(ranks.device), settings, ranks), checkpoint
+    return (HistoryRun if task.as_of else Run)(
+        task, network.to(ranks.device), settings, ranks
+    ), checkpoint
 
 
 def _refit(

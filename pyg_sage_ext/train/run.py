@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 import torch
@@ -30,19 +31,23 @@ class Run:
     def __init__(self, task: Task, network: Network, settings: Settings, ranks: Ranks) -> None:
         self.task, self.network, self.settings, self.ranks = task, network, settings, ranks
         whole = ranks.view(network, task.graph)
-        # The other variants also transform every source of the first layer.
-        fanouts = settings.num_neighbors[: -1 if settings.variant in ("mean", "gcn") else None]
-        growth = (math.inf if each < 0 else 1 + each for each in fanouts)
-        rows = settings.batch_size * math.prod(growth)
-        self.placement = Placement.of(
-            whole, network, settings.scratch is not None, rows, ranks.size
-        )
+        self.placement = self._placement(whole)
         self.notes: Report = {}  # how a GPU was used
         self._views = {task.graph: self.placement.apply(whole)}
         self._batches: dict[Graph, Batches] = {}
         self.quiet = not settings.progress or ranks.rank > 0
         steps = task.steps(settings.batch_size * ranks.size)
         self.steps = min(steps, settings.steps_per_epoch or steps)
+
+    def _placement(self, whole: View) -> Placement:
+        settings = self.settings
+        # The other variants also transform every source of the first layer.
+        fanouts = settings.num_neighbors[: -1 if settings.variant in ("mean", "gcn") else None]
+        growth = (math.inf if each < 0 else 1 + each for each in fanouts)
+        rows = settings.batch_size * math.prod(growth)
+        return Placement.of(
+            whole, self.network, settings.scratch is not None, rows, self.ranks.size
+        )
 
     def view(self, graph: Graph) -> View:
         if graph not in self._views:
@@ -54,11 +59,10 @@ class Run:
         if graph not in self._batches:
             view, settings = self.view(graph), self.settings
             if settings.neighbor_table:
-                key, units = subkey(settings.seed, "table"), self.network.schema.relations
-                topology = self.ranks.once(
-                    lambda: neighbor_table(graph, settings.neighbor_table, key).topology(units),
-                    graph,
+                table = partial(
+                    neighbor_table, graph, settings.neighbor_table, subkey(settings.seed, "table")
                 )
+                topology = self.ranks.once(lambda: self.network.topology(table()), graph)
                 view = self.placement.apply(View(topology, view.features))
             self._batches[graph] = Batches(view, settings, self.ranks.device)
         return self._batches[graph]
@@ -95,6 +99,8 @@ class Run:
             yield from (
                 part for part in (edges.index, edges.weight, edges.time) if part is not None
             )
+        relations = self.view(graph).topology.relations.values()
+        yield from (each.edge_attr for each in relations if each.edge_attr is not None)
         for node_type, features in self.view(graph).features.items():
             if not features.learned:
                 for _, rows in features.chunks(torch.arange(graph.num_nodes[node_type])):

@@ -54,7 +54,10 @@ class Settings:
         None, int, "seed of a random split (default: the seed)", limits=(0, 2**63 - 1)
     )
     variant: str = _setting(
-        "mean", str, "neighbour aggregator", choices=("mean", "gcn", "meanpool", "maxpool", "lstm")
+        None,
+        str,
+        "neighbour aggregator (default: mean; with edge features meanpool)",
+        choices=("mean", "gcn", "meanpool", "maxpool", "lstm"),
     )
     recipe: str = _setting(
         "pyg",
@@ -239,6 +242,7 @@ class Settings:
 
 _COMMON: dict[str, Any] = {
     "task": "classification",
+    "variant": "mean",
     "hidden_channels": 128,
     "num_neighbors": [10, 25],
     "linear_head": False,

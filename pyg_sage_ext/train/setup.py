@@ -2,8 +2,11 @@
 
 from dataclasses import replace
 
+import torch
+
 from pyg_sage_ext.graph.encoder import Encoder
 from pyg_sage_ext.graph.features import DEGREE_FEATURES
+from pyg_sage_ext.graph.graph import NodeTable
 from pyg_sage_ext.graph.memory import check_fits
 from pyg_sage_ext.graph.randomness import subkey
 from pyg_sage_ext.graph.relevance import relevant_structure
@@ -17,9 +20,11 @@ from pyg_sage_ext.tasks.nodes import NodeTask
 from pyg_sage_ext.tasks.task import Task
 from pyg_sage_ext.train.ranks import Ranks
 from pyg_sage_ext.train.settings import Settings
+from pyg_sage_ext.train.timing import dates_of, with_timing
 
 _BYTES_PER_WEIGHT = 20  # itself, its gradient, Adam's two moments and the best epoch's copy
 _TALL_ROWS, _ROWS_PER_INPUT = 1000, 20  # what a tall table has at least, of training nodes
+_EDGE_TOKENS = 64  # of each column, since the features of edges are dense
 _NARROW = 64  # A copy of so many columns is smaller than one layer's activations.
 
 
@@ -39,6 +44,12 @@ def new_network(
     scales: dict[NodeType, Scaling] = {}
     if schema is None:
         schema, scales = _schema(task, settings, ranks)
+    if schema.edge_encoders and settings.shard_features:
+        raise ValueError(
+            "`shard_features` does not go with features on edges. Drop one of the two."
+        )
+    if schema.edge_encoders and not given.variant:  # A mean could not join an edge with its source.
+        given = replace(given, variant="meanpool")
     settings = given.resolved(_is_tall_table(task, schema))
     architecture = settings.part(Architecture)
     weights = architecture.count_weights(schema, task.head)
@@ -66,18 +77,29 @@ def _schema(task: Task, settings: Settings, ranks: Ranks) -> tuple[Schema, dict[
     units = ranks.once(
         lambda: {k: weight_unit(edges.weight) for k, edges in task.seen.edges.items()}
     )
-    return Schema(nodes, units, graph.directed, dict(graph.read_options)), scales
+    encoders = {}
+    for name, edges in task.seen.edges.items():
+        if edges.columns:
+            table = NodeTable(count := edges.index.size(1), columns=edges.columns)
+            encoders[name] = Encoder.fit(table, torch.arange(count), most_tokens=_EDGE_TOKENS)
+    schema = Schema(nodes, units, graph.directed, dict(graph.read_options), encoders)
+    if isinstance(task, NodeTask) and task.as_of:
+        schema = with_timing(schema, task, list(settings.num_neighbors))
+    return schema, scales
 
 
 def _is_tall_table(task: Task, schema: Schema) -> bool:
     node = schema.nodes.get(None)
-    if node is None or node.inputs != "columns" or not isinstance(task, NodeTask):
+    if node is None or node.inputs != "columns" or task.as_of or not isinstance(task, NodeTask):
         return False
     return len(task.split.train) >= max(_TALL_ROWS, _ROWS_PER_INPUT * node.num_features)
 
 
 def _inputs(task: Task, node_type: NodeType, settings: Settings) -> NodeSchema:
     nodes = task.graph.nodes[node_type]
+    if task.as_of:
+        dates = dates_of(nodes)
+        nodes = replace(nodes, columns={k: v for k, v in nodes.columns.items() if k not in dates})
     if nodes.columns:
         encoder = Encoder.fit(nodes, task.seen_nodes(node_type), settings.standardize)
         return NodeSchema("columns", encoder.width, encoder=encoder)
@@ -92,6 +114,8 @@ def _inputs(task: Task, node_type: NodeType, settings: Settings) -> NodeSchema:
             table_ids=None if nodes.ids is None else list(nodes.ids),
             takes_new_nodes=node_type is not None or inputs == "table",
         )
+    if task.as_of:  # Counts and ages follow.
+        return NodeSchema(inputs, 1)
     # A constant is as wide: a layer with one input starts with biases that drown other relations.
     return NodeSchema(inputs, DEGREE_FEATURES)
 
@@ -115,12 +139,14 @@ def _structures(
 
     def takes_more(node_type: NodeType) -> bool:
         node, x = nodes[node_type], task.graph.nodes[node_type].x
+        if task.graph.nodes[node_type].time is not None and task.as_of:
+            return False  # Later examples meet other events.
         if x is not None:
             return x.is_sparse or x.is_sparse_csr or x.size(1) <= _NARROW
         return node.inputs == "columns" or (node.inputs != "table" and node_type is not None)
 
     types = [node_type for node_type in nodes if takes_more(node_type)]
-    if not (types and isinstance(task, NodeTask) and settings.recipe == "pyg"):
+    if not (types and isinstance(task, NodeTask) and settings.recipe == "pyg") or task.pairs:
         return {}
     train = task.examples.take(task.split.train)
-    return relevant_structure(task.seen, train, settings.num_layers, types)
+    return relevant_structure(task.seen, train, settings.num_layers, types, not task.as_of)
