@@ -286,9 +286,12 @@ def _most_columns(rows: int, like: Tensor) -> int:
     return free_memory(like.device) // (2 * max(rows, 1) * like.element_size())
 
 
-def is_columnwise(conv: Any) -> bool:
-    """Whether each column of the aggregate comes from the same column of the messages alone."""
-    is_plain = type(fused(conv)).reduce is Fused.reduce and not fused(conv).joins
+def is_columnwise(conv: Any, edges_apart: bool = False) -> bool:
+    """Whether each column of the aggregate comes from the same column of the messages alone. With
+    `edges_apart`, the caller sees to edge features that are a term of their own."""
+    steps = fused(conv)
+    joins = steps.joins and (steps.pools() or not edges_apart)
+    is_plain = type(steps).reduce is Fused.reduce and not joins
     return is_plain and reduction(conv.aggr_module) is not None
 
 

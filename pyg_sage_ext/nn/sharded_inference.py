@@ -114,7 +114,7 @@ def _levels(
                 if source not in needed:
                     needed[source] = no_nodes(source)
                 if not needed[source].all():
-                    for piece in _pieces(adjacency, levels[0][target].nodes):
+                    for piece in _pieces(adjacency.with_edge_attr(None), levels[0][target].nodes):
                         needed[source].index_fill_(0, piece.col.long(), True)
         levels.insert(0, {kind: level(kind) for kind in needed})
     return levels
@@ -137,9 +137,7 @@ def _degrees(edges: Adjacency, targets: Tensor) -> Tensor:
 
 
 def _renumbered(edges: Adjacency, places: Tensor | None, num_sources: int) -> Adjacency:
-    if places is None:
-        return edges
-    return Adjacency(edges.rowptr, places.index_select(0, edges.col), num_sources, edges.weight)
+    return edges if places is None else edges.over(places.index_select(0, edges.col), num_sources)
 
 
 class _Work(NamedTuple):
@@ -197,7 +195,7 @@ class _Relation:
         self.conv, self.edges, self.source, self.targets = conv, edges, source, targets
         self.work, self.places, self.steps = source.work, source.level.places(), fused(conv)
         sample = source.own(targets.nodes[:0])
-        self.by_columns = is_direct(conv, sample) and is_columnwise(conv)
+        self.by_columns = is_direct(conv, sample) and is_columnwise(conv, edges_apart=True)
         self.by_columns &= is_own or not self.steps.averages_in_target()
         if self.by_columns:
             # In the order that one process takes, so as to give its numbers.
@@ -214,7 +212,7 @@ class _Relation:
     def term(self, chunks: list[slice], target: Tensor) -> Pending:
         """For this rank's of the `chunks`, whose own input is `target`."""
         peers, device = self.work.peers, self.work.like.device
-        if not self.by_columns:  # as for the LSTM, which fetches the rows of each edge's source
+        if not self.by_columns:  # as for the LSTM: it fetches the row of each edge's source
             part = edges_into(self.edges, self.targets.nodes[chunks[peers.rank]])
             sources, part = _renumbered(part, self.places, len(self.source.level.nodes)).compact()
             x = self.source.fetch(sources)
@@ -226,7 +224,15 @@ class _Relation:
         slices = peers.swap(reduced.view(-1), sent, expected)().split(expected)
         whole = torch.cat([s.view(count, w) for s, w in zip(slices, widths, strict=True)], 1)
         places = torch.arange(count + 1, device=device)  # each target has one message left
-        return self.steps.receive(whole, target, Adjacency(places, places[:-1], count), self.early)
+        last = Adjacency(places, places[:-1], count, edge_attr=self._of_edges(chunks[peers.rank]))
+        return self.steps.receive(whole, target, last, self.early)
+
+    def _of_edges(self, rows: slice) -> Tensor | None:
+        """The aggregates of the edges' features, which every rank has whole, for some targets."""
+        if not self.steps.joins:
+            return None
+        parts = (part.to(self.work.like.device) for part in self._parts(rows))
+        return torch.cat([self.steps.edge_terms(part)[0][0] for part in parts])
 
     def _own_columns(self) -> Tensor:
         """This rank's columns of the messages of all sources."""
@@ -246,17 +252,23 @@ class _Relation:
 
     def _reduced(self, rows: slice) -> Iterator[Tensor]:
         """This rank's columns of the aggregates of some targets."""
-        messages, targets = self.messages, self.targets.nodes[rows]
-        if not (len(targets) and messages.size(1)):
-            yield messages.new_empty(len(targets), messages.size(1))
+        messages, count = self.messages, rows.stop - rows.start
+        if not (count and messages.size(1)):
+            yield messages.new_empty(count, messages.size(1))
             return
-        pieces, at = _pieces(self.edges, targets), 0
-        for piece in pieces:
+        for part in self._parts(rows):
+            part = part.with_edge_attr(None).to(messages.device)
+            yield self.steps.reduce(messages, part, messages.dtype)
+
+    def _parts(self, rows: slice) -> Iterator[Adjacency]:
+        """The edges that some targets aggregate over."""
+        targets, at = self.targets.nodes[rows], 0
+        for piece in _pieces(self.edges, targets):
             own, at = targets[at : at + piece.num_targets], at + piece.num_targets
-            part = _renumbered(piece, self.places, len(messages))
+            part = _renumbered(piece, self.places, len(self.source.level.nodes))
             if self.steps.averages_in_target():
                 part = self.steps.with_own(part, own if self.places is None else self.places[own])
-            yield self.steps.reduce(messages, part.to(messages.device), messages.dtype)
+            yield part
 
 
 class _Sharded:

@@ -14,7 +14,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pyg_sage_ext.ops.backend import empty
 from pyg_sage_ext.ops.features import is_sparse, take_rows
+
+_VALUES_AT_ONCE = 1 << 20
 
 Arriving = Callable[[], Tensor]  # waits for something that is on its way
 
@@ -46,19 +49,23 @@ class Peers:
     def own(self, count: int) -> slice:
         return slice(*self.bounds(count)[self.rank : self.rank + 2])
 
-    def swap(self, rows: Tensor, sent: list[int], expected: list[int]) -> Arriving:
-        """Starts to send each rank in turn so many of the dense `rows`, and to receive theirs."""
+    def swap(
+        self, rows: Tensor, sent: list[int], expected: list[int], out: Tensor | None = None
+    ) -> Arriving:
+        """Starts to send each rank in turn so many of the dense `rows`, and to receive theirs.
+        They come to the start of `out`."""
         rows = rows.to(self.device)
-        out = rows.new_empty(sum(expected), *rows.shape[1:])
+        out = rows.new_empty(sum(expected), *rows.shape[1:]) if out is None else out
         # As bytes, since neither Gloo nor NCCL knows every dtype.
         size = math.prod(rows.shape[1:]) * rows.itemsize
-        buffers = [as_bytes(out), as_bytes(rows)]
+        buffers = [as_bytes(out[: sum(expected)]), as_bytes(rows)]
         inward, outward = ([count * size for count in counts] for counts in (expected, sent))
-        work = dist.all_to_all_single(buffers[0], buffers[1], inward, outward, async_op=True)
+        pending = [dist.all_to_all_single(buffers[0], buffers[1], inward, outward, async_op=True)]
 
         def arrived() -> Tensor:
-            work.wait()
-            buffers.clear()
+            while pending:
+                pending.pop().wait()
+            buffers.clear()  # The rows that were sent can now be freed.
             return out
 
         return arrived
@@ -69,18 +76,24 @@ class Peers:
         """Starts to fetch `rows` from their owners. This rank answers with `serve`, which counts
         from its own first row and gives a dense or CSR matrix. With None, it only answers."""
         wanted = torch.arange(0, device="cpu") if rows is None else rows.long()
-        ends = torch.tensor(bounds[1:], device=wanted.device)
-        owners = torch.bucketize(wanted, ends, right=True, out_int32=True)
+        ends, first = torch.tensor(bounds[1:], device=wanted.device), bounds[self.rank]
+        owners, like = torch.bucketize(wanted, ends, right=True, out_int32=True), serve(wanted[:0])
+        if not is_sparse(like):  # This rank's own rows come last, and do not travel.
+            owners.masked_fill_(owners == self.rank, self.size)
         order = owners.argsort(stable=True)
-        counts = torch.bincount(owners, minlength=self.size)
-        ones = [1] * self.size
+        places = torch.arange(len(order), device=order.device)
+        places, wanted = torch.empty_like(order).scatter_(0, order, places), wanted[order]
+        counts, ones = torch.bincount(owners, minlength=self.size)[: self.size], [1] * self.size
         heard = self.swap(counts - int(rows is None), ones, ones)().tolist()
         mine, theirs = counts.tolist(), [max(count, 0) for count in heard]
-        answer = serve(self.swap(wanted[order], mine, theirs)() - bounds[self.rank])
-        swap = self._swap_sparse if is_sparse(answer) else self.swap
-        arriving = swap(answer, theirs, mine)
-        places = torch.arange(len(order), device=order.device)
-        return Fetch(arriving, torch.empty_like(order).scatter_(0, order, places), max(heard) < 0)
+        answer = serve(self.swap(wanted[: sum(mine)], mine, theirs)() - first)
+        if is_sparse(like):
+            return Fetch(self._swap_sparse(answer, theirs, mine), places, max(heard) < 0)
+        out = empty((len(wanted), like.size(1)), like.dtype, self.device)
+        step = _VALUES_AT_ONCE // like.size(1) + 1
+        for at in range(sum(mine), len(out), step):
+            out[at : at + step] = serve(wanted[at : at + step] - first)
+        return Fetch(self.swap(answer, theirs, mine, out), places, max(heard) < 0)
 
     def _swap_sparse(self, rows: Tensor, sent: list[int], expected: list[int]) -> Arriving:
         lengths = self.swap(rows.crow_indices().diff().long(), sent, expected)()

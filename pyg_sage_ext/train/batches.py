@@ -72,9 +72,10 @@ class Batches:
         waiting: list[tuple[Batch, dict[NodeType, Fetch]]] = []
         try:
             for batch in sampled:
+                ready = [self._completed(*waiting.pop())] if waiting else []
                 waiting.append((batch, self._asked(batch)))
-                if len(waiting) > 1:
-                    yield self._completed(*waiting.pop(0))
+                while ready:  # in lists, so that a batch is freed as soon as it has trained
+                    yield ready.pop()
             while waiting:
                 yield self._completed(*waiting.pop())
         finally:

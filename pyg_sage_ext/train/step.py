@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -39,8 +40,8 @@ class Steps:
         module = ranks.synchronised(run.network)
         total, step, stopped = 0.0, 0, 0.0
         with self.training(key), closing(sampled), closing(batches):
-            for step, batch in enumerate(batches, 1):
-                loss = self.backward(module, batch)
+            for loss in map(partial(self.backward, module), batches):  # which keeps no batch
+                step += 1
                 # The ranks decide together: one that left alone would leave the others waiting.
                 value, stopped = ranks.mean(loss.item(), stop.is_set())
                 if not math.isfinite(value):

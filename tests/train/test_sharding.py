@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 from contextlib import contextmanager
+from itertools import islice
 from unittest import mock
 
 import numpy as np
@@ -15,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from pyg_sage_ext import TrainedModel
+from pyg_sage_ext import GraphSAGE, TrainedModel
 from pyg_sage_ext.cli.main import main
 from pyg_sage_ext.cli.sources import Source
 from pyg_sage_ext.graph.mapped import mapped_at
@@ -23,6 +24,8 @@ from pyg_sage_ext.graph.pyg import from_pyg
 from pyg_sage_ext.graph.shards import ShardedFeatures
 from pyg_sage_ext.model.inference import Scorer
 from pyg_sage_ext.nn import sharded_inference
+from pyg_sage_ext.nn.inference import allocator, infer_typed
+from pyg_sage_ext.ops.adjacency import Adjacency
 from pyg_sage_ext.sampling.relation import Relation
 from pyg_sage_ext.train import host
 from pyg_sage_ext.train.batches import Batches
@@ -68,19 +71,19 @@ def _cases(folder):
     yield small_graph(x=_mapped(folder)), {"baselines": True}
     yield small_graph(x=(40 * x + 9).double(), edge_weight=weights), {"variant": "gcn"}
     yield small_graph(x=x.relu().to_sparse_csr()), {"inductive": True, "baselines": True}
-    yield small_graph(x=x[:, :2]), {"variant": "maxpool", "linear_head": True}  # fewer than ranks
+    yield small_graph(x=x[:, :1]), {"variant": "maxpool", "linear_head": True}  # fewer than ranks
     yield small_graph(), {"variant": "lstm"}
     # The first rank has one node more to score than the others, and so one more batch.
-    scored = {"val_mask": torch.arange(240) >= 167, "test_mask": None}
+    scored = {"val_mask": torch.arange(240) >= 191, "test_mask": None}
     yield small_graph(**scored), {"recipe": "authors", "variant": "meanpool", "neighbor_table": 4}
     yield small_graph(x=None), {"unsupervised": True, "steps_per_epoch": 2}
     yield typed_graph(), {"num_layers": 3}
     yield friends().update({"x": x}), {"task": "link", "batch_size": 128}
 
 
-def _train_both_ways(folder, rank):
+def _train_both_ways(folder, rank, count=None):
     sharded_inference._EDGES_AT_ONCE = 500
-    for data, options in _cases(folder):
+    for data, options in islice(_cases(folder), count):
         whole = quick_fit(data, **RUN | options)
         sharded = quick_fit(data, shard_features=True, **RUN | options)
         assert same_weights(sharded, whole), options
@@ -88,6 +91,10 @@ def _train_both_ways(folder, rank):
             assert sharded.report[part] == whole.report[part], (options, part)
         _infer_as_one_process_does(sharded._network, from_pyg(data), folder)
 
+
+def _on_three_ranks(folder, rank):
+    _train_both_ways(folder, rank, 1)
+    _infer_with_edge_features()
     with _made(Batches) as made:
         quick_fit(small_graph(x=_mapped(folder)), shard_features=True, **RUN)
     held = made[0].view.features[None].x
@@ -98,16 +105,34 @@ def _train_both_ways(folder, rank):
 def _infer_as_one_process_does(network, graph, folder):
     kind, alone = network.head.node_type, Scorer(network, None)
     some = [torch.arange(240), torch.tensor([239, 3, 3, 100]), torch.tensor([7])[:0]]
-    with joined("cpu", True) as ranks, mock.patch("pyg_sage_ext.model.inference.BATCH_SIZE", 50):
+    with joined("cpu", True) as ranks, mock.patch("pyg_sage_ext.model.inference.BATCH_SIZE", 70):
         view = ranks.view(network, graph)
         for nodes, embed, scratch in zip(some, (0, 1, 0), (None, folder, None), strict=True):
             found = Scorer(network, scratch, peers=ranks)(view, {kind: nodes}, embed)
             torch.testing.assert_close(found, alone(network.view(graph), {kind: nodes}, embed))
 
 
+def _infer_with_edge_features():
+    torch.manual_seed(0)
+    data, size = small_graph(), 240
+    values = torch.rand(data.num_edges), False, torch.randn(data.num_edges, 3)
+    edges = {None: Adjacency.from_edge_index(data.edge_index, size, size, *values)}
+    sources = {None: sharded_inference.Source(size, data.x.__getitem__, True)}
+    options = {"depth": None, "batch_size": 70, "allocate": allocator(data.x.device)}
+    with joined("cpu") as ranks:
+        for choices in {"jk": "cat"}, {"aggr": "max"}, {"variant": "gcn"}, {"variant": "maxpool"}:
+            model = GraphSAGE(8, 16, 2, edge_dim=3, **choices)
+            for nodes in {None: torch.arange(size)}, {None: torch.tensor([9, 0])}:
+                torch.testing.assert_close(
+                    sharded_inference.infer_sharded(model, sources, edges, nodes, ranks, **options),
+                    infer_typed(model, {None: data.x}, edges, nodes),
+                )
+
+
 def test_sharded_runs_give_the_unsharded_weights_and_one_process_outputs(tmp_path):
     np.save(tmp_path / "x.npy", torch.randn(240, 72).half().numpy())
-    assert launch(_train_both_ways, tmp_path, size=3) == [0, 0, 0]
+    assert launch(_train_both_ways, tmp_path) == [0, 0]
+    assert launch(_on_three_ranks, tmp_path, size=3) == [0, 0, 0]
 
 
 def _share_a_host(folder, rank):
