@@ -15,7 +15,7 @@ from benchmarks.results import OURS, Row
 from benchmarks.sections.aggregation import passes
 from benchmarks.timing import Call, check_equal
 from benchmarks.workloads import MAG, PRODUCTS, REDDIT, Workload
-from pyg_sage_ext import aggregate
+from pyg_sage_ext import MeanPoolSAGEConv, SAGEConv, aggregate, use_backend
 
 _OVER_PYG, _OVER_OTHERS = 3.0, {"mean": 1.0, "max": 1.5}
 _STEPS = {
@@ -54,6 +54,34 @@ def _aggregation(trial: Trial, name: str, data: Data, reduce: str) -> list[Row]:
 
     targets = dict.fromkeys(others, _OVER_OTHERS[reduce]) | {PYG: _OVER_PYG}
     return trial.compared("aggregation", f"{name}, width {width}, {reduce}", calls, verify, targets)
+
+
+def edge_features(trial: Trial) -> Iterator[list[Row]]:
+    """A layer with `edge_dim`, forward and backward, beside the same in plain PyTorch."""
+    workload = trial.sized(PRODUCTS)
+    batch = workload.batch(trial.graph(workload))
+    x = distinct_features(batch.num_nodes, 8 if trial.smoke else 128, torch.float32, trial.device)
+    edge_attr = torch.randn(batch.num_edges, 8, device=trial.device)
+    for kind in (SAGEConv, MeanPoolSAGEConv):
+        with trial.going_on(kind.__name__):
+            conv = kind(x.size(1), x.size(1), edge_dim=8).to(trial.device)
+            yield _with_edge_features(trial, partial(conv, edge_attr=edge_attr), x, batch)
+
+
+def _with_edge_features(trial: Trial, conv: partial, x: torch.Tensor, batch: Data) -> list[Row]:
+    def run(backend: str) -> list[torch.Tensor]:
+        with use_backend(backend):
+            out = conv(x, batch.edge_index)
+        return [out, *torch.autograd.grad(out, list(conv.func.parameters()), x)]
+
+    calls = {OURS: partial(run, "auto"), "scatter backend": partial(run, "scatter")}
+    expected = run("scatter")
+
+    def verify(name: str) -> None:
+        for found, wanted in zip(calls[name](), expected, strict=True):
+            check_equal(name, found, wanted)
+
+    return trial.compared("layer", f"{type(conv.func).__name__}, edge features", calls, verify)
 
 
 def step(trial: Trial, full: Workload) -> Iterator[list[Row]]:

@@ -2,13 +2,18 @@
 
 from functools import partial
 
-from benchmarks.gpu import checks, comparisons, kernels, sweep, training
+from benchmarks.gpu import checks, comparisons, kernels, own_models, sweep, training
 from benchmarks.gpu.runner import Check
 from benchmarks.workloads import PRODUCTS, REDDIT
 
 
 def _fit(name: str, seconds: float = 45, **options: object) -> Check:
     return Check(f"fit, {name}", partial(training.replay, **options), seconds, pretends=True)
+
+
+def _own(subject: str, names: list[str]) -> Check:
+    part = partial(own_models.steps, names=names)
+    return Check(f"to_minibatch, {subject}", part, 30, pretends=True)
 
 
 def _tests(subject: str, paths: list[str], seconds: float) -> Check:
@@ -24,8 +29,12 @@ CHECKS = [
     _fit("tf32", precision="tf32"),
     Check("own loop, products", partial(comparisons.step, full=PRODUCTS), 45, pretends=True),
     Check("to_minibatch, own model", comparisons.own_model, 45, pretends=True),
+    _own("a batch norm", own_models.NORMS),
     Check("kernels", kernels.measure, 75),
     _tests("kernels", checks.KERNEL_TESTS, 90),
+    Check("edge features", comparisons.edge_features, 30, pretends=True),
+    _own("other layers", own_models.LAYERS),
+    Check("to_minibatch, inference", own_models.inference, 30, pretends=True),
     *(
         _fit(variant, workload=REDDIT, variant=variant)
         for variant in ("maxpool", "gcn", "meanpool")

@@ -51,7 +51,7 @@ class _Case(NamedTuple):
     batch_norm: str = "all_rows"
 
 
-_CASES = {
+CASES = {
     "3 SAGEConv": _Case(),
     "3 SAGEConv, torch's LayerNorm": _Case(norm=LayerNorm),
     "2 SAGEConv, batch norm": _Case(norm=BatchNorm1d, depth=2, target=7),
@@ -69,7 +69,7 @@ _CASES = {
 }
 
 
-class _Model(Module):
+class Model(Module):
     """Each layer but the last is followed by the norm, a ReLU and dropout."""
 
     def __init__(self, workload: Workload, case: _Case) -> None:
@@ -86,23 +86,24 @@ class _Model(Module):
 
 
 def measure(run: Run) -> Iterator[list[Row]]:
-    for name in filter(run.wants, _CASES):
-        case = _CASES[name]
+    for name in filter(run.wants, CASES):
+        case = CASES[name]
         workload = run.sized(replace(SKEWED, fan_out=SKEWED.fan_out[: case.depth]))
         targets = {} if case.target is None else {STOCK: case.target}
-        yield noted(run.time(name, checked_steps(workload, case), _SECONDS, targets))
+        steps = checked_steps(workload, case, graph(workload).x, loaders(workload))
+        yield noted(run.time(name, steps, _SECONDS, targets))
 
 
-def checked_steps(workload: Workload, case: _Case) -> dict[str, Step]:
+def checked_steps(workload: Workload, case: _Case, x: Tensor, batches: Any) -> dict[str, Step]:
     """Ours and stock PyG's, from the same weights, once they agree on a small batch."""
-    x, (our_batches, peer_batches, small_batch) = graph(workload).x, loaders(workload)
-    plain = _Model(workload, case)
+    our_batches, peer_batches, small_batch = batches
+    plain = Model(workload, case).to(x.device)
     model = copy.deepcopy(plain)
     fast = pyg_sage_ext.to_minibatch(model, batch_norm=case.batch_norm)
-    table = torch.randn(workload.num_edges, _EDGE_DIM) if case.layer is _gine else None
+    table = torch.randn(workload.num_edges, _EDGE_DIM).to(x) if case.layer is _gine else None
 
     def features(batch: Data) -> Tensor | None:
-        return None if table is None else table.index_select(0, batch.e_id)
+        return None if table is None else table.index_select(0, batch.e_id.to(x.device))
 
     def ours(batch: Data) -> Tensor:
         return fast(batch, None if "x" in batch else x, edge_attr=features(batch))

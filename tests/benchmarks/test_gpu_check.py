@@ -119,7 +119,7 @@ def test_without_a_gpu_the_check_says_so_and_writes_nothing(tmp_path):
         (
             [],
             "gpu-smoke.csv",
-            {"fit", "check", "machine", "kernel", "step", "inference", "aggregation"},
+            {"fit", "check", "machine", "kernel", "layer", "step", "inference", "aggregation"},
         ),
         (["--sweep"], "gpu-sweep-smoke.csv", {"sweep"}),
     ],
