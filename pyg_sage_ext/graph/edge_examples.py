@@ -79,7 +79,7 @@ class LabelledEdges:
 
 
 def has_repeats(pairs: Tensor) -> bool:
-    return len(pairs) > 1 and _groups([*pairs.T.numpy()]).max() + 1 < len(pairs)
+    return len(pairs) > 1 and int(_groups([*pairs.T.numpy()]).max()) + 1 < len(pairs)
 
 
 def _groups(columns: list[np.ndarray]) -> np.ndarray:

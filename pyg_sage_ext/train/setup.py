@@ -149,4 +149,8 @@ def _structures(
     if not (types and isinstance(task, NodeTask) and settings.recipe == "pyg") or task.pairs:
         return {}
     train = task.examples.take(task.split.train)
+    if len(train.nodes.unique()) < len(
+        train
+    ):  # Its neighbours would name a node that has many labels.
+        return {}
     return relevant_structure(task.seen, train, settings.num_layers, types, not task.as_of)
