@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from pyg_sage_ext.model.migrations.modules import register_moved_modules
 
 if TYPE_CHECKING:
-    from pyg_sage_ext.io.graph import read_graph
+    from pyg_sage_ext.io.read import read_graph
     from pyg_sage_ext.loader.link_neighbor_loader import LinkNeighborLoader
     from pyg_sage_ext.loader.neighbor_loader import NeighborLoader
     from pyg_sage_ext.loader.neighbor_sampler import NeighborSampler
@@ -65,7 +65,7 @@ _HOMES = {
     "accelerate": "nn.accelerate",
     "aggregate": "ops.aggregate",
     "fit": "train.fit",
-    "read_graph": "io.graph",
+    "read_graph": "io.read",
     "to_blocks": "ops.batches",
     "to_minibatch": "nn.deferred.module",
     "unsupervised_loss": "nn.loss",

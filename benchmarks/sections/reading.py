@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.results import OURS, Row
 from benchmarks.run import Run
 from pyg_sage_ext import read_graph
-from pyg_sage_ext.io.database import literal
+from pyg_sage_ext.io.sources.database import literal
 
 QUERY = "one DuckDB query"
 _CASE = "5,000,000 edges, text ids"

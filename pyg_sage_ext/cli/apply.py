@@ -19,7 +19,7 @@ from pyg_sage_ext.graph.pyg import to_pyg
 from pyg_sage_ext.graph.schema import Schema
 from pyg_sage_ext.io import write
 from pyg_sage_ext.io.atomic import naming
-from pyg_sage_ext.io.ids import read_nodes, read_pairs
+from pyg_sage_ext.io.lists import read_nodes, read_pairs
 from pyg_sage_ext.io.messages import counted
 from pyg_sage_ext.model.inference import Scorer
 from pyg_sage_ext.model.network import View

@@ -111,7 +111,7 @@ class Source:
         return graph, examples
 
     def _read_files(self, remembered: dict[str, Any] | None, vocabulary: Any) -> Any:
-        from pyg_sage_ext.io.graph import read_files
+        from pyg_sage_ext.io.read import read_files
 
         if remembered is None:
             return read_files(Options(**self.options, **self.shared))

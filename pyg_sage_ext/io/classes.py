@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pyg_sage_ext.io.messages import quoted
 from pyg_sage_ext.io.names import fold
 from pyg_sage_ext.io.options import Options
-from pyg_sage_ext.io.table import MISSING, SPREADSHEET_ERROR, Table
+from pyg_sage_ext.io.sources.table import MISSING, SPREADSHEET_ERROR, Table
 
 LIST_SEPARATOR = "\x1f"
 MANY_CLASSES = 50

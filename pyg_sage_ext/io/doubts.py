@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from pyg_sage_ext.io.messages import counted
-from pyg_sage_ext.io.table import Table
+from pyg_sage_ext.io.sources.table import Table
 
 _SAMPLE = 100_000
 _ID_WORDS = {"id", "ids", "idx", "index", "key", "no", "num", "number", "code", "node"}

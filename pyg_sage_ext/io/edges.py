@@ -4,13 +4,13 @@ import numpy as np
 import torch
 from torch_geometric.data import Data
 
-from pyg_sage_ext.io.columns import WEIGHT, data_columns
 from pyg_sage_ext.io.doubts import doubt_lists, doubt_times, doubt_two_kinds
 from pyg_sage_ext.io.index import Index, first_of_each
 from pyg_sage_ext.io.messages import counted
 from pyg_sage_ext.io.numbers import read_numbers
 from pyg_sage_ext.io.options import Options
-from pyg_sage_ext.io.table import Table
+from pyg_sage_ext.io.roles.columns import WEIGHT, data_columns
+from pyg_sage_ext.io.sources.table import Table
 from pyg_sage_ext.io.times import read_times
 from pyg_sage_ext.ops.distinct import distinct
 

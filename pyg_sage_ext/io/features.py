@@ -8,13 +8,13 @@ import torch
 from torch_geometric.data import Data
 
 from pyg_sage_ext.io.cells import VECTOR, Column, twins
-from pyg_sage_ext.io.columns import FEATURE, data_columns
 from pyg_sage_ext.io.index import Index, first_of_each
 from pyg_sage_ext.io.kinds import read_vectors
 from pyg_sage_ext.io.messages import counted
 from pyg_sage_ext.io.numbers import read_numbers
 from pyg_sage_ext.io.options import Options
-from pyg_sage_ext.io.table import Table
+from pyg_sage_ext.io.roles.columns import FEATURE, data_columns
+from pyg_sage_ext.io.sources.table import Table
 from pyg_sage_ext.io.wide import (
     Vocabulary,
     add_columns,

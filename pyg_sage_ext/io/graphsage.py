@@ -12,7 +12,7 @@ from torch import Tensor
 from torch_geometric.data import Data
 from torch_geometric.utils import coalesce, to_undirected
 
-from pyg_sage_ext.io.matrix import read_matrix
+from pyg_sage_ext.io.sources.matrix import read_matrix
 
 
 def graphsage_files(prefix: str | os.PathLike[str]) -> list[Path]:

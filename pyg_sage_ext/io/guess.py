@@ -10,12 +10,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pyg_sage_ext.io.columns import ID, KNOWN, SOURCE, TARGET
-from pyg_sage_ext.io.database import Database, literal
 from pyg_sage_ext.io.messages import quoted
 from pyg_sage_ext.io.names import fold
 from pyg_sage_ext.io.options import Options
-from pyg_sage_ext.io.table import SPREADSHEET_ERROR, Table, is_number, usual
+from pyg_sage_ext.io.roles.columns import ID, KNOWN, SOURCE, TARGET
+from pyg_sage_ext.io.sources.database import Database, literal
+from pyg_sage_ext.io.sources.table import SPREADSHEET_ERROR, Table, is_number, usual
 
 SAMPLE_LINES = 200
 DIALECT = """header = false, quote = '"', escape = '"', comment = ''"""

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pyg_sage_ext.io.cells import TYPESET
-from pyg_sage_ext.io.database import Database, literal
-from pyg_sage_ext.io.table import Table
+from pyg_sage_ext.io.sources.database import Database, literal
+from pyg_sage_ext.io.sources.table import Table
 
 # ASCII, and the same as East Asian keyboards and word processors type it.
 _NARROW = "".join(map(chr, [*range(0x21, 0x7F), *TYPESET.values()]))

@@ -28,11 +28,11 @@ from pyg_sage_ext.io.cells import (
     twins,
     words_of,
 )
-from pyg_sage_ext.io.database import literal
 from pyg_sage_ext.io.dates import date_seconds, is_date
 from pyg_sage_ext.io.messages import counted
 from pyg_sage_ext.io.numbers import parse_numbers
-from pyg_sage_ext.io.table import Table
+from pyg_sage_ext.io.sources.database import literal
+from pyg_sage_ext.io.sources.table import Table
 
 _COLUMNS_AT_ONCE = 128
 _NUMBER_TYPES = r"U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER|FLOAT|DOUBLE|DECIMAL\(.*\)"

@@ -20,16 +20,16 @@ from pyg_sage_ext.io.classes import (
     plain,
     split_cells,
 )
-from pyg_sage_ext.io.columns import LABEL, SPLIT, data_columns
-from pyg_sage_ext.io.database import literal
-from pyg_sage_ext.io.formats import is_array
 from pyg_sage_ext.io.index import Index, first_of_each
 from pyg_sage_ext.io.kinds import ColumnReader
 from pyg_sage_ext.io.messages import counted, quoted
 from pyg_sage_ext.io.names import fold
 from pyg_sage_ext.io.numbers import parse_numbers
 from pyg_sage_ext.io.options import Options
-from pyg_sage_ext.io.table import Table
+from pyg_sage_ext.io.roles.columns import LABEL, SPLIT, data_columns
+from pyg_sage_ext.io.sources.database import literal
+from pyg_sage_ext.io.sources.formats import is_array
+from pyg_sage_ext.io.sources.table import Table
 
 _FLAGS = {"0": 0, "1": 1, "0.0": 0, "1.0": 1, "false": 0, "true": 1, "no": 0, "yes": 1}
 _PARTS = {

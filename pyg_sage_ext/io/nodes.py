@@ -11,18 +11,18 @@ import numpy as np
 import torch
 
 from pyg_sage_ext.io.cells import YES_NO
-from pyg_sage_ext.io.columns import ID, SPLIT, id_column
-from pyg_sage_ext.io.database import Database, literal
 from pyg_sage_ext.io.features import add_features
-from pyg_sage_ext.io.formats import is_array, is_path, load_table, origin_of
-from pyg_sage_ext.io.ids import ids_of, read_ids
 from pyg_sage_ext.io.index import Index
 from pyg_sage_ext.io.kinds import ColumnReader
 from pyg_sage_ext.io.labels import LabelReader, mask_columns
-from pyg_sage_ext.io.matrix import read_matrix
+from pyg_sage_ext.io.lists import ids_of, read_ids
 from pyg_sage_ext.io.names import fold
 from pyg_sage_ext.io.options import NEEDS, Options
-from pyg_sage_ext.io.table import Table
+from pyg_sage_ext.io.roles.columns import ID, SPLIT, id_column
+from pyg_sage_ext.io.sources.database import Database, literal
+from pyg_sage_ext.io.sources.formats import is_array, is_path, load_table, origin_of
+from pyg_sage_ext.io.sources.matrix import read_matrix
+from pyg_sage_ext.io.sources.table import Table
 from pyg_sage_ext.io.times import add_times
 from pyg_sage_ext.io.wide import Vocabulary
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from pyg_sage_ext.io.database import literal
 from pyg_sage_ext.io.guess import decimal_mark
-from pyg_sage_ext.io.table import Table
+from pyg_sage_ext.io.sources.database import literal
+from pyg_sage_ext.io.sources.table import Table
 
 _COLUMNS_AT_ONCE = 128
 

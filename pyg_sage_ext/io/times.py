@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from torch_geometric.data import Data
 
-from pyg_sage_ext.io.columns import id_column
 from pyg_sage_ext.io.dates import date_seconds, is_date
 from pyg_sage_ext.io.index import Index
 from pyg_sage_ext.io.numbers import read_numbers
 from pyg_sage_ext.io.options import Options
-from pyg_sage_ext.io.table import Table
+from pyg_sage_ext.io.roles.columns import id_column
+from pyg_sage_ext.io.sources.table import Table
 
 
 def read_times(table: Table, column: int, decimal: str | None, *, gaps: bool = False) -> np.ndarray:

@@ -7,8 +7,6 @@ from typing import Any
 import numpy as np
 from torch_geometric.data import HeteroData
 
-from pyg_sage_ext.io.columns import applicable, end_columns, id_column, id_names, with_typed_ends
-from pyg_sage_ext.io.database import Database
 from pyg_sage_ext.io.description import (
     EDGE_KEYS,
     NODE_KEYS,
@@ -19,13 +17,21 @@ from pyg_sage_ext.io.description import (
     subset,
 )
 from pyg_sage_ext.io.edges import add_edges
-from pyg_sage_ext.io.formats import load_table, origin_of
-from pyg_sage_ext.io.header import find_headers
 from pyg_sage_ext.io.messages import counted
 from pyg_sage_ext.io.names import fold
 from pyg_sage_ext.io.nodes import NodeReader, same_table
 from pyg_sage_ext.io.options import NEEDS, Options, Remembered
-from pyg_sage_ext.io.table import Table
+from pyg_sage_ext.io.roles.columns import (
+    applicable,
+    end_columns,
+    id_column,
+    id_names,
+    with_typed_ends,
+)
+from pyg_sage_ext.io.roles.header import find_headers
+from pyg_sage_ext.io.sources.database import Database
+from pyg_sage_ext.io.sources.formats import load_table, origin_of
+from pyg_sage_ext.io.sources.table import Table
 
 
 @dataclass

@@ -13,7 +13,7 @@ from pyg_sage_ext.io.kinds import ColumnReader
 from pyg_sage_ext.io.messages import quoted
 from pyg_sage_ext.io.names import places
 from pyg_sage_ext.io.options import Options
-from pyg_sage_ext.io.table import Table
+from pyg_sage_ext.io.sources.table import Table
 
 # What a model knows of its features: their names, or each name's kind.
 Vocabulary = Sequence[str] | Mapping[str, str] | None

@@ -15,9 +15,9 @@ import numpy as np
 from torch import Tensor
 
 from pyg_sage_ext.io.atomic import replacing
-from pyg_sage_ext.io.database import brief, database, identifier, literal
-from pyg_sage_ext.io.formats import ending
-from pyg_sage_ext.io.table import LINE_BREAKS
+from pyg_sage_ext.io.sources.database import brief, database, identifier, literal
+from pyg_sage_ext.io.sources.formats import ending
+from pyg_sage_ext.io.sources.table import LINE_BREAKS
 
 Destination = str | os.PathLike[str] | None  # None is CSV on stdout.
 Columns = list[np.ndarray]  # Of str objects, or of numbers where NaN is an empty cell.

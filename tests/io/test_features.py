@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from pyg_sage_ext.io.graph import read_files
 from pyg_sage_ext.io.options import Options
+from pyg_sage_ext.io.read import read_files
 from tests.io.files import TRIANGLE, cases, features_of, labels_of, read, saved
 
 WIDE = {"a": [1, 2], "b": [3, 4], "c": [5, 6]}

@@ -16,8 +16,8 @@ import torch
 
 from pyg_sage_ext import read_graph
 from pyg_sage_ext.cli.main import main
-from pyg_sage_ext.io.database import database
 from pyg_sage_ext.io.options import Options
+from pyg_sage_ext.io.sources.database import database
 from tests.io.files import (
     TRIANGLE,
     TRIANGLE_EDGES,
@@ -179,7 +179,7 @@ def test_sigterm_leaves_no_copy_of_the_data(monkeypatch, tmp_path):
 
     (tmp_path / "temporary").mkdir()
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "temporary"))
-    monkeypatch.setattr("pyg_sage_ext.io.text._load", terminate)
+    monkeypatch.setattr("pyg_sage_ext.io.sources.text._load", terminate)
     saved("e.csv.gz", gzip.compress(TRIANGLE.encode()))
     assert main(["train", "--edges", "e.csv.gz", "--unsupervised"]) == 130
     assert list(tmp_path.glob("temporary/pyg-sage-*")) == []

@@ -7,8 +7,8 @@ import pytest
 
 from pyg_sage_ext import read_graph
 from pyg_sage_ext.cli.main import main
-from pyg_sage_ext.io.graph import read_files
 from pyg_sage_ext.io.options import Options
+from pyg_sage_ext.io.read import read_files
 from tests.io.files import TRIANGLE, features_of, read, saved
 
 USERS = "id,user_id,p\nc,a,1\na,b,2\nb,c,3\n"

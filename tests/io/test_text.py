@@ -6,7 +6,7 @@ import os
 import numpy as np
 import pytest
 
-from pyg_sage_ext.io import text as reader
+from pyg_sage_ext.io.sources import text as reader
 from tests.io.files import (
     TRIANGLE,
     TRIANGLE_EDGES,
@@ -184,7 +184,7 @@ def test_skipped_rows_are_in_the_summary():
 
 
 def test_no_row_is_lost_or_miscounted_between_chunks(monkeypatch):
-    monkeypatch.setattr("pyg_sage_ext.io.text._CHUNK", 50)
+    monkeypatch.setattr("pyg_sage_ext.io.sources.text._CHUNK", 50)
     text = "".join(f"{i}  {i + 1}\n\n# note {i}\n" for i in range(100))
     assert edges_of(read(text, directed=True)) == [(str(i), str(i + 1)) for i in range(100)]
     with pytest.raises(ValueError, match="row 301"):

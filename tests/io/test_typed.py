@@ -4,8 +4,8 @@ import pytest
 from torch_geometric.data import HeteroData
 
 from pyg_sage_ext.io.description import graph_files
-from pyg_sage_ext.io.graph import read_files
 from pyg_sage_ext.io.options import Options
+from pyg_sage_ext.io.read import read_files
 from tests.io.files import cases, features_of, labels_of, read, saved
 
 RATINGS = "userId,movieId,timestamp\n1,2,30\n2,1,20\n1,1,10\n3,2,40\n1,2,5\n"

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from pyg_sage_ext.io.graph import read_files
 from pyg_sage_ext.io.options import Options
+from pyg_sage_ext.io.read import read_files
 from tests.io.files import TRIANGLE, cases, features_of, read, saved
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from pyg_sage_ext.io.ids import read_nodes, read_pairs
+from pyg_sage_ext.io.lists import read_nodes, read_pairs
 from pyg_sage_ext.io.write import (
     result_files,
     write_embeddings,

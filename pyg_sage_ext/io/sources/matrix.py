@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.io.formats import load_array, origin_of
+from pyg_sage_ext.io.sources.formats import load_array, origin_of
 
 _VALUES_AT_ONCE = 1 << 22
 _DTYPES = ("float16", "float32", "float64", "bool", "uint8", "int8", "int16", "int32", "int64")

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from pyg_sage_ext.io.database import Database, brief, literal
 from pyg_sage_ext.io.messages import quoted
 from pyg_sage_ext.io.names import fold
+from pyg_sage_ext.io.sources.database import Database, brief, literal
 
 SPREADSHEET_ERROR = r"#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!)"
 # "None" and "unknown" are not here: they are often real classes.

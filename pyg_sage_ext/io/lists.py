@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.io.columns import ID, end_columns, with_typed_ends
-from pyg_sage_ext.io.database import Database, database
-from pyg_sage_ext.io.formats import load_table
-from pyg_sage_ext.io.header import find_headers, top_rows
 from pyg_sage_ext.io.index import Index
 from pyg_sage_ext.io.options import Options
-from pyg_sage_ext.io.table import Table
+from pyg_sage_ext.io.roles.columns import ID, end_columns, with_typed_ends
+from pyg_sage_ext.io.roles.header import find_headers, top_rows
+from pyg_sage_ext.io.sources.database import Database, database
+from pyg_sage_ext.io.sources.formats import load_table
+from pyg_sage_ext.io.sources.table import Table
 
 
 def read_ids(

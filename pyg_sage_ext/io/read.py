@@ -5,16 +5,16 @@ from typing import Any
 
 from torch_geometric.data import Data, HeteroData
 
-from pyg_sage_ext.io.columns import applicable, end_columns
-from pyg_sage_ext.io.database import Database, database
 from pyg_sage_ext.io.description import graph_files
 from pyg_sage_ext.io.edges import add_edges
-from pyg_sage_ext.io.formats import load_table
-from pyg_sage_ext.io.header import find_headers
 from pyg_sage_ext.io.keywords import keywords_of
 from pyg_sage_ext.io.nodes import NodeReader
 from pyg_sage_ext.io.options import FILES, Options
-from pyg_sage_ext.io.table import Table
+from pyg_sage_ext.io.roles.columns import applicable, end_columns
+from pyg_sage_ext.io.roles.header import find_headers
+from pyg_sage_ext.io.sources.database import Database, database
+from pyg_sage_ext.io.sources.formats import load_table
+from pyg_sage_ext.io.sources.table import Table
 from pyg_sage_ext.io.typed import read_typed
 from pyg_sage_ext.io.wide import Vocabulary
 

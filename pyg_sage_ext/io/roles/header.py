@@ -3,12 +3,12 @@
 import re
 from collections.abc import Sequence
 
-from pyg_sage_ext.io.columns import ID
 from pyg_sage_ext.io.guess import Head, first_row, looks_like_names
 from pyg_sage_ext.io.messages import counted, quoted
 from pyg_sage_ext.io.options import Options, Remembered
-from pyg_sage_ext.io.table import Table, is_number
-from pyg_sage_ext.io.text import MATRIX_MARKET, split
+from pyg_sage_ext.io.roles.columns import ID
+from pyg_sage_ext.io.sources.table import Table, is_number
+from pyg_sage_ext.io.sources.text import MATRIX_MARKET, split
 
 _TOP = 30
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from pyg_sage_ext.io.names import fold
 from pyg_sage_ext.io.options import COLUMNS, Options, Remembered, tables_of
-from pyg_sage_ext.io.table import Table
+from pyg_sage_ext.io.sources.table import Table
 
 # Folded names, the most telling first.
 ID = ("nodeid", "id", "node", "vertex", "name", "index")

@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 from urllib.parse import unquote
 
-from pyg_sage_ext.io.database import Database, identifier, literal
-from pyg_sage_ext.io.paths import plain_name, start_of
-from pyg_sage_ext.io.table import Table, reading, typed_table
+from pyg_sage_ext.io.sources.database import Database, identifier, literal
+from pyg_sage_ext.io.sources.paths import plain_name, start_of
+from pyg_sage_ext.io.sources.table import Table, reading, typed_table
 
 _NUMBER = '" row number "'
 

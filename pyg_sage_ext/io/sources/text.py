@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import IO
 
 from pyg_sage_ext.io import guess
-from pyg_sage_ext.io.database import Database, brief, literal
 from pyg_sage_ext.io.options import Options
-from pyg_sage_ext.io.paths import not_text, opened, plain_name
-from pyg_sage_ext.io.table import Table, trimmed
+from pyg_sage_ext.io.sources.database import Database, brief, literal
+from pyg_sage_ext.io.sources.paths import not_text, opened, plain_name
+from pyg_sage_ext.io.sources.table import Table, trimmed
 
 MATRIX_MARKET = "For Matrix Market, end its name in .mtx."
 _CHUNK = 1 << 22

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from pyg_sage_ext.io.database import Database, brief
 from pyg_sage_ext.io.options import Options
-from pyg_sage_ext.io.parquet import read_parquet
-from pyg_sage_ext.io.paths import opened, start_of
-from pyg_sage_ext.io.table import Table, typed_table
-from pyg_sage_ext.io.text import MATRIX_MARKET, read_text
+from pyg_sage_ext.io.sources.database import Database, brief
+from pyg_sage_ext.io.sources.parquet import read_parquet
+from pyg_sage_ext.io.sources.paths import opened, start_of
+from pyg_sage_ext.io.sources.table import Table, typed_table
+from pyg_sage_ext.io.sources.text import MATRIX_MARKET, read_text
 
 # Formats that are not read: their endings, and a pattern for their first bytes.
 _UNREAD = {

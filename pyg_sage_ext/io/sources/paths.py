@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from pyg_sage_ext.io.database import Database
+from pyg_sage_ext.io.sources.database import Database
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""A path, a data frame or an array becomes a `Table` of cells."""
