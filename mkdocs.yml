@@ -35,6 +35,7 @@ nav:
       - command.md
       - training.md
       - files.md
+      - results.md
       - columns.md
       - node-types.md
       - model-file.md

@@ -49,4 +49,4 @@ def measure(run: Run) -> Iterator[list[Row]]:
         if read_graph(path).summary["edges"] != len(bare_query(path)["source"]):
             raise AssertionError("read_graph and the query found different numbers of edges.")
         contenders = {OURS: lambda: read_graph(path), QUERY: lambda: bare_query(path)}
-        yield run.time(_CASE, contenders, 10, {QUERY: 1 / 2.5}, warm_up=False)
+        yield run.time(_CASE, contenders, 10, {QUERY: 1 / 2}, warm_up=False)

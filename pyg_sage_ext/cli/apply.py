@@ -15,7 +15,6 @@ from pyg_sage_ext.cli.console import say
 from pyg_sage_ext.cli.outputs import check_id_list, check_outputs
 from pyg_sage_ext.cli.sources import Source
 from pyg_sage_ext.graph.graph import Graph
-from pyg_sage_ext.graph.pyg import to_pyg
 from pyg_sage_ext.graph.schema import Schema
 from pyg_sage_ext.io import write
 from pyg_sage_ext.io.atomic import naming
@@ -48,6 +47,7 @@ class Job:
         check_id_list(self.files)
         self.trained = TrainedModel.load(arguments.model)
         self.network = self.trained._network.to(ranks.device)
+        self.list_options = source.list_options(self.network.schema.read_options)
 
     def predict(self) -> None:
         head = self.trained._node_head()
@@ -83,7 +83,7 @@ class Job:
         relation = linker_of(self.network).relation
         source, target = ends(relation)
         self._read()
-        pairs = read_pairs(self.arguments.pairs, to_pyg(self.graph), relation)
+        pairs = read_pairs(self.arguments.pairs, self.graph, relation, self.list_options)
         with self._working(counted(pairs.size(1), "pair")) as (scorer, view):
             runs = pair_scores(scorer, view, pairs)
             chunks = ((self._ids(source, a), self._ids(target, b), out) for (a, b), out in runs)
@@ -101,7 +101,7 @@ class Job:
         """The positions and the ids of the nodes that --nodes lists, or of all."""
         if self.arguments.nodes is None:
             return torch.arange(self.graph.num_nodes[kind]), self._ids(kind)
-        nodes = read_nodes(self.arguments.nodes, self.graph.nodes[kind])
+        nodes = read_nodes(self.arguments.nodes, self.graph.nodes[kind], self.list_options)
         return nodes, self._ids(kind, nodes)
 
     @contextmanager

@@ -6,8 +6,9 @@ import re
 from typing import Any, NoReturn
 
 from pyg_sage_ext import __version__
-from pyg_sage_ext.cli.flags import add_fields, field_names, file_argument, flag, given
+from pyg_sage_ext.cli.flags import add_fields, field_names, file_argument, flag, given, spelt
 from pyg_sage_ext.cli.sources import add_graph_flags
+from pyg_sage_ext.io.messages import respelt
 from pyg_sage_ext.io.options import Options
 from pyg_sage_ext.train.settings import Settings
 
@@ -120,13 +121,9 @@ def parser() -> argparse.ArgumentParser:
 def with_flags(message: str) -> str:
     """`message` with the keywords that it quotes, such as `header=False`, spelt as flags."""
 
-    def spelt(match: re.Match[str]) -> str:
-        if match[1] not in (*field_names(Options), *field_names(Settings)):
-            return match[0]
-        name = flag(f"no_{match[1]}" if match[2] == "False" else match[1])
-        return f"{name} {match[3]}" if match[3] else name
-
-    return re.sub(r"""`(\w+)(?:=(True|False)|=['"](\w+)['"])?`""", spelt, message)
+    known = {*field_names(Options), *field_names(Settings)}
+    message = respelt(message, lambda values: spelt(values) if set(values) <= known else None)
+    return re.sub(r"`(\w+)`", lambda name: flag(name[1]) if name[1] in known else name[0], message)
 
 
 def checked_settings(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -36,8 +36,8 @@ def model_lines(trained: TrainedModel) -> list[str]:
         facts.append(("Predicts", " -> ".join(head["relation"] or ["links"])))
     elif network.head.kind == "embedding":
         facts.append(("Classes", "none, so it only embeds"))
-    if schema.read_options:
-        facts.append(("Read with", spelt(schema.read_options)))
+    if flags := {k: v for k, v in schema.read_options.items() if k != "tables"}:
+        facts.append(("Read with", spelt(flags)))
     facts.append(("Settings", spelt({k: v for k, v in settings.items() if not _is_unset(k, v)})))
     return [
         textwrap.fill(

@@ -58,6 +58,8 @@ def add_fields(group: Any, owner: type, names: Collection[str]) -> None:
         else:
             paths = {"FILE": file_argument, "DIR": path_argument}
             keywords["type"] = paths.get(about.get("metavar", ""), about["type"])
+            if "nargs" in about and about["type"] is str:
+                keywords["action"] = "extend"  # One refusal may offer a flag several times.
             keywords.setdefault("metavar", {int: "N", float: "X"}.get(about["type"]))
             text += "" if spec.default is None else f" (default: {spec.default})"
         group.add_argument(

@@ -31,6 +31,7 @@ _BASELINES = {
 }
 _COUNTS = {
     "repeated_edges": "repeated edge",
+    "incomplete_edges": "incomplete edge",
     "self_loops": "self-loop",
     "isolated_nodes": "isolated node",
     "repeated_features": "repeated feature row",

@@ -1,15 +1,15 @@
 """The graph that the flags name: the user's files, a data set, or the paper's file format."""
 
 from argparse import ArgumentParser, Namespace
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pyg_sage_ext.cli.console import say
 from pyg_sage_ext.cli.flags import add_fields, field_names, flag, given, path_argument, spelt
 from pyg_sage_ext.io.datasets import DATASETS, GENERATED, load_dataset
-from pyg_sage_ext.io.description import graph_files
-from pyg_sage_ext.io.options import COLUMNS, FILES, NEEDS, SHARED, Options
+from pyg_sage_ext.io.description import describe
+from pyg_sage_ext.io.options import COLUMNS, NEEDS, SHARED, Options
 
 if TYPE_CHECKING:
     from pyg_sage_ext.graph.examples import Examples
@@ -82,8 +82,9 @@ class Source:
             from pyg_sage_ext.io.graphsage import graphsage_files
 
             return graphsage_files(prefix)
-        files = [Path(self.options[name]).expanduser() for name in FILES if name in self.options]
-        return files + (graph_files(self.options["graph"]) if "graph" in self.options else [])
+        files = describe(Options(**self.options)).files() if self.options else []
+        files += [self.options["graph"]] if "graph" in self.options else []
+        return [Path(file).expanduser() for file in files]
 
     def load(
         self, remembered: dict[str, Any] | None = None, vocabulary: Any = None
@@ -93,31 +94,42 @@ class Source:
         from pyg_sage_ext.cli.report import graph_lines
         from pyg_sage_ext.graph.pyg import examples_of, from_pyg
 
-        arguments = self.arguments
         if self.options:
-            data = self._read_files(remembered, vocabulary)
-        elif arguments.graphsage_prefix:
-            from pyg_sage_ext.io.graphsage import read_graphsage
-
-            link_ends = arguments.link_ends or (remembered or {}).get("link_ends")
-            data = read_graphsage(arguments.graphsage_prefix, link_ends)
+            graph, examples = self._read_files(remembered, vocabulary)
         else:
-            if not arguments.dataset:
-                say("No graph given, so this is the built-in one. Give yours with --edges.")
-            data = load_dataset(arguments.dataset or GENERATED, arguments.root or "data")
-        graph = from_pyg(data, self.shared.get("split_by"))
-        examples = examples_of(data, graph)
+            data = self._published(remembered or {})
+            graph = from_pyg(data, self.shared.get("split_by"))
+            examples = examples_of(data, graph)
         say("\n".join(graph_lines(graph, examples)))
         return graph, examples
 
-    def _read_files(self, remembered: dict[str, Any] | None, vocabulary: Any) -> Any:
-        from pyg_sage_ext.io.read import read_files
+    def list_options(self, remembered: dict[str, Any]) -> Options:
+        """How to read a list of nodes or pairs. It may be a result of ours, so the encoding of a
+        model's files does not hold for it."""
+        given = {k: v for k, v in self.options.items() if k in ("delimiter", "encoding", "header")}
+        return replace(Options(delimiter=remembered.get("delimiter")), **given)
+
+    def _published(self, remembered: dict[str, Any]) -> Any:
+        arguments = self.arguments
+        if arguments.graphsage_prefix:
+            from pyg_sage_ext.io.graphsage import read_graphsage
+
+            link_ends = arguments.link_ends or remembered.get("link_ends")
+            return read_graphsage(arguments.graphsage_prefix, link_ends)
+        if not arguments.dataset:
+            say("No graph given, so this is the built-in one. Give yours with --edges.")
+        return load_dataset(arguments.dataset or GENERATED, arguments.root or "data")
+
+    def _read_files(
+        self, remembered: dict[str, Any] | None, vocabulary: Any
+    ) -> "tuple[Graph, Examples | None]":
+        from pyg_sage_ext.io.read import read_tables
 
         if remembered is None:
-            return read_files(Options(**self.options, **self.shared))
+            return read_tables(Options(**self.options, **self.shared))
         options = Options.replay(remembered, self.options)
         recalled = {k: v for k, v in options.record().items() if k not in self.options}
         recalled.pop("weighted", None)  # Every model has one, and the summary shows it.
         if recalled:
             say(f"Reading as in training, with {spelt(recalled)}.")
-        return read_files(options, vocabulary)
+        return read_tables(options, vocabulary, remembered)

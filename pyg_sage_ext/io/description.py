@@ -1,18 +1,22 @@
-"""graph.yaml: which tables hold each node type and each relation. Imports no torch."""
+"""Which tables hold each node type and relation, by flags or by graph.yaml. Imports no torch."""
 
 import difflib
+import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from pyg_sage_ext.io.options import FILES, NEEDS, SHARED, Options
+from pyg_sage_ext.io.messages import respelt
+from pyg_sage_ext.io.names import fold
+from pyg_sage_ext.io.options import FILES, NEEDS, SHARED, Options, Remembered
+from pyg_sage_ext.io.sources.paths import same_source
 
 Relation = tuple[str, str, str]
 
 DEFAULT_NAME = "to"
-_FORMAT = ("header", "decimal", "skip_rows")
+_FORMAT = ("header", "skip_rows", "delimiter", "encoding", "missing", "decimal")
 EDGE_KEYS = (
     *("edges", "source_type", "target_type", "directed", "weighted"),
     *("source_column", "target_column", "weight_column", "time_column", *_FORMAT),
@@ -31,17 +35,70 @@ _RESERVED = ("summary", "directed", "predict", "read_options")
 
 
 @dataclass
-class Description:
-    """The options of each node type that has tables, and of each relation."""
+class Entry:
+    """The tables of one node type or relation. `found` is what a model must know of them beside the
+    flags: the entry's own keys, and whatever no usual name has shown. `remembered` is the same of
+    the tables that a model was trained on."""
 
-    nodes: dict[str, Options] = field(default_factory=dict)
-    edges: dict[Relation, Options] = field(default_factory=dict)
+    options: Options = field(default_factory=Options)
+    found: dict[str, Any] = field(default_factory=dict)
+    remembered: Mapping[str, Any] = field(default_factory=dict)
+
+    @staticmethod
+    def of(shared: dict[str, Any], own: dict[str, Any]) -> "Entry":
+        options = Options(**shared | own)
+        keys = set(own) - {"source_type", "target_type", *FILES}
+        return Entry(options, {key: getattr(options, key) for key in own if key in keys})
+
+    def recall(self, remembered: Mapping[str, Any]) -> None:
+        """A model needs no labels, but those that stand among the features are still left out."""
+        options, self.remembered = self.options, remembered
+        given = options.record() | self.found | {name: getattr(options, name) for name in FILES}
+        unused = (
+            "labels",
+            "split_by",
+            *NEEDS["labels"],
+            *["id_column"] * (options.features is None),
+        )
+        self.options = Options.replay(remembered, given | dict.fromkeys(unused))
+        if options.labels is not None and same_source(options.features, options.labels):
+            answers = map(Remembered, filter(None, (*options.label_column, options.split_column)))
+            self.options = replace(
+                self.options, ignore_columns=[*self.options.ignore_columns, *answers]
+            )
+
+
+@dataclass
+class Description:
+    """A homogeneous graph has the one key None. The entry of the type "" belongs to one of two
+    types, and its ids will show to which."""
+
+    nodes: dict[str | None, Entry] = field(default_factory=dict)
+    edges: dict[Relation | None, Entry] = field(default_factory=dict)
     predict: Relation | None = None
 
-    def types(self) -> list[str]:
-        return list(dict.fromkeys(end for relation in self.edges for end in relation[::2]))
+    def types(self) -> list[Any]:
+        return list(dict.fromkeys(end for name in self.edges for end in (name or [None])[::2]))
 
-    def add_relation(self, options: Options, name: str = DEFAULT_NAME) -> Relation:
+    def entries(self) -> dict[str, Entry]:
+        """By the keys under which a model stores them."""
+        edges = {" ".join(name or ["edges"]): entry for name, entry in self.edges.items()}
+        return edges | {name or "nodes": entry for name, entry in self.nodes.items()}
+
+    def files(self) -> list[Any]:
+        files = (getattr(entry.options, key) for entry in self.entries().values() for key in FILES)
+        return [file for file in files if file is not None]
+
+    def recall(self, memory: Mapping[str, Any]) -> None:
+        for key, entry in self.entries().items():
+            entry.recall(memory.get(key, {}))
+
+    def found(self) -> dict[str, Any]:
+        found = {key: entry.found for key, entry in self.entries().items() if entry.found}
+        return {"tables": found} if found else {}
+
+    def add_relation(self, entry: Entry, name: str = DEFAULT_NAME) -> Relation:
+        options = entry.options
         for key in ("edges", "source_type", "target_type"):
             value = getattr(options, key)
             if value is None or (key != "edges" and not value):
@@ -50,13 +107,20 @@ class Description:
                 )
             if key != "edges" and value in _RESERVED:
                 raise ValueError(f"`{key}` cannot be {value!r}. Give the type another name.")
+        seen: dict[str, str] = {}
+        for end in map(str, (*self.types(), options.source_type, options.target_type)):
+            if (first := seen.setdefault(fold(end), end)) != end:
+                raise ValueError(f"{first!r} and {end!r} may be one type. Give one name or two.")
         relation = str(options.source_type), name, str(options.target_type)
-        taken = {r for pair in self.edges.items() for r in stored_as(*pair)}
+        taken = {
+            r for other, each in self.edges.items() if other for r in stored_as(other, each.options)
+        }
         if clash := taken.intersection(stored_as(relation, options)):
             raise ValueError(
                 f"another entry already gives the relation {min(clash)}. Give each its own `name`."
             )
-        self.edges[relation] = options
+        self.edges[relation] = entry
+        self.nodes |= {end: Entry() for end in relation[::2] if end not in self.nodes}
         return relation
 
 
@@ -69,6 +133,31 @@ def stored_as(relation: Relation, options: Options) -> list[Relation]:
 
 def subset(options: Options, keys: tuple[str, ...]) -> dict[str, Any]:
     return {key: getattr(options, key) for key in keys}
+
+
+def describe(options: Options) -> Description:
+    if options.graph is not None:
+        return read_description(options)
+    if options.edges is None:
+        raise TypeError(
+            "`edges` must be a path, a data frame or an array, unless `graph` is given."
+        )
+    edges, nodes = (Entry.of(subset(options, keys), {}) for keys in (EDGE_KEYS, NODE_KEYS))
+    if not (options.source_type or options.target_type):
+        return Description({None: nodes}, {None: edges})
+    description = Description({"": nodes})
+    description.predict = description.add_relation(edges)
+    return description
+
+
+def in_yaml(message: str) -> str:
+    """`message` with its keywords as the keys of an entry."""
+
+    def spell(values: dict[str, Any]) -> str | None:
+        pairs = (f"{key}: {json.dumps(value, ensure_ascii=False)}" for key, value in values.items())
+        return None if set(values) & set(SHARED) else f"`{', '.join(pairs)}` in its entry"
+
+    return respelt(message, spell)
 
 
 def read_description(options: Options) -> Description:
@@ -90,16 +179,12 @@ def read_description(options: Options) -> Description:
         file.add_relation(description, entry)
     for name, entry in file.mapping(top.get("nodes"), "`nodes`").items():
         file.add_type(description, name, entry)
-    if options.split_by and not description.nodes:
+    if options.split_by and not any(each.options.labels for each in description.nodes.values()):
         raise file.error(None, "`split_by` needs a node type with labels.")
+    for relation, each in description.edges.items() if options.time_column else ():
+        if description.predict not in (None, relation) and "time_column" not in each.found:
+            each.options = replace(each.options, time_column=Remembered(options.time_column))
     return description
-
-
-def graph_files(graph: str | os.PathLike[str]) -> list[Path]:
-    """The files that a graph.yaml names."""
-    description = read_description(Options(graph=graph))
-    entries = (*description.nodes.values(), *description.edges.values())
-    return [path for entry in entries for key in FILES if (path := getattr(entry, key))]
 
 
 class _File:
@@ -152,8 +237,9 @@ class _File:
         try:
             if predict and description.predict:
                 raise ValueError(f"{description.predict} has `predict: true` too. Keep one.")
-            options = Options(**subset(self.options, EDGE_KEYS) | own)
-            relation = description.add_relation(options, name)
+            relation = description.add_relation(
+                Entry.of(subset(self.options, EDGE_KEYS), own), name
+            )
         except ValueError as error:
             raise self.error(entry, str(error)) from None
         description.predict = relation if predict else description.predict
@@ -161,7 +247,7 @@ class _File:
     def add_type(self, description: Description, name: str, entry: Any) -> None:
         keys = tuple(key for key in NODE_KEYS if key not in SHARED)
         own, types = self._values(entry, f"the type {name!r}", keys), description.types()
-        labelled = [other for other, given in description.nodes.items() if given.labels]
+        labelled = [other for other, given in description.nodes.items() if given.options.labels]
         try:
             if name not in types:
                 raise ValueError(
@@ -177,7 +263,7 @@ class _File:
             if "labels" not in own:
                 shared["split_by"] = None
             if own:
-                description.nodes[name] = Options(**shared | own)
+                description.nodes[name] = Entry.of(shared, own)
         except ValueError as error:
             raise self.error(entry, str(error)) from None
 

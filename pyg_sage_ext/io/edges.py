@@ -1,166 +1,203 @@
-"""A table of edges into `edge_index`, `edge_weight` and `edge_time`."""
+"""A table of edges into one relation."""
+
+from collections.abc import Callable
+from string import digits
 
 import numpy as np
 import torch
-from torch_geometric.data import Data
 
-from pyg_sage_ext.io.doubts import doubt_lists, doubt_times, doubt_two_kinds
-from pyg_sage_ext.io.index import Index, first_of_each
+from pyg_sage_ext.graph.graph import EdgeTable
+from pyg_sage_ext.io.cells.columns import read_numbers, read_times
+from pyg_sage_ext.io.cells.dates import is_date
+from pyg_sage_ext.io.cells.spelling import text_of
+from pyg_sage_ext.io.description import Entry
+from pyg_sage_ext.io.index import Index
 from pyg_sage_ext.io.messages import counted
-from pyg_sage_ext.io.numbers import read_numbers
-from pyg_sage_ext.io.options import Options
-from pyg_sage_ext.io.roles.columns import WEIGHT, data_columns
-from pyg_sage_ext.io.sources.table import Table
-from pyg_sage_ext.io.times import read_times
+from pyg_sage_ext.io.names import usual
+from pyg_sage_ext.io.roles import ends as roles
+from pyg_sage_ext.io.roles.columns import SOURCE, TARGET, ask_about_marks, is_number
+from pyg_sage_ext.io.sources.database import Database
+from pyg_sage_ext.io.sources.formats import load_table
+from pyg_sage_ext.io.sources.table import Ids
 from pyg_sage_ext.ops.distinct import distinct
 
-Values = dict[str, np.ndarray]  # One for each edge, by the name of their attribute.
-_NO_WEIGHTS = "To read the edges without weights, give `weighted=False`."
-_MAYBE_TIMES = "If the column holds times, give `time_column`. "
 
+class EdgeReader:
+    """`find_ends` comes first, then the nodes are numbered from `ids`, and `read` does the rest."""
 
-def add_edges(
-    data: Data,
-    table: Table,
-    ends: tuple[int, int],
-    nodes: Index,
-    options: Options,
-    targets: Index | None = None,
-) -> None:
-    """Each distinct edge once, or once each way, sorted by source and then by target. With
-    `targets`, which are nodes of another type, an edge is stored from source to target only."""
-    one_type = targets is None
-    both_ways, targets = one_type and not options.directed, targets or nodes
-    source, target = _positions(table, ends[0], nodes), _positions(table, ends[1], targets)
-    values = _values(table, ends, options)
-    if one_type and not (options.source_type or options.target_type):
-        at_ends = np.zeros((2, nodes.count), bool)
-        at_ends[0, source] = at_ends[1, target] = True
-        doubt_two_kinds(table, ends, int(at_ends.all(0).sum()))
-    doubt_lists(table, ends)
+    def __init__(self, db: Database, entry: Entry) -> None:
+        self.entry, self.options = entry, entry.options
+        self.table = load_table(db, self.options.edges, "edges", self.options)
+        self.types = self.options.source_type, self.options.target_type
+        self.summary: dict[str, int | list[str]] = {}
 
-    if both_ways:
-        source, target = np.minimum(source, target), np.maximum(source, target)
-    keys, values = _distinct(source * targets.count + target, values, table, ends, both_ways)
-    data.summary |= {"edges": len(keys), "repeated_edges": len(source) - len(keys)}
-    source, target = np.divmod(keys, targets.count)
-    if one_type:
-        apart = source != target
-        touched = np.zeros(nodes.count, bool)
-        touched[source[apart]] = touched[target[apart]] = True
-        data.summary["self_loops"] = len(keys) - int(apart.sum())
-        data.summary["isolated_nodes"] = nodes.count - int(touched.sum())
-    if both_ways:
-        keys = np.append(keys, (target * nodes.count + source)[apart])
-        if values:
-            order = np.argsort(keys)
-            values = {name: np.append(v, v[apart])[order] for name, v in values.items()}
-        keys.sort()
+    def find_ends(self, listed: Callable[[str | None], Index | None]) -> None:
+        """`listed` gives the ids of a type, if a table has them all."""
+        table = self.table
+        named = roles.named_ends(table, self.options, self.entry.remembered.get("ends", ()))
+        known = [listed(name) if None in named else None for name in self.types]
+        self.ends = roles.end_columns(table, self.options, named, known)
+        if table.names:
+            self.summary["ends"] = [table.names[end] for end in self.ends]
+            self.entry.found |= {"ends": self.summary["ends"]} if None in named else {}
 
-    edge_index = np.empty((2, len(keys)), np.int64)
-    np.divmod(keys, targets.count, out=(edge_index[0], edge_index[1]))
-    data.edge_index, data.directed = torch.from_numpy(edge_index), options.directed
-    for name, value in values.items():
-        data[name] = torch.from_numpy(value)
+    def titles(self, node_type: str | None) -> list[str]:
+        """The folded name of the column of a type, if it says more than which end that is."""
+        names, columns = self.table.names, self.columns_of(node_type)
+        title = usual(names[columns[0]]) if names and len(columns) == 1 else ""
+        return [title] if title.strip(digits) and title not in SOURCE + TARGET else []
 
+    def columns_of(self, node_type: str | None) -> list[int]:
+        return [end for end, name in zip(self.ends, self.types, strict=True) if name == node_type]
 
-def _distinct(
-    keys: np.ndarray, values: Values, table: Table, ends: tuple[int, int], both_ways: bool
-) -> tuple[np.ndarray, Values]:
-    """Each edge's key once, in order, with its weight and the earliest of its times."""
-    if not values:  # Sorting the keys is several times as fast as finding their order.
-        return distinct(keys), {}
-    kept, clash = first_of_each(keys, values.get("edge_weight"))
-    if clash is not None:
-        (row, first), (_, second) = (table.at(clash, end) for end in ends)
-        advice = "If each direction has its own, give `directed`. " if both_ways else ""
-        advice += "" if table.names else _MAYBE_TIMES
-        raise table.error(
-            row,
-            f"the edge from {first!r} to {second!r} is listed above with another weight. Add them "
-            f"up into one row. {advice}{_NO_WEIGHTS}",
+    def ids(self, node_type: str | None) -> list[Ids]:
+        return self.table.ids(*columns) if (columns := self.columns_of(node_type)) else []
+
+    def drop_rows_without_an_end(self, listed: dict[str | None, Index]) -> None:
+        """Such as a guest's purchase. An id that a table lists is never a mark for none."""
+        table, empty = self.table, np.zeros(len(self.table), bool)
+        for node_type in dict.fromkeys(self.types):
+            columns = self.columns_of(node_type)
+            whole = all(table.is_whole(c) and not np.ma.is_masked(table.cells(c)) for c in columns)
+            for names, written, places in (
+                [] if whole and not table.spelling.missing else self.ids(node_type)
+            ):
+                if "" in names:
+                    known = listed.get(node_type, ())
+                    pairs = zip(names, written, strict=True)
+                    empty |= np.array([not n and text_of(w) not in known for n, w in pairs])[places]
+        if empty.all():
+            raise ValueError(f"{table.origin}: no row has an id in both {table.titles(self.ends)}.")
+        if count := int(empty.sum()):
+            self.summary["incomplete_edges"] = count
+            first = table.number(int(empty.argmax()))
+            table.note(f"left out {counted(count, 'row')} with an empty end, such as row {first}")
+            table.drop(empty)
+
+    def check_words(self, node_type: str | None, nodes: Index, listed: Index | None) -> None:
+        """A few words among numbered `nodes`, where they come last, may be marks for none."""
+        words = [w for w in (nodes.ids or [])[-5:] if not is_number(w) and w not in (listed or ())]
+        if 0 < len(words) <= min(4, len(nodes) // 3) and nodes.name(-len(words) - 1).isdecimal():
+            own = [word for word in words if any(word in ids.names for ids in self.ids(node_type))]
+            ask_about_marks(
+                self.table, own, "may mean no node, as other ids are numbers.", "a node"
+            )
+
+    def read(self, nodes: dict[str | None, Index], origins: dict[str | None, str]) -> EdgeTable:
+        """Each distinct edge once, sorted by source and then by target. Within one type, an
+        undirected edge is there once each way. `origins` are the tables that list the nodes."""
+        options, one_type = self.options, self.types[0] == self.types[1]
+        source, target = (
+            positions
+            for name in dict.fromkeys(self.types)
+            for positions in self._positions(name, nodes[name], origins.get(name))
         )
-    if "edge_time" in values and len(kept) < len(keys):
-        by_time = np.argsort(values["edge_time"], kind="stable")
-        kept = by_time[first_of_each(keys[by_time], None)[0]]
-    return keys[kept], {name: value[kept] for name, value in values.items()}
-
-
-def _values(table: Table, ends: tuple[int, int], options: Options) -> Values:
-    """Each row's weight and time, where the table has them."""
-    rest = [column for column in data_columns(table) if column not in ends]
-    note = f"edges from {table.title(ends[0])} to {table.title(ends[1])}"
-    values: Values = {}
-    if options.time_column:
-        column = _beside_the_ends(table, ends, options.time_column, "time_column")
-        time = read_times(table, column, options.decimal)
-        if (time == time.round()).all() and abs(time).max() < 2**63:
-            time = time.astype(np.int64)  # As PyG's samplers want it.
-        values["edge_time"] = time
-        note += f", times in {table.title(column)}"
-        rest = [other for other in rest if other != column]
-    if (weighing := _weight_column(table, ends, rest, options)) is not None:
-        advice = _NO_WEIGHTS if table.names else _MAYBE_TIMES + _NO_WEIGHTS
-        weight = read_numbers(table, [weighing], options.decimal, advice)[:, 0]
-        values["edge_weight"] = weight
-        if not (table.names or options.weighted or options.weight_column):
-            doubt_times(table, weighing, weight)
-        note += f", weights in {table.title(weighing)}"
-        rest = [other for other in rest if other != weighing]
-    table.note(note + (f"; left out {table.titles(rest)}" if rest else ""))
-
-    nameless = all(name.isdecimal() for name in table.names or ())
-    if nameless and len(rest) > 1 and not (options.source_column or options.weight_column):
-        table.doubt(
-            f"left out the columns {table.titles(rest)}. Each row must be one edge; "
-            "`weight_column` names its weight. An adjacency matrix or list is a format that is not "
-            "read."
+        count = nodes[self.types[1]].count
+        if self.types[0] is None:
+            at_ends = np.zeros((2, count), bool)
+            at_ends[0, source] = at_ends[1, target] = True
+            roles.check_one_type(
+                self.table, self.ends, np.flatnonzero(at_ends.all(0)), nodes[None].ids
+            )
+        if both_ways := one_type and not options.directed:
+            source, target = np.minimum(source, target), np.maximum(source, target)
+        keys, values = self._distinct(source * count + target, both_ways)
+        self.summary |= {"edges": len(keys), "repeated_edges": len(source) - len(keys)}
+        if one_type:
+            source, target = np.divmod(keys, count)
+            apart, touched = source != target, np.zeros(count, bool)
+            source, target = source[apart], target[apart]
+            touched[source] = touched[target] = True
+            self.summary["self_loops"] = len(keys) - len(source)
+            self.summary["isolated_nodes"] = count - int(touched.sum())
+        if both_ways:
+            keys = np.append(keys, target * count + source)
+            if values:
+                order = np.argsort(keys, kind="stable")
+                values = {name: np.append(v, v[apart])[order] for name, v in values.items()}
+            keys.sort()
+        index = np.empty((2, len(keys)), np.int64)
+        np.divmod(keys, count, out=(index[0], index[1]))
+        weight, time = (
+            torch.from_numpy(values[k]) if k in values else None for k in ("weight", "time")
         )
-    return values
-
-
-def _beside_the_ends(table: Table, ends: tuple[int, int], name: str, option: str) -> int:
-    if (column := table.require(name, option)) in ends:
-        raise ValueError(
-            f"{table.origin}: {table.title(column)} holds nodes, so it cannot be the `{option}`."
+        return EdgeTable(
+            torch.from_numpy(index), weight, time, options.directed, summary=self.summary
         )
-    return column
 
+    def _positions(self, name: str | None, nodes: Index, origin: str | None) -> list[np.ndarray]:
+        table, columns = self.table, self.columns_of(name)
+        nodes.check_comments(table)
+        found = nodes.positions(table, *columns)
+        for column, positions in zip(columns, found, strict=True):
+            if len(unknown := np.flatnonzero(positions < 0)):
+                node = text_of(table.cells(column)[unknown[0]])
+                others = f" ({len(unknown):,} rows have such an id)" * (len(unknown) > 1)
+                advice = " Add it there, or give `fill_features` to treat its features as missing."
+                if len(unknown) == len(positions) > 1:
+                    advice = (
+                        " Are the ids in other columns? `id_column` and `source_column` name them."
+                    )
+                raise table.error(
+                    unknown[0],
+                    f"{name or 'node'} {node!r} has no features: it is not in {origin}{others}."
+                    f"{nodes.hint(node)}{advice * (nodes.ids is not None)}",
+                )
+        return found
 
-def _positions(table: Table, column: int, nodes: Index) -> np.ndarray:
-    positions = nodes.positions(table, column)
-    if len(unknown := np.flatnonzero(positions < 0)):
-        row, node = table.at(unknown[0], column)
-        others = f" ({counted(len(unknown), 'row')} have such a node)" if len(unknown) > 1 else ""
-        fill = (
-            ""
-            if nodes.ids is None
-            else " Add its features, or give `fill_features` to treat them as missing."
-        )
-        if len(unknown) == len(positions) > 1:
-            fill = " Are the ids in other columns? `id_column` and `source_column` name them."
-        raise table.error(
-            row, f"node {node!r} has no features{others}.{nodes.hint(table.db, node)}{fill}"
-        )
-    return positions
+    def _distinct(
+        self, keys: np.ndarray, both_ways: bool
+    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """A row with the ends and the weight of another is one edge with it, at the earlier time.
+        With another weight it is a further edge, if anything else tells the two apart."""
+        table, (weight, time) = self.table, roles.value_columns(self.table, self.ends, self.options)
+        rest = [c for c in table.free if c not in (*self.ends, weight, time)]
+        note = f"edges from {table.title(self.ends[0])} to {table.title(self.ends[1])}"
+        values = {}
+        if time is not None:
+            times = table.parsed(time, read_times, "a number, or a date such as 2024-01-31")
+            whole = not (times % 1).any() and np.abs(times).max() < 2**63
+            values["time"] = times.astype(np.int64) if whole else times  # As PyG's samplers want.
+            note += f", times in {table.title(time)}"
+        if weight is not None:
+            values["weight"] = self._weights(weight)
+            note += f", weights in {table.title(weight)}"
+        table.note(note + (f"; left out {table.titles(rest)}" if rest else ""))
+        if not values:  # Sorting the keys is several times as fast as finding their order.
+            return distinct(keys), {}
 
+        order = np.lexsort([*values.values(), keys])
+        same_ends = np.append(False, np.diff(keys[order]) == 0)
+        reweighted = same_ends & np.append(False, np.diff(values.get("weight", keys)[order]) != 0)
+        if time is None and len(later := np.flatnonzero(reweighted)):
+            rows, others = order[later], order[later - 1]
+            for column in rest:
+                places = table.texts(column)[1]
+                rows, others = (each[places[rows] == places[others]] for each in (rows, others))
+            if len(rows):
+                self._ask_about_weights(int(np.maximum(rows, others).min()), weight, both_ways)
+        kept = order[~same_ends | reweighted]
+        return keys[kept], {name: value[kept] for name, value in values.items()}
 
-def _weight_column(
-    table: Table, ends: tuple[int, int], rest: list[int], options: Options
-) -> int | None:
-    if options.weight_column:
-        return _beside_the_ends(table, ends, options.weight_column, "weight_column")
-    if options.weighted is False:
-        return None
-    if (named := table.named(WEIGHT, rest)) is not None:
-        return named
-    if options.weighted and len(rest) != 1:
-        raise ValueError(
-            f"{table.origin} must have weights, but has {counted(len(rest), 'column')} beside the "
-            "source and the target. Add a column named weight, or give `weight_column`."
-        )
-    # Under another name a third column is as likely a time or a type. NetworkX writes {} there.
-    unnamed = table.names is None and len(rest) == 1
-    if options.weighted or (unnamed and table.first(f"{table.text(rest[0])} <> '{{}}'")):
-        return rest[0]
-    return None
+    def _weights(self, column: int) -> np.ndarray:
+        table, options = self.table, self.options
+        by_position = not (table.names or options.weighted or options.weight_column)
+        first = table.sample([column], [0])[column][0]
+        if by_position and not is_number(first) and is_date(first):
+            roles.ask_about_third_column(table, column)
+        wanted = "a finite number. To read the edges without weights, give `weighted=False`"
+        weights = table.parsed(column, read_numbers, wanted)
+        if by_position:
+            roles.check_not_times(table, column, weights)
+        return weights.astype(np.float32)
+
+    def _ask_about_weights(self, row: int, column: int | None, both_ways: bool) -> None:
+        table = self.table
+        first, second = (text_of(table.cells(end)[row]) for end in self.ends)
+        readings: dict[str, dict[str, object]] = {"no weights": {"weighted": False}}
+        if both_ways:
+            readings["a weight for each direction"] = {"directed": True}
+        if column is not None and not table.names:
+            readings["times"] = {"time_column": table.key(column)}
+        question = f"the edge from {first!r} to {second!r} is listed above with another weight."
+        table.ask(f"{question} For their sum, add them up into one row.", readings, row)

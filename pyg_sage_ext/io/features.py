@@ -1,178 +1,265 @@
-"""A table of features: its layout, and sparse `x` from a long table or from lists."""
+"""A table of features into columns or, from entries or lists of ids, into a sparse matrix."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
-from torch_geometric.data import Data
 
-from pyg_sage_ext.io.cells import VECTOR, Column, twins
+from pyg_sage_ext.graph.column import CATEGORY, DATE, NUMBER, TEXT, VECTOR, Column, unnamed
+from pyg_sage_ext.graph.graph import NodeTable
+from pyg_sage_ext.io.cells.columns import read_columns, read_numbers
+from pyg_sage_ext.io.cells.spelling import CellError, text_of
+from pyg_sage_ext.io.description import Entry
 from pyg_sage_ext.io.index import Index, first_of_each
-from pyg_sage_ext.io.kinds import read_vectors
-from pyg_sage_ext.io.messages import counted
-from pyg_sage_ext.io.numbers import read_numbers
-from pyg_sage_ext.io.options import Options
-from pyg_sage_ext.io.roles.columns import FEATURE, data_columns
+from pyg_sage_ext.io.messages import counted, quoted
+from pyg_sage_ext.io.names import places
+from pyg_sage_ext.io.roles.columns import FEATURE, given, is_fraction, named, require
+from pyg_sage_ext.io.rows import Rows
+from pyg_sage_ext.io.sources.stores import Store
 from pyg_sage_ext.io.sources.table import Table
-from pyg_sage_ext.io.wide import (
-    Vocabulary,
-    add_columns,
-    add_vectors,
-    known_columns,
-    row_positions,
-    stated_kinds,
-)
 from pyg_sage_ext.ops.features import to_csr
 
+# What a model knows of its features: their names, or each name's kind.
+Vocabulary = Sequence[str] | Mapping[str, str] | None
 
-def add_features(
-    data: Data,
-    table: Table,
-    node: int,
-    nodes: Index,
-    options: Options,
-    answers: Sequence[int],
-    vocabulary: Vocabulary,
-) -> None:
-    """`node` is the column of ids, and the columns `answers` are left out. A wide table that has
-    all of a model's `vocabulary` gives only those columns, as the kinds that the model knows."""
-    ignored = [table.require(name, "ignore_columns") for name in options.ignore_columns]
-    rest = [column for column in data_columns(table) if column not in (node, *ignored)]
-    known = known_columns(table, rest, vocabulary)
-    rest = list(known) or [column for column in rest if column not in answers]
-    if not rest:
-        raise ValueError(f"{table.origin} has no column of features beside the ids and labels.")
-    stated = stated_kinds(table, options, rest)
-    if known and isinstance(vocabulary, Mapping):
-        stated = {column: vocabulary[name] for column, name in known.items()}
-
-    layout = "a wide table"
-    if not stated and len(rest) == 1 and table.is_list(rest[0]):
-        layout = _lists(data, table, node, rest[0], nodes)
-    elif not stated and (feature := _feature_column(table, node, rest, options)) is not None:
-        layout = _long(data, table, node, feature, rest, nodes, options)
-    else:
-        names = list(known.values()) or (table.names and [table.names[c] for c in rest])
-        if known and not stated:  # The model reads a matrix, which has no room for gaps or words.
-            read_numbers(table, rest, options.decimal, "The model was trained on numbers alone.")
-        add_columns(data, table, node, nodes, {c: stated.get(c) for c in rest}, names, options)
-    if options.fill_features:
-        filled = counted(nodes.count - table.distinct(node), "node")
-        given = "empty cells" if "columns" in data else "no features"
-        table.note(f"gave {given} to {filled} that it lacks")
-    left_out = [column for column in table.columns if column != node and column not in rest]
-    table.note(
-        f"{layout}, ids in {table.title(node)}"
-        + (f"; left out {table.titles(left_out)}" if left_out else "")
-    )
+_KIND_OPTIONS = {"categorical": CATEGORY, "text": TEXT, "date": DATE, "vector": VECTOR}
+_KIND_ENDINGS = {"token": CATEGORY, "token_seq": TEXT}  # Of RecBole's names of columns.
 
 
-def _feature_column(table: Table, node: int, rest: list[int], options: Options) -> int | None:
-    """The column of feature ids, if the table is long."""
-    if options.feature_id_column:
-        return table.require(options.feature_id_column, "feature_id_column")
-    column = table.named(FEATURE, rest) if table.names else rest[0]
-    if column is None or len(rest) > 2:
-        return None
-    if table.first(rf"regexp_full_match({table.text(column)}, '[-+]?\d*[.,]\d+([eE].*)?')"):
-        return None
-    if read_vectors(table, column) and table.distinct(node) == table.count():
-        return None
-    if table.names:
-        return column
-    # A wide table has one row for each id.
-    return column if table.distinct(node, column) >= 1.5 * table.distinct(node) else None
+class FeatureReader:
+    """A table that has all of a model's `vocabulary` gives only those columns."""
 
+    def __init__(self, rows: Rows, entry: Entry, vocabulary: Vocabulary) -> None:
+        self.rows, self.table, self.entry, self.vocabulary = rows, rows.table, entry, vocabulary
+        self.covered = len(np.unique(rows.positions))  # The nodes that have a row.
+        self.empty = NodeTable(len(rows.nodes), rows.nodes.ids)
 
-def _long(
-    data: Data,
-    table: Table,
-    node: int,
-    feature: int,
-    rest: list[int],
-    nodes: Index,
-    options: Options,
-) -> str:
-    value = [column for column in rest if column != feature]
-    if len(value) > 1:
-        raise ValueError(
-            f"{table.origin} is a long table, so only one of {table.titles(value)} can hold its "
-            "values. Leave the others out with `ignore_columns`."
-        )
-    # A row with nothing but an id declares a node whose features are all zero.
-    filled = " OR ".join(f"{table.text(column)} <> ''" for column in (feature, *value))
-    cells = replace(table, relation=f"(FROM {table.relation} WHERE {filled})")
-    values = read_numbers(cells, value, options.decimal)[:, 0] if value else None
-    _sparse(data, cells, node, feature, nodes, values)
-    vague = not options.feature_id_column and table.named(["feature"], [feature]) is not None
-    if vague and cells.count() == cells.distinct(node):
-        table.doubt(
-            f"took {table.title(feature)} for the feature ids of a long table, though no node has "
-            "two rows. If it holds values, rename it."
-        )
-    return f"a long table, features in {table.title(feature)}"
+    def stated_columns(self) -> list[int]:
+        """Those that an option or the model calls features."""
+        known = [
+            column for name in self.vocabulary or () for column in self.table.header.find(name)
+        ]
+        return [*known, *self._stated_kinds()]
 
+    def read(self, copies: list[int]) -> NodeTable:
+        """From the table's free columns. If each is a feature, `copies` of the labels are not."""
+        table, options = self.table, self.entry.options
+        known, stated = self._known(), self._stated_kinds()
+        feature = None if stated or known else self._feature_column()
+        if feature is None and copies:
+            table.take(copies)
+            table.note(f"left out {table.titles(copies)}, as a copy of the labels")
+            if table.names is None:  # Its columns are matched by position.
+                self.entry.found["copies"] = [str(table.key(column)) for column in copies]
+        if not (used := list(known) or table.free):
+            raise ValueError(f"{table.origin} has no column of features beside the ids and labels.")
+        lists = len(used) == 1 and table.is_list(used[0]) and {*stated.values()} <= {VECTOR}
+        layout = "lists" if lists else "entries" if feature is not None else "a row for each node"
+        unused = sorted(set(table.columns) - {table.id_column, *used})
+        left_out = f"; left out {table.titles(unused)}" if unused else ""
+        table.note(f"{layout}, ids in {table.title(table.id_column)}{left_out}")
+        if lists and list(known.values()) in ([], unnamed(1)):
+            features = self._lists(used[0], bool(stated))
+        else:
+            features = self._columns(known, stated) if feature is None else self._entries(feature)
+        if options.fill_features:
+            filled = features.summary["filled_nodes"] = features.count - self.covered
+            gift = "empty cells" if features.columns else "no features"
+            table.note(f"gave {gift} to {counted(filled, 'node')} that it lacks")
+        return features
 
-def _lists(data: Data, table: Table, node: int, column: int, nodes: Index) -> str:
-    kind = table.types[column].split("[")[0]
-    select = f"SELECT n, c{node} AS c0, unnest(c{column}) AS c1 FROM {table.relation}"
-    names = ["id", table.names[column]] if table.names else None
-    cells = Table(table.db, table.origin, f"({select})", [table.types[node], kind], names)
-    cells.doubts = table.doubts
-    size = f"coalesce(len(c{column}), 0)"
-    [(shortest, longest, repeating)] = table.rows(
-        f"SELECT min({size}), max({size}), avg((list_unique(c{column}) < {size})::INT) "
-        f"FROM {table.relation}"
-    )
-    # No list of ids holds fractions, or has one length and repeats at most nodes.
-    if kind in ("FLOAT", "DOUBLE") or (shortest == longest and repeating > 0.5):
-        if not shortest or shortest != longest:
-            row, name = table.first(f"{size} = {shortest}", table.text(node)) or (0, "")
-            raise table.error(
-                row,
-                f"the lists hold fractions, so they are vectors and not feature ids, but {name!r} "
-                f"has {counted(shortest, 'value')} and another has {longest}.",
+    def _known(self) -> dict[int, str]:
+        """The column of each of a model's features, with the model's name for it."""
+        table, wanted = self.table, list(self.vocabulary or ())
+        if table.names and wanted != unnamed(len(wanted)):
+            names = [table.names[column] for column in table.free]
+            return dict(zip((table.free[i] for i in places(wanted, names)), wanted, strict=False))
+        if len(table.free) > len(wanted):
+            table.take([int(number) - 1 for number in self.entry.remembered.get("copies", ())])
+        by_position = len(table.free) == len(wanted) and isinstance(self.vocabulary, Mapping)
+        return dict(zip(table.free, wanted, strict=True)) if by_position else {}
+
+    def _stated_kinds(self) -> dict[int, str]:
+        table, options, kinds = self.table, self.entry.options, dict[int, str]()
+        for option, kind in _KIND_OPTIONS.items():
+            for column in given(table, options, option):
+                where = f"{table.origin}: `{option}` names {table.title(column)}, which"
+                if options.feature_id_column:
+                    raise ValueError(f"`{option}` conflicts with `feature_id_column`. Drop one.")
+                if column not in table.free:
+                    raise ValueError(f"{where} holds ids or labels, or is ignored.")
+                if kinds.setdefault(column, kind) != kind:
+                    raise ValueError(f"{where} is also given as {kinds[column]}. Choose one.")
+        return kinds
+
+    def _feature_column(self) -> int | None:
+        """The column of feature ids, if each row is an entry of the matrix."""
+        table, name = self.table, self.entry.options.feature_id_column
+        if name:
+            return require(table, name, "feature_id_column")
+        column = named(table, FEATURE, table.free) if table.names else min(table.free, default=None)
+        if column is None or len(table.free) > 2 or table.is_list(column):
+            return None
+        texts, cells = table.texts(column)
+        if not table.names:
+            enough = len(np.unique(self.rows.positions * len(texts) + cells)) >= 1.5 * self.covered
+        else:  # With a row for each node, only names tell id,feature,value from id,feature,age.
+            enough = len(table) > self.covered or bool(table.header.usual("value", *FEATURE[:2]))
+        return column if enough and not any(map(is_fraction, texts)) else None
+
+    def _entries(self, feature: int) -> NodeTable:
+        table, values = self.table, [column for column in self.table.free if column != feature]
+        if len(values) > 1:
+            raise ValueError(
+                f"{table.origin} has a row for each entry, so only one of {table.titles(values)} "
+                "can hold the values. Leave the others out with `ignore_columns`."
             )
-        values = read_numbers(cells, [1], None).reshape(-1, longest)
-        positions = row_positions(data, table, node, nodes, [values])
-        add_vectors(data, Column(VECTOR, values).placed(positions, nodes.count))
-        return "vectors"
-    _sparse(data, cells, 0, 1, nodes, None)
-    if shortest == longest > 1 and table.count() > 1:
-        table.doubt(
-            f"took the lists for feature ids, though all have {longest}. If they are vectors, "
-            "save them as floats (1.0 for 1)."
+        # A row with nothing but an id declares a node whose features are all zero.
+        filled = np.any([table.texts(column)[1] > 0 for column in (feature, *values)], axis=0)
+        entries = replace(table)
+        entries.rows = table.rows[filled]
+        numbers = entries.parsed(values[0], read_numbers, "a finite number") if values else None
+        return self._sparse(entries, feature, self.rows.positions[filled], numbers)
+
+    def _lists(self, column: int, vectors: bool) -> NodeTable:
+        """Lists hold feature ids, or are vectors. Ids are whole, and a list names each once."""
+        table, positions = self.table, self.rows.positions
+        lists = [() if cell is None else cell for cell in table.cells(column).tolist()]
+        sizes, items = np.array([*map(len, lists)]), _flat(lists)
+        rows, even = np.repeat(np.arange(len(table)), sizes), sizes.min() == sizes.max() > 0
+        numbers = items.dtype.kind in "biuf" and not self.entry.options.feature_id_column
+        # 2.0 may be an id that went through pandas, but not in lists that all have one length.
+        vectors |= numbers and items.dtype.kind == "f" and bool(even or (items % 1 != 0).any())
+        if numbers and even and sizes[0] > 1 and not vectors:
+            repeats = np.diff(np.sort(items.reshape(len(table), -1), axis=1), axis=1) == 0
+            vectors = repeats.any(1).mean() > 0.5 or items.min() < 0
+            if self.vocabulary:
+                vectors = list(self.vocabulary) == unnamed(len(self.vocabulary))
+            elif not vectors and len(table) > 1:
+                key = table.key(column)
+                readings = {"vectors": {"vector": key}, "feature ids": {"feature_id_column": key}}
+                table.ask(f"the lists all hold {sizes[0]} whole numbers.", readings)
+        if not vectors:
+            entries = Table(table.origin, "features", Store([items]), ["feature id"])
+            entries.numbers = table.first_row + table.rows[rows]
+            return self._sparse(entries, 0, positions[rows], None)
+        problem = f"but the lists are vectors, and another has {counted(sizes.max(), 'number')}."
+        table.refuse(sizes < max(sizes.max(), 1), column, problem)
+        with np.errstate(over="ignore"):
+            values = items.astype(np.float32) if numbers else np.full(len(items), np.nan)
+        values = values.reshape(len(table), -1)
+        table.refuse(~np.isfinite(values).all(1), column, "but a vector holds finite numbers.")
+        return self._by_node({"": Column(VECTOR, values)})
+
+    def _sparse(self, entries: Table, feature: int, nodes: np.ndarray, values: Any) -> NodeTable:
+        if not len(entries):
+            raise ValueError(f"{entries.origin} gives no node any feature.")
+        [ids] = entries.ids(feature)
+        # A feature may be called anything, also NA or null.
+        names = [name or text_of(cell) for name, cell in zip(ids.names, ids.written, strict=True)]
+        features = Index.of([ids._replace(names=names)])
+        columns = np.array([*map(features.get, names)])[ids.places]
+        entries.refuse(columns < 0, feature, "but needs an id.")
+        kept, clash = first_of_each(nodes * len(features) + columns, values)
+        if clash is not None:
+            pair = f"{features.name(columns[clash])!r} of {self.rows.nodes.name(nodes[clash])!r}"
+            raise entries.error(clash, f"feature {pair} is given above with another value.")
+        x = torch.sparse_coo_tensor(
+            torch.from_numpy(np.stack([nodes[kept], columns[kept]])),
+            torch.ones(len(kept)) if values is None else torch.from_numpy(values[kept]).float(),
+            (self.empty.count, len(features)),
+            is_coalesced=True,
+            check_invariants=False,
         )
-    return "lists of feature ids"
+        summary = {"repeated_features": len(nodes) - len(kept)}
+        return replace(self.empty, x=to_csr(x), feature_names=list(features), summary=summary)
+
+    def _columns(self, known: dict[int, str], stated: dict[int, str]) -> NodeTable:
+        table, used = self.table, list(known) or self.table.free
+        names = [table.names[column] for column in used] if table.names else unnamed(len(used))
+        if repeated := [name for name, count in Counter(names).items() if count > 1]:
+            raise ValueError(f"{table.origin} has several columns named {quoted(repeated)}.")
+        sources = dict(zip(list(known.values()) or names, used, strict=True))
+        kinds: dict[str, str | None] = {}
+        for name, column in sources.items():
+            enum = CATEGORY if table.store.types[column].startswith("ENUM") else None
+            kinds[name] = stated.get(column, enum or _KIND_ENDINGS.get(name.partition(":")[2]))
+            if known:  # A model without kinds reads a matrix.
+                kinds[name] = (
+                    self.vocabulary[name] if isinstance(self.vocabulary, Mapping) else NUMBER
+                )
+        with table.naming_faults(sources):
+            columns = self._parsed(sources, kinds)
+        groups = defaultdict(list)
+        for name, read in columns.items():
+            if (empty := read.empty()).any() and known and not isinstance(self.vocabulary, Mapping):
+                table.refuse(empty, sources[name], "but the model was trained on numbers alone.")
+            note = f" ({empty.sum():,} empty)" if empty.any() else ""
+            groups[read.kind].append(table.titles([sources[name]]) + note)
+        for kind, titles in groups.items():
+            more = f" and {len(titles) - 30:,} more" if len(titles) > 30 else ""
+            table.note(f"{kind}: {', '.join(titles[:30])}{more}")
+        return self._by_node(columns)
+
+    def _parsed(self, sources: dict[str, int], kinds: dict[str, str | None]) -> dict[str, Column]:
+        """Where a table does not show its decimal mark, that of the model's table holds."""
+        spelling, earlier = self.table.spelling, self.entry.remembered.get("decimal_mark")
+        try:
+            columns = read_columns(_Cells(self.table, sources), spelling, kinds)
+        except CellError:
+            if spelling.decimal or not earlier:
+                raise
+            return read_columns(
+                _Cells(self.table, sources), replace(spelling, decimal=earlier), kinds
+            )
+        for mark in {column.spelling.decimal for column in columns.values()} - {spelling.decimal}:
+            if mark == "," or (mark and spelling.comma_locale):
+                self.entry.found["decimal_mark"] = mark
+        return columns
+
+    def _by_node(self, columns: dict[str, Column]) -> NodeTable:
+        rows, summary = self.rows, {"repeated_features": len(self.table) - self.covered}
+        advice = (
+            "other values. Keep one. If the first row is a header, give `header`; if the ids are "
+            "elsewhere, `id_column`; if a row is one feature of a node, `feature_id_column`."
+        )
+        for column in columns.values() if summary["repeated_features"] else ():
+            rows.check_repeats(column.values, np.arange(len(self.table)), advice)
+        columns = {k: each.placed(rows.positions, len(rows.nodes)) for k, each in columns.items()}
+        if [column.kind for column in columns.values()] == [VECTOR]:  # A matrix, as from .npy.
+            [vectors] = columns.values()
+            if not vectors.empty().any():
+                return replace(self.empty, x=torch.from_numpy(vectors.values), summary=summary)
+            pairs = zip(unnamed(vectors.values.shape[1]), vectors.values.T, strict=True)
+            columns = {name: Column(NUMBER, values) for name, values in pairs}
+        return replace(self.empty, columns=columns, summary=summary)
 
 
-def _sparse(
-    data: Data, cells: Table, node: int, feature: int, nodes: Index, values: np.ndarray | None
-) -> None:
-    cells.check_ids(feature)
-    features = Index.of_cells((cells, feature))
-    if not features.count:
-        raise ValueError(f"{cells.origin} gives no node any feature.")
-    if pair := twins(features.ids or ()):
-        cells.doubt(f"feature ids are text, so {pair[0]!r} and {pair[1]!r} are two features.")
-    # One cell's node and feature must come from one ordering of the rows.
-    numbered = f"(SELECT * REPLACE (row_number() OVER () AS n) FROM {cells.relation})"
-    ordered = replace(cells, relation=numbered)
-    rows, columns = nodes.positions(ordered, node), features.positions(ordered, feature)
-    kept, clash = first_of_each(rows * features.count + columns, values)
-    if clash is not None:
-        raise cells.error(
-            cells.at(clash, node)[0],
-            f"feature {features.name(columns[clash])!r} of {nodes.name(rows[clash])!r} is given "
-            "above with another value. Keep one.",
-        )
-    x = torch.sparse_coo_tensor(
-        torch.from_numpy(np.stack([rows[kept], columns[kept]])),
-        torch.ones(len(kept)) if values is None else torch.from_numpy(values[kept]),
-        (nodes.count, features.count),
-        is_coalesced=True,
-        check_invariants=False,
-    )
-    data.x, data.feature_names = to_csr(x), features.ids
-    data.summary["repeated_features"] = len(rows) - len(kept)
+class _Cells(Mapping[str, np.ndarray]):
+    """Columns by name. They must be asked for in order, and only a batch is in memory at a time."""
+
+    def __init__(self, table: Table, columns: dict[str, int]) -> None:
+        self.columns, self.cells = columns, table.each(list(columns.values()))
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return next(self.cells)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.columns)
+
+    def __len__(self) -> int:
+        return len(self.columns)
+
+
+def _flat(lists: list[Any]) -> np.ndarray:
+    """The items of all lists, as numbers if they all are."""
+    filled = [each for each in lists if len(each)]
+    if filled and all(type(each) is np.ndarray for each in filled):
+        return np.concatenate(filled)
+    items = list(chain.from_iterable(filled))
+    numbers = set(map(type, items)) <= {int, float, bool}
+    return np.array(items) if numbers else np.fromiter(items, object, len(items))

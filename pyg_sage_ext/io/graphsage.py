@@ -2,7 +2,6 @@
 
 import json
 import os
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -93,11 +92,10 @@ def _link_ends(ends: list[list[Any]], ids: list[str], reading: str | None, path:
     }
     possible = [name for name, found in readings.items() if -1 not in found]
     if reading is None and len(possible) == 2 and readings["positions"] != readings["ids"]:
-        warnings.warn(
-            f"{path}: took the ends of links for positions in the list of nodes, as NetworkX 1 "
-            "wrote them. Later versions write ids, which give another graph. Say which with "
-            "--link-ends positions or --link-ends ids.",
-            stacklevel=3,
+        raise ValueError(
+            f"{path}: the ends of links may be positions in the list of nodes, as NetworkX 1 wrote "
+            "them, or ids, as later versions do, and the two give different graphs. Say which with "
+            "--link-ends positions or --link-ends ids."
         )
     reading = reading or (possible or ["positions"])[0]
     if reading not in possible:

@@ -1,230 +1,132 @@
-"""The nodes of one type, with their features and labels."""
+"""The nodes of one type, with their features, labels and split."""
 
-import os
-import re
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
 
-from pyg_sage_ext.io.cells import YES_NO
-from pyg_sage_ext.io.features import add_features
+from pyg_sage_ext.graph.examples import PARTS, Examples
+from pyg_sage_ext.graph.graph import NodeTable
+from pyg_sage_ext.io.cells.columns import read_times
+from pyg_sage_ext.io.description import Entry
+from pyg_sage_ext.io.features import FeatureReader, Vocabulary
 from pyg_sage_ext.io.index import Index
-from pyg_sage_ext.io.kinds import ColumnReader
-from pyg_sage_ext.io.labels import LabelReader, mask_columns
-from pyg_sage_ext.io.lists import ids_of, read_ids
-from pyg_sage_ext.io.names import fold
-from pyg_sage_ext.io.options import NEEDS, Options
-from pyg_sage_ext.io.roles.columns import ID, SPLIT, id_column
-from pyg_sage_ext.io.sources.database import Database, literal
-from pyg_sage_ext.io.sources.formats import is_array, is_path, load_table, origin_of
-from pyg_sage_ext.io.sources.matrix import read_matrix
-from pyg_sage_ext.io.sources.table import Table
-from pyg_sage_ext.io.times import add_times
-from pyg_sage_ext.io.wide import Vocabulary
-
-_TOTALS = ("total", "totals", "sum", "grandtotal")
+from pyg_sage_ext.io.labels import read_labels
+from pyg_sage_ext.io.lists import matrix_rows
+from pyg_sage_ext.io.options import NEEDS
+from pyg_sage_ext.io.roles import ids
+from pyg_sage_ext.io.roles.columns import find, given, require
+from pyg_sage_ext.io.roles.labels import Split, label_columns, label_copies
+from pyg_sage_ext.io.rows import Rows
+from pyg_sage_ext.io.sources.database import Database
+from pyg_sage_ext.io.sources.formats import load_table
+from pyg_sage_ext.io.sources.matrix import is_array, read_matrix
+from pyg_sage_ext.io.sources.paths import origin_of, same_source
+from pyg_sage_ext.io.sources.table import INDEX
 
 
 class NodeReader:
-    """Making one loads the `tables`. Once they have their headers, `number` gives each node its
-    position, and `add_to` reads the rest."""
+    """Making one loads the `tables`. Once they have their headers, `find_ids` finds their ids and
+    the nodes that the features have `listed`. `read` does the rest."""
 
-    def __init__(self, db: Database, options: Options) -> None:
-        self.options, matrix = options, is_array(options.features)
-        _check_matrix_options(options, matrix)
-        sources = {"features": None if matrix else options.features, "labels": options.labels}
-        self.tables = {
-            role: load_table(db, source, role, options)
-            for role, source in sources.items()
-            if source is not None
-        }
-        self.features, self.labels = self.tables.get("features"), self.tables.get("labels")
+    def __init__(self, db: Database, entry: Entry) -> None:
+        self.entry, self.options = entry, (options := entry.options)
+        matrix, forms = is_array(options.features), ("a table", "a matrix")
+        for name in NEEDS["features"]:
+            value, for_matrix = getattr(options, name), name == "feature_ids"
+            if (value is not None if for_matrix else value) and matrix != for_matrix:
+                raise ValueError(f"`{name}` is for {forms[for_matrix]}, but got {forms[matrix]}.")
+        self.origin = origin_of(options.features, "features")
         self.x = read_matrix(options.features) if matrix else None
-        self.listed: tuple[Table, int] | None = None  # The column that lists the nodes' ids.
-        self.in_edges: list[tuple[Table, int]] = []
-        if self.x is not None:
-            self.nodes, self.listed = _matrix_rows(db, len(self.x), options)
+        self.listed = None if self.x is None else matrix_rows(db, len(self.x), options)
+        sources = {"features": None if matrix else options.features, "labels": options.labels}
+        self.one_table = options.labels is not None and same_source(*sources.values())
+        roles = [role for role in sources if sources[role] is not None][: 2 - self.one_table]
+        self.tables = {role: load_table(db, sources[role], role, options) for role in roles}
 
-    def number(self, in_edges: list[tuple[Table, int]]) -> Index:
-        """The nodes are the rows of the features, or else the ids in the columns `in_edges`."""
-        self.in_edges = in_edges
-        _check_id_column(list(self.tables.values()), self.options)
-        if self.features:
-            self.listed = self.features, id_column(self.features, self.options)
-            filled = in_edges if self.options.fill_features else []
-            self.nodes = Index.of_cells(self.listed, *filled)
-        elif self.x is None:
-            self.nodes = Index.of_cells(*in_edges)
-        for table in (*(table for table, _ in in_edges), *self.tables.values()):
-            self.nodes.check_comments(table)
-        if self.features and self.listed:
-            _check_last_row(*self.listed, in_edges)
-        return self.nodes
+    def probable_ids(self, words: list[str]) -> Index | None:
+        """Those of the matrix or the first table, before the edges can confirm their column."""
+        for table in [] if self.listed else self.tables.values():
+            return Index.of(table.ids(ids.probable_id_column(table, self.entry, words)))
+        return self.listed
 
-    def add_to(self, store: Any, vocabulary: Vocabulary) -> None:
-        features, labels, nodes, options = self.features, self.labels, self.nodes, self.options
-        store.num_nodes = store.summary["nodes"] = nodes.count
-        if nodes.ids is not None:
-            store.node_ids = nodes.ids
-        if self.x is not None:
-            store.x = self.x
-        reader = LabelReader(labels, id_column(labels, options), options) if labels else None
-        if features and self.listed:
-            node = self.listed[1]
-            answers = _answers(features, reader) + _split_columns(features, node)
-            add_features(store, features, node, nodes, options, answers, vocabulary)
-            if options.fill_features:
-                store.summary["filled_nodes"] = nodes.count - features.distinct(node)
-            _doubt_flags_of_a_split(features, answers, options)
-            if reader and reader.split is None and not reader.masks:
-                self._add_masks(store, features, node)
-        if reader:
-            reader.add_to(store, nodes)
-        if options.split_by:
-            add_times(store, [table for table in (labels, features) if table], nodes, options)
+    def find_ids(self, words: list[str], in_edges: Callable[[], Index]) -> None:
+        """`words` are the names that the type and the edges suggest for a column of its ids."""
+        name, tables = self.options.id_column, list(self.tables.values())
+        if name and all(find(table, name) is None for table in tables):
+            if not tables:
+                raise ValueError("`id_column` has no effect without a table of features or labels.")
+            require(tables[-1], name, "id_column")
+        for table in tables:
+            column = ids.id_column(table, self.entry, words, lambda: self.listed or in_edges())
+            table.id_column = column
+            table.take([column])
+            if table.role == "features":
+                self.listed = ids.listed_nodes(table, in_edges)
 
-    def _add_masks(self, store: Any, table: Table, node: int) -> None:
-        """The split that the features hold, for labels that have none."""
-        masks = mask_columns(table, table.columns)
-        read = ColumnReader(table, dict.fromkeys(masks.values(), YES_NO), None).read()
-        for part, column in masks.items():
-            chosen = self.nodes.positions(table, node)[read[column].values == 1]
-            if len(chosen):
-                mask = np.zeros(self.nodes.count, bool)
-                mask[chosen] = True
-                store[f"{part}_mask"] = torch.from_numpy(mask)
-        if masks:
-            table.note(f"split in {table.titles(list(masks.values()))}")
-        elif unused := _split_columns(table, node):
-            table.doubt(f"left out {table.titles(unused)}. A split belongs in the labels' table.")
+    def read(
+        self, name: str | None, nodes: Index, vocabulary: Vocabulary
+    ) -> tuple[NodeTable, Examples | None]:
+        options, summary = self.options, {"nodes": len(nodes)}
+        joined = {role: Rows.by_id(table, nodes) for role, table in self.tables.items()}
+        if features := joined.get("features"):
+            features.table.take(given(features.table, options, "ignore_columns"))
+            if self.one_table:
+                joined["labels"] = replace(
+                    features, table=features.table.seen_as("labels", options)
+                )
+        result, examples, answers = NodeTable(len(nodes), nodes.ids, self.x), None, []
+        if labels := joined.get("labels"):
+            summary["unknown_ids"] = self._join_labels(labels, features, name)
+            columns, split = label_columns(labels.table, options)
+            examples, splits = read_labels(labels, columns, options, name), [(labels, split)]
+            answers = label_copies(features, labels, columns) if features else []
+        if features:
+            reader = FeatureReader(features, self.entry, vocabulary)
+            split = Split.of(features.table, options, reader.stated_columns())
+            splits = [*(splits if labels else ()), (features, split)]
+            result = reader.read(answers)
+        if examples is not None:
+            examples = replace(examples, split=self._split(splits))
+        time = self._times([*joined.values()][::-1]) if options.split_by else None
+        return replace(result, time=time, summary=summary | result.summary), examples
 
-    @contextmanager
-    def blaming_absent_ids(self) -> Iterator[None]:
-        """A table of features without ids fails in many ways, none of which shows the cause."""
-        try:
-            yield
-        except ValueError as error:
-            if not (cause := self._absent_ids()):
-                raise
-            raise ValueError(f"{cause} As it was read: {error}") from error
-        if self.features and self.options.fill_features and (cause := self._absent_ids()):
-            self.features.doubts.append(cause)
+    def _join_labels(self, labels: Rows, features: Rows | None, name: str | None) -> int:
+        table, count = labels.table, len(labels.nodes)
+        if table.is_array and self.x is not None:
+            if len(table) != count:
+                raise ValueError(
+                    f"{table.origin} has {len(table):,} rows, but the features have {count:,}. "
+                    "Give each node a row, with -1 for no label."
+                )
+            labels.positions = np.arange(count)
+        elif table.id_column == INDEX and not self.options.row_ids:
+            labels.follow(features)
+        # Where ids are row numbers, one too many may mean that all are off by one.
+        strict = self.listed and (name or labels.nodes.ids is None or self.options.row_ids)
+        return labels.drop_unknown(name or "node", self.origin if strict else None)
 
-    def _absent_ids(self) -> str | None:
-        table, options = self.features, self.options
-        if not table or options.id_column or options.row_ids:
-            return None
-        if not _lacks_ids(table, self.in_edges):
-            return None
-        return (
-            f"{table.origin}: {table.title(0)} was taken for the ids, but does not look like ids. "
-            "If row i of the table is node i, give `row_ids`; if another column holds the ids, "
-            "`id_column`."
-        )
+    def _split(self, splits: list[tuple[Rows, Split]]) -> dict[str, torch.Tensor]:
+        """From the table that has `split_column`, or else from the first that has a split."""
+        if name := self.options.split_column:
+            require(_having(name, [rows for rows, _ in splits]).table, name, "split_column")
+            splits = [(rows, split) for rows, split in splits if find(rows.table, name) is not None]
+        for rows, split in splits:
+            if split.named or split.masks:
+                parts = rows.by_node(split.read(self.options), "another split. Keep one.")
+                return {k: torch.from_numpy(parts == i) for i, k in enumerate(PARTS) if i in parts}
+        return {}
 
-
-def same_table(first: Any, second: Any) -> bool:
-    if is_path(first) and is_path(second):
-        return os.path.samefile(os.path.expanduser(first), os.path.expanduser(second))
-    return first is second
-
-
-def _lacks_ids(table: Table, in_edges: list[tuple[Table, int]]) -> bool:
-    if table.named(ID, table.columns) is not None:
-        return False
-    fractions = table.first(rf"regexp_full_match({table.text(0)}, '[-+]?\d*[.,]\d*[1-9].*')")
-    # A long table repeats its ids too, but has three columns at most.
-    if fractions or (len(table.columns) > 3 and table.distinct(0) < 0.9 * table.count()):
-        return True
-    ends = " UNION ".join(f"SELECT {t.text(c)} AS id FROM {t.relation}" for t, c in in_edges)
-    # Or the edges' ids could all be row numbers, and most are not in the first column.
-    return bool(ends) and bool(
-        table.rows(
-            f"SELECT bool_and(coalesce(TRY_CAST(id AS UINTEGER) < {table.count()}, false)) AND "
-            f"avg((id IN (SELECT {table.text(0)} FROM {table.relation}))::INT) <= 0.5 FROM ({ends})"
-        )[0][0]
-    )
+    def _times(self, joined: list[Rows]) -> torch.Tensor:
+        """A node of several rows gets the latest of their times, and one without a time NaN."""
+        if not joined:
+            raise ValueError("`split_by` needs a table of labels or features.")
+        rows = _having(name := self.options.split_by or "", joined)
+        times = rows.table.parsed(require(rows.table, name, "split_by"), read_times)
+        np.fmax.at(latest := np.full(len(rows.nodes), np.nan), rows.positions, times)
+        return torch.from_numpy(latest)
 
 
-def _split_columns(table: Table, node: int) -> list[int]:
-    """Those that say which nodes are for training, which is no property of a node."""
-    rest = [column for column in table.columns if column != node]
-    split = table.named(SPLIT, rest)
-    worded = split is not None and table.first(f"lower({table.text(split)}) LIKE 'train%'")
-    return [
-        *mask_columns(table, rest).values(),
-        *([split] if split is not None and worded else []),
-    ]
-
-
-def _doubt_flags_of_a_split(table: Table, left_out: list[int], options: Options) -> None:
-    """Such as is_train and is_test, or train_mask_0 and test_mask_0."""
-    left_out = [*left_out, *(table.require(n, "ignore_columns") for n in options.ignore_columns)]
-    pattern = r"(is|in|mask)?(train|val|valid|validation|test)(ing)?(mask|set|split)?\d*"
-    names = {c: fold(table.names[c]) for c in table.columns if table.names and c not in left_out}
-    found = [column for column, name in names.items() if re.fullmatch(pattern, name)]
-    if len(found) > 1 and any("train" in names[column] for column in found):
-        table.doubt(
-            f"took {table.titles(found)} for features. If they are a split, call them train_mask, "
-            "val_mask and test_mask, or name them in `ignore_columns`."
-        )
-
-
-def _answers(features: Table, labels: LabelReader | None) -> list[int]:
-    """The columns of `features` that hold the labels or the split, which a model must not see."""
-    if labels is None:
-        return []
-    if same_table(labels.options.features, labels.options.labels):
-        return labels.used
-    # Names such as 0 and 1, or JSON's "value", are in both tables by chance.
-    names = [name for name in labels.names() if not name.isdecimal() and name != "value"]
-    found = [column for name in names if (column := features.find(name)) is not None]
-    if found:
-        features.doubt(f"left out {features.titles(found)}, which the labels have too.")
-    return found
-
-
-def _check_last_row(table: Table, node: int, in_edges: list[tuple[Table, int]]) -> None:
-    row, name = table.at(table.count() - 1, node)
-    if table.delimiter and fold(name) in _TOTALS:
-        same = f" = {literal(name)}"
-        if not any(edges.first(edges.text(end) + same) for edges, end in in_edges):
-            raise table.error(row, f"{name!r} has no edges and looks like a total. Remove the row.")
-
-
-def _check_matrix_options(options: Options, matrix: bool) -> None:
-    for name in NEEDS["features"]:
-        value = getattr(options, name)
-        if (value is not None) if name == "feature_ids" else value:
-            if matrix and name != "feature_ids":
-                raise ValueError(f"`{name}` is for tables, but `features` is a matrix.")
-            if not matrix and name == "feature_ids":
-                raise ValueError("`feature_ids` is for a matrix, but `features` is a table.")
-
-
-def _check_id_column(tables: list[Table], options: Options) -> None:
-    name = options.id_column
-    if name and not any(table.find(name) is not None for table in tables):
-        if not tables:
-            raise ValueError("`id_column` has no effect without a table of features or labels.")
-        tables[-1].require(name, "id_column")
-
-
-def _matrix_rows(
-    db: Database, count: int, options: Options
-) -> tuple[Index, tuple[Table, int] | None]:
-    """The nodes of a matrix of `count` rows, and the column that lists their ids, if any."""
-    if options.feature_ids is None:
-        return Index(count), None
-    table, column = read_ids(db, options.feature_ids, lambda cells: len(cells) != count)
-    ids = ids_of(table, column)
-    if len(ids) != count:
-        origin = origin_of(options.features, "features")
-        raise ValueError(f"{table.origin} has {len(ids):,} ids, but {origin} has {count:,} rows.")
-    if len(set(ids)) != count:
-        raise ValueError(f"{table.origin} lists {Counter(ids).most_common(1)[0][0]!r} repeatedly.")
-    return Index.of_list(db, ids), (table, column)
+def _having(name: str, joined: list[Rows]) -> Rows:
+    return next((rows for rows in joined if find(rows.table, name) is not None), joined[0])

@@ -24,12 +24,15 @@ def _file(text: str, **metadata: Any) -> Any:
 
 
 def _column(roles: str, text: str, **metadata: Any) -> Any:
-    tables = [role for role in ROLES if role in roles]
-    return _option(str, f"{roles}: {text}", metavar="COLUMN", tables=tables, **metadata)
+    return _option(str, f"{roles}: {text}", metavar="COLUMN", roles=roles, **metadata)
 
 
 def _feature_columns(text: str) -> Any:
     return _column("features", f"columns {text}", nargs="+", needs="features")
+
+
+def _by_table(text: str, metavar: str) -> Any:
+    return _option(str, text, metavar=metavar, nargs="+")
 
 
 class Remembered(str):
@@ -42,8 +45,8 @@ class Options:
 
     edges: Any = _file("table of source, target and optional weight")
     features: Any = _file(
-        "wide table (id, then columns), long table (node_id, feature_id, value), JSON that maps "
-        "an id to a list of feature ids, or .npy matrix (default: features from degrees)"
+        "table of an id and further columns, table of entries (node_id, feature_id, value), JSON "
+        "that maps an id to a list of feature ids, or .npy matrix (default: features from degrees)"
     )
     labels: Any = _file("table of id, label and optional split")
     feature_ids: Any = _file(
@@ -61,12 +64,6 @@ class Options:
         "a node has several labels, in several rows or split by | ; or , (default: detect)",
         needs="labels",
     )
-    missing_label: str | None = _option(
-        str,
-        "the label that means no label (default: NA, NaN, null, ? and the like)",
-        metavar="TEXT",
-        needs="labels",
-    )
     fill_features: bool = _option(
         bool, "accept nodes that the features lack", False, needs="features"
     )
@@ -74,11 +71,17 @@ class Options:
         bool, "features and labels have no column of ids: row i is node i, from 0", False
     )
     header: bool | None = _option(bool, "text tables start with column names (default: detect)")
-    skip_rows: int | Sequence[str] | Mapping[str, int] | None = _option(
-        str,
-        "skip the first N lines of the text tables, or of one table, as in labels=2",
-        metavar="N",
-        nargs="+",
+    skip_rows: int | Sequence[str] | Mapping[str, int] | None = _by_table(
+        "skip the first N lines of the text tables, or of one table, as in labels=2", "N"
+    )
+    delimiter: str | None = _option(
+        str, "what separates the cells of text tables (default: detect)", metavar="MARK"
+    )
+    encoding: str | Sequence[str] | Mapping[str, str] | None = _by_table(
+        "encoding of the text tables, or of one, as in labels=cp1252 (default: UTF-8)", "NAME"
+    )
+    missing: Any = _by_table(
+        "further marks of an empty cell, in any table, or in one, as in labels=-1", "TEXT"
     )
     decimal: str | None = _option(
         str, "decimal mark, . or , (default: detect)", choices=(".", ","), metavar="MARK"
@@ -89,12 +92,13 @@ class Options:
     time_column: str | None = _column("edges", "its time, as a number or a date")
     id_column: str | None = _column("features and labels", "the node's id")
     feature_id_column: str | None = _column(
-        "features", "which feature a row of a long table holds", needs="features"
+        "features", "which feature a row holds, in a table of entries", needs="features"
     )
     ignore_columns: Sequence[str] = _feature_columns("to leave out")
     categorical: Sequence[str] = _feature_columns("of categories")
     text: Sequence[str] = _feature_columns("of free text")
     date: Sequence[str] = _feature_columns("of dates")
+    vector: Sequence[str] = _feature_columns("of vectors")
     label_column: Sequence[str] = _column(
         "labels", "the label or target, or several", nargs="+", needs="labels"
     )
@@ -110,13 +114,13 @@ class Options:
     split_by: str | None = _column("labels or features", "each node's time", shared=True)
 
     def __post_init__(self) -> None:
-        if isinstance(self.skip_rows, Mapping):
-            object.__setattr__(self, "skip_rows", [f"{k}={n}" for k, n in self.skip_rows.items()])
         for spec in fields(self):
             value, choices = getattr(self, spec.name), spec.metadata.get("choices")
             if "nargs" in spec.metadata:
-                many = [value] if isinstance(value, str | int) else () if value is None else value
-                value = [_text(item) for item in many]
+                if isinstance(value, Mapping):
+                    value = [f"{role}={item}" for role, item in value.items()]
+                many = [value] if isinstance(value, str | int | float) else value
+                value = [] if many is None else [_text(item) for item in many]
             elif value is None or spec.name in FILES:
                 continue
             elif spec.metadata["type"] is str:
@@ -126,7 +130,9 @@ class Options:
             if choices and value not in choices:
                 raise ValueError(f"`{spec.name}` is {value!r}, but must be one of {choices}.")
             object.__setattr__(self, spec.name, value)
-        self.skipped()
+        if self.delimiter == r"\t":  # As it is typed in a shell.
+            object.__setattr__(self, "delimiter", "\t")
+        self._check_formats()
         self._check_conflicts()
 
     def _check_conflicts(self) -> None:
@@ -144,24 +150,41 @@ class Options:
         name, _, value = choice.partition("=")
         return str(getattr(self, name)) == value if value else _is_given(getattr(self, name))
 
-    def skipped(self) -> dict[str, int]:
-        """`skip_rows` by role. The key "" stands for every table."""
-        counts = {}
-        for entry in self.skip_rows:  # type: ignore[union-attr]
-            role, _, count = entry.rpartition("=")
-            if role not in ("", *ROLES) or not count.isdecimal():
+    def _check_formats(self) -> None:
+        for count in (n for role in ("", *ROLES) for n in self.for_table("skip_rows", role)):
+            if not count.isdecimal():
                 raise ValueError(
-                    f"`skip_rows` is {entry!r}, but must be a number of lines, or one for a table, "
+                    f"`skip_rows` is {count!r}, but must be a number of lines, or one for a table, "
                     "as in edges=2, features=2 or labels=2."
                 )
-            counts[role] = int(count)
-        return counts
+        for names in (self.for_table("encoding", role) for role in ("", *ROLES)):
+            try:
+                "".encode(" and ".join(names) or "utf-8")
+            except LookupError:
+                raise ValueError(f"`encoding` must name one encoding, not {names}.") from None
+        mark = self.delimiter
+        if mark is not None and (not 0 < len(mark.encode()) <= 4 or set(mark) & set('"\r\n')):
+            raise ValueError(f"`delimiter` is {mark!r}, but must be 1 to 4 bytes, and no quote.")
+
+    def for_table(self, option: str, *roles: str) -> list[str]:
+        """The values of `option` for the first of `roles` that has any. The role "" has those that
+        name no table."""
+        found: dict[str, list[str]] = {}
+        for entry in getattr(self, option):
+            role, equals, value = entry.partition("=")
+            role, value = (role, value) if equals and role in ROLES else ("", entry)
+            found.setdefault(role, []).append(value)
+        return next((found[role] for role in roles if role in found), [])
+
+    def marks(self, role: str) -> tuple[str, ...]:
+        """Those of `missing` that hold in the table of `role`."""
+        return *self.for_table("missing", ""), *self.for_table("missing", role)
 
     def column_names(self, role: str) -> list[str]:
         """Those that the options give or suggest for the table of `role`."""
-        given = [getattr(self, name) for name in COLUMNS if role in tables_of(name)]
-        for kind in (self.source_type, self.target_type) if role == "edges" else ():
-            given += [kind, f"{kind}_id"] if kind else []
+        given = [getattr(self, f.name) for f in fields(self) if role in f.metadata.get("roles", "")]
+        for node_type in (self.source_type, self.target_type) if role == "edges" else ():
+            given += [node_type, f"{node_type}_id"] if node_type else []
         return [n for v in given for n in (v if isinstance(v, list) else [v]) if n is not None]
 
     def record(self) -> dict[str, Any]:
@@ -185,15 +208,10 @@ class Options:
         for spec in fields(Options):
             if (value := record.get(spec.name)) is None or spec.name in dropped:
                 continue
-            if spec.name in (*COLUMNS, "skip_rows"):
+            if spec.name in (*COLUMNS, "skip_rows", "delimiter"):
                 value = Remembered(value) if isinstance(value, str) else [*map(Remembered, value)]
             kept[spec.name] = value
         return Options(**{**kept, **given})
-
-
-def tables_of(option: str) -> list[str]:
-    """The roles of the tables in which `option` names a column."""
-    return Options.__dataclass_fields__[option].metadata["tables"]
 
 
 def _text(value: Any) -> str:

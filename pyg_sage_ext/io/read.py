@@ -1,22 +1,30 @@
-"""`read_graph`: a user's files or data frames as one PyG graph."""
+"""`read_graph`: a user's files or data frames as one graph.
 
-import warnings
+One file of edges is the case of one relation, and of one or two types, of a description.
+"""
+
+from collections.abc import Mapping
+from functools import cache, partial
+from itertools import chain
 from typing import Any
 
 from torch_geometric.data import Data, HeteroData
 
-from pyg_sage_ext.io.description import graph_files
-from pyg_sage_ext.io.edges import add_edges
+from pyg_sage_ext.graph.examples import Examples
+from pyg_sage_ext.graph.graph import Graph
+from pyg_sage_ext.graph.pyg import to_pyg
+from pyg_sage_ext.io.description import Description, describe, in_yaml
+from pyg_sage_ext.io.edges import EdgeReader
+from pyg_sage_ext.io.index import Index
 from pyg_sage_ext.io.keywords import keywords_of
 from pyg_sage_ext.io.nodes import NodeReader
-from pyg_sage_ext.io.options import FILES, Options
-from pyg_sage_ext.io.roles.columns import applicable, end_columns
+from pyg_sage_ext.io.options import Options, Remembered
+from pyg_sage_ext.io.roles.columns import find, named, type_names
 from pyg_sage_ext.io.roles.header import find_headers
+from pyg_sage_ext.io.roles.ids import described_type, probable_id_column
 from pyg_sage_ext.io.sources.database import Database, database
-from pyg_sage_ext.io.sources.formats import load_table
-from pyg_sage_ext.io.sources.table import Table
-from pyg_sage_ext.io.typed import read_typed
-from pyg_sage_ext.io.wide import Vocabulary
+from pyg_sage_ext.io.sources.stores import MAX_COLUMNS
+from pyg_sage_ext.io.sources.table import Table, refusing
 
 
 @keywords_of(Options)
@@ -32,9 +40,10 @@ def read_graph(edges: Any = None, **options: Any) -> Data | HeteroData:
         **options: The keywords listed below, which are also flags of ``pyg-sage train``. A column
             is given by its name or by its number from 1. These are the main ones:
 
-            - ``features``: a wide table (an id, then numbers, categories, yes and no, text, lists
-              or dates, with empty cells in any), a long table (node_id, feature_id, value), JSON
-              that maps an id to a list of feature ids, or a matrix. A .npy file stays on disk.
+            - ``features``: a table with a row for each node (an id, then numbers, categories, yes
+              and no, text, lists or dates, with empty cells in any), a table of entries (node_id,
+              feature_id, value), JSON that maps an id to a list of feature ids, or a matrix. A .npy
+              file stays on disk.
             - ``categorical``, ``text``, ``date``: columns of the features to read as that kind.
             - ``labels``: a table of id, label and an optional split.
             - ``source_type``, ``target_type``: the node types of the two ends of ``edges``.
@@ -50,7 +59,8 @@ def read_graph(edges: Any = None, **options: Any) -> Data | HeteroData:
         the result is a ``HeteroData`` that has these attributes for each type and relation.
 
     Raises:
-        ValueError: For a malformed or ambiguous file, with its name, the row and the cause.
+        ValueError: For a malformed file, with its name, the row and the cause. For a file that can
+            be read in several ways, with the keywords for each.
 
     Example:
         >>> from pathlib import Path
@@ -61,44 +71,120 @@ def read_graph(edges: Any = None, **options: Any) -> Data | HeteroData:
         [('user', 'to', 'movie'), ('movie', 'rev_to', 'user')]
     """
     read_graph.__signature__.bind(edges, **options)  # type: ignore[attr-defined]
-    return read_files(Options(edges=edges, **options))
+    return to_pyg(*read_tables(Options(edges=edges, **options)))
 
 
-def read_files(options: Options, vocabulary: Any = None) -> Data | HeteroData:
-    """Warns of the guesses that the user should check. `vocabulary` is what a model knows of its
-    features: a `Vocabulary`, or one for each node type."""
-    if options.edges is None and options.graph is None:
-        raise TypeError(
-            "`edges` must be a path, a data frame or an array, unless `graph` is given."
+def read_tables(
+    options: Options, vocabulary: Any = None, remembered: Mapping[str, Any] | None = None
+) -> tuple[Graph, Examples | None]:
+    """`vocabulary` is what a model knows of its features: a `Vocabulary`, or one for each node
+    type. `remembered` are that model's `read_options`."""
+    description = describe(options)
+    if vocabulary is not None or remembered is not None:
+        description.recall((remembered or {}).get("tables", {}))
+    with database(*description.files()) as db:
+        reader = _Reader(db, description, options)
+        with refusing([table for table, _ in reader.tables], in_yaml if options.graph else str):
+            return reader.read(vocabulary)
+
+
+class _Reader:
+    def __init__(self, db: Database, description: Description, options: Options) -> None:
+        self.description, self.options = description, options
+        self.edges = {name: EdgeReader(db, entry) for name, entry in description.edges.items()}
+        self.nodes = {name: NodeReader(db, entry) for name, entry in description.nodes.items()}
+        self.tables = [(each.table, each.options) for each in self.edges.values()]
+        self.tables += [(t, n.options) for n in self.nodes.values() for t in n.tables.values()]
+        mark, used = (
+            options.delimiter,
+            [getattr(table, "delimiter", "") for table, _ in self.tables],
         )
-    typed = options.graph is not None or options.source_type or options.target_type
-    files = [getattr(options, name) for name in FILES]
-    with database(*files, *(graph_files(options.graph) if options.graph else ())) as db:
-        data, tables = (read_typed if typed else _read_one_type)(db, options, vocabulary)
-    data.summary["notes"] = [note for table in tables for note in table.notes]
-    for doubt in dict.fromkeys(doubt for table in tables for doubt in table.doubts):
-        warnings.warn(doubt, stacklevel=3)
-    return data
+        if mark and mark not in used and not isinstance(mark, Remembered):
+            raise ValueError(f"No text table is split evenly at the `delimiter` {mark!r}.")
 
+    def read(self, vocabulary: Any) -> tuple[Graph, Examples | None]:
+        edges, nodes, options = self.edges.values(), self.nodes, self.options
+        find_headers(self.tables, [each.listed for each in nodes.values() if each.listed])
+        for each in edges:
+            each.find_ends(self._listed)
+        if "" in nodes:
+            described = self._described_type(*edges)
+            nodes[described] = nodes.pop("")
+        for name, reader in nodes.items():
+            reader.find_ids(self._words(name), cache(partial(self._in_edges, name)))
+        listed = {name: reader.listed for name, reader in nodes.items() if reader.listed}
+        for each in edges:
+            each.drop_rows_without_an_end(listed)
+        indices = {name: self._numbered(name) for name in self.description.types()}
+        origins = {name: reader.origin for name, reader in nodes.items()}
+        relations = {name: each.read(indices, origins) for name, each in self.edges.items()}
+        known = {None: vocabulary} if None in nodes else vocabulary or {}
+        read = {name: nodes[name].read(name, indices[name], known.get(name)) for name in indices}
 
-def _read_one_type(
-    db: Database, options: Options, vocabulary: Vocabulary
-) -> tuple[Data, list[Table]]:
-    data = Data()
-    data.summary = {}
-    edges, reader = load_table(db, options.edges, "edges", options), NodeReader(db, options)
-    tables = {"edges": edges} | reader.tables
-    find_headers(tables, options, reader.listed)
-    options = reader.options = applicable(options, tables)
-    ends, features = end_columns(edges, options), reader.features
-    with reader.blaming_absent_ids():
-        nodes = reader.number([(edges, column) for column in ends])
-        add_edges(data, edges, ends, nodes, options)
-        unconfirmed = not features or options.fill_features or data.summary["isolated_nodes"]
-        if reader.x is None and unconfirmed:
-            nodes.doubt_strays(features or edges)
-        reader.add_to(data, vocabulary)
-    data.read_options = options.record() | {"weighted": "edge_weight" in data}
-    if options.id_column and not (features and features.find(options.id_column) is not None):
-        del data.read_options["id_column"]  # It is the labels' alone.
-    return data, list(tables.values())
+        record = options.record() | self.description.found()
+        if options.graph is None:
+            record["weighted"] = relations[self.description.predict].weight is not None
+            features = (table for table, _ in self.tables if table.role == "features")
+            if all(find(table, options.id_column) is None for table in features):
+                record.pop("id_column", None)  # It is the labels' alone.
+        notes = [note for table, _ in self.tables for note in table.notes]
+        graph = Graph(
+            {name: table for name, (table, _) in read.items()},
+            relations,
+            self.description.predict,
+            all(each.options.directed for each in edges),
+            record,
+            {"notes": notes},
+        )
+        return graph.with_reverses(), next((e for _, e in read.values() if e is not None), None)
+
+    def _listed(self, name: str | None) -> Index | None:
+        """The ids of a type, if its features have them all."""
+        reader = self.nodes[name]
+        complete = reader.options.features is not None and not reader.options.fill_features
+        return reader.probable_ids(type_names(name)) if complete else None
+
+    def _in_edges(self, name: str | None) -> Index:
+        return Index.of(ids for each in self.edges.values() for ids in each.ids(name))
+
+    def _numbered(self, name: str | None) -> Index:
+        """The nodes of a type are those that its features list, or else the ids in its edges."""
+        listed = self.nodes[name].listed
+        if listed and not self.nodes[name].options.fill_features:
+            return listed
+        nodes = listed.joined(self._in_edges(name)) if listed else self._in_edges(name)
+        for each in self.edges.values():
+            each.check_words(name, nodes, listed)
+        return nodes
+
+    def _words(self, name: str | None) -> list[str]:
+        """The folded names that a column of a type's ids may have beside the usual ones."""
+        return type_names(name) + [w for each in self.edges.values() for w in each.titles(name)]
+
+    def _described_type(self, edges: EdgeReader) -> Any:
+        """Which end the features and labels beside one file of edges are about."""
+        reader, types = self.nodes[""], list(dict.fromkeys(map(str, edges.types)))
+        entry, words = reader.entry, {name: self._words(name) for name in types}
+        if len(types) == 1 or not (reader.tables or reader.listed):
+            return types[0]
+        found: dict[Any, Table] = {}
+        for table in reader.tables.values():
+            # In user,age,movie, the earlier of the two columns holds the ids.
+            both = sorted(
+                chain(*words.values()), key=lambda w: table.header.usual(w) or [MAX_COLUMNS]
+            )
+            column = [probable_id_column(table, entry, both)]
+            found |= {
+                name: table for name in types if named(table, words[name], column) is not None
+            }
+        if len(found) > 1:
+            sides = " and ".join(f"{found[name].origin} describes {name!r}" for name in types)
+            raise ValueError(f"{sides}. List the tables of several types in a `graph` file.")
+        if (name := next(iter(found), entry.remembered.get("type", ""))) not in types:
+            whole = reader.options.features is not None
+            origin = reader.origin if whole else reader.tables["labels"].origin
+            ids = {name: self._in_edges(name) for name in types}
+            name = entry.found["type"] = described_type(
+                origin, reader.probable_ids([]) or Index(0), whole, ids
+            )
+        return name

@@ -16,13 +16,13 @@ from torch import Tensor
 
 from pyg_sage_ext.io.atomic import replacing
 from pyg_sage_ext.io.sources.database import brief, database, identifier, literal
-from pyg_sage_ext.io.sources.formats import ending
-from pyg_sage_ext.io.sources.table import LINE_BREAKS
+from pyg_sage_ext.io.sources.paths import ending
 
 Destination = str | os.PathLike[str] | None  # None is CSV on stdout.
 Columns = list[np.ndarray]  # Of str objects, or of numbers where NaN is an empty cell.
 Matrix = Tensor | Iterable[Any]  # A matrix with a row for each node, whole or in chunks of rows.
 
+LINE_BREAKS = "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"  # Where `str.splitlines` splits.
 _VALUES_AT_ONCE = 1 << 19
 _FORMULA = re.compile(r"\s*[-=+@]|[\t\r]")
 # What a reader may take for a comment, or for the end of a cell or a row, whatever our delimiter.
@@ -187,6 +187,13 @@ def _cells(column: np.ndarray) -> list[str]:
 
 def _write_parquet(file: IO[bytes], names: list[str], runs: Iterable[Columns]) -> None:
     """Through one small file for each run, since a DuckDB table would be held in memory."""
+    seen: dict[str, str] = {}
+    for name in names:
+        if (first := seen.setdefault(name.lower(), name)) != name:
+            raise ValueError(
+                f"The columns {first!r} and {name!r} differ only in letter case, so DuckDB cannot "
+                "write them to Parquet. Write CSV instead."
+            )
     with database() as db:
         whole, parts = db.new_file(), []
         try:

@@ -49,11 +49,11 @@ def test_a_score_on_samples_is_printed_beside_the_exact_one(run):
     assert f"test is {TrainedModel.load('model.sage').report['exact_test']:.3f}" in out
 
 
-def test_a_guess_of_the_reader_is_one_line_of_warning(run):
+def test_the_summary_says_what_the_reader_left_out(run):
     _, labels = write_graph()
     write_rows("labels.csv", [("id", "kind"), *labels.items(), ("ghost", "x")])
     result = run(f"{TRAIN} --json")
-    assert "pyg-sage: warning: labels.csv: left out 1 row with an unknown id" in result.err
+    assert "  labels.csv: left out 1 row with an unknown id" in result.err
     assert json.loads(result.out)["graph"]["unknown_ids"] == 1
 
 

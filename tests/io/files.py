@@ -6,6 +6,9 @@ from pathlib import Path
 import pytest
 
 from pyg_sage_ext import read_graph
+from pyg_sage_ext.graph.pyg import to_pyg
+from pyg_sage_ext.io.messages import respelt
+from pyg_sage_ext.io.read import read_tables
 
 TRIANGLE = "source,target\na,b\nb,c\nc,a\n"
 TRIANGLE_EDGES = {("a", "b"), ("b", "c"), ("c", "a")}
@@ -18,21 +21,30 @@ def saved(name, content):
     return path
 
 
-def read(edges=TRIANGLE, *, warns=None, **options):
-    """Text stands for a file that holds it. A warning fails the test unless it matches `warns`."""
+def read(edges=TRIANGLE, **options):
+    """Text stands for a file that holds it. A warning fails the test."""
     options["edges"] = edges
     for role in ("edges", "features", "labels"):
         content = options.get(role)
         if isinstance(content, str | bytes):
             options[role] = saved(f"{role}.{'json' if content[:1] == '{' else 'csv'}", content)
-    if warns:
-        with pytest.warns(UserWarning, match=warns):
-            return read_graph(**options)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        data = read_graph(**options)
-    assert [str(w.message) for w in caught if w.filename == __file__] == []
-    return data
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        warnings.filterwarnings("ignore", "Sparse")
+        return read_graph(**options)
+
+
+def readings(edges=TRIANGLE, *, match, **options):
+    """The keywords that a refusal offers, each ready to paste."""
+    with pytest.raises(ValueError, match=match) as refusal:
+        read(edges, **options)
+    found = []
+    respelt(str(refusal.value), found.append)
+    return found
+
+
+def read_for_model(options, vocabulary=None, remembered=None):
+    return to_pyg(*read_tables(options, vocabulary, remembered))
 
 
 def edges_of(data):

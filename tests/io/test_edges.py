@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.io.files import TRIANGLE, cases, edges_of, labels_of, read, saved, weights_of
+from tests.io.files import TRIANGLE, cases, edges_of, labels_of, read, readings, saved, weights_of
 
 
 def test_edges_are_undirected_unless_asked():
@@ -51,7 +51,7 @@ def test_a_third_column_of_another_name_is_left_out_and_said_to_be():
 
 def test_an_edge_with_two_weights_is_refused_unless_they_are_its_two_directions():
     text = "source,target,weight\na,b,1\nb,a,2\n"
-    with pytest.raises(ValueError, match=r"row 3: the edge from 'b' to 'a'.*`directed`"):
+    with pytest.raises(ValueError, match=r"row 3: the edge from 'b' to 'a'.*`directed=True`"):
         read(text)
     assert weights_of(read(text, directed=True)) == {("a", "b"): 1, ("b", "a"): 2}
 
@@ -117,10 +117,10 @@ def test_a_cell_that_is_no_time_is_refused(first, second):
         "seconds from the start": "".join(f"0 {i} {i * i}\n" for i in range(30)),
     }
 )
-def test_unnamed_weights_that_may_be_times_are_pointed_out(text):
-    read(text, warns="may be times.*`time_column`.*`weighted=False`")
-    assert read(text, weighted=True).edge_weight is not None
-    assert read(text, time_column=3).edge_weight is None
+def test_unnamed_weights_that_may_be_times_are_asked_about(text):
+    times, weights, neither = (read(text, **each) for each in readings(text, match="no weight"))
+    assert ("edge_time" in times, "edge_weight" in times) == (True, False)
+    assert "edge_weight" in weights and "edge_weight" not in neither
 
 
 NUMBERED = "\n1,2\n2,1\n1,1\n3,2\n"
@@ -133,10 +133,15 @@ NUMBERED = "\n1,2\n2,1\n1,1\n3,2\n"
         *("source_user,target_item", ":START_ID(User),:END_ID(Movie)"),
     ],
 )
-def test_ends_named_for_two_things_whose_ids_overlap_are_pointed_out(names):
-    read(names + NUMBERED, warns="different things, but have 2 ids in common.*`source_type`")
-    read(names + "\n1,7\n2,7\n")
-    read(names + NUMBERED, source_type="thing", target_type="thing")
+def test_ends_named_for_two_things_whose_ids_overlap_are_asked_about(names):
+    two, one = readings(names + NUMBERED, match="different things, but the ends have 2 ids")
+    assert [read(names + NUMBERED, **each).num_nodes for each in (two, one)] == [5, 3]
+    assert read(names + "\n1,7\n2,7\n").num_nodes == 3
+
+
+def test_a_file_that_calls_itself_bipartite_needs_two_types():
+    text = "% bip unweighted\n% 4 3 2" + NUMBERED.replace(",", " ")
+    assert read(text, **readings(text, match="says 'bip'")[0]).num_nodes == 5
 
 
 @pytest.mark.parametrize(
@@ -157,22 +162,110 @@ def test_ends_named_for_their_part_in_an_edge_are_not(names):
         "two kinds": "order,buyer,item\no1,a,x\no2,b,y\no3,a,y\n",
     }
 )
-@pytest.mark.filterwarnings("ignore:.*named for different things")
-def test_a_first_column_that_never_repeats_is_pointed_out(text):
-    read(text, header=True, warns="never repeats.*`source_column`")
-    assert read(text, header=True, source_column=2, target_column=3).num_nodes <= 4
+def test_a_first_column_that_never_repeats_is_asked_about(text):
+    ends = readings(text, header=True, match="which columns are the ends")[1]
+    assert list(ends.values()) == text.split("\n")[0].split(",")[1:3]
+    assert read(text, header=True, **ends).num_nodes <= 4
+
+
+PEOPLE = [(f"p{row % 20}", f"p{(row * 7 + 1) % 19}", row) for row in range(60)]
+SHOP = {"source_type": "customer", "target_type": "product"}
 
 
 @cases(
     {
-        "a date first": ("date,payer,payee", "2024-01-0{kind},p{one},p{other}"),
+        "a date first": ("date,payer,payee", "2024-01-01,{0},{1}"),
+        "an amount between": ("payer,sum,payee", "{0},{2}.5,{1}"),
+        "the edges' own ids": ("id,who,whom", "{2},{0},{1}"),
+        "a year last": ("who,whom,year", "{0},{1},19{2}"),
+    }
+)
+def test_the_only_columns_that_can_be_the_ends_are_taken(text, expected):
+    data = read("\n".join([text, *(expected.format(*row) for row in PEOPLE)]), header=True)
+    assert set(data.node_ids) == {f"p{number}" for number in range(20)}
+
+
+def test_the_ids_of_the_features_show_which_columns_are_the_ends():
+    edges = "txn,payer,payee\n" + "".join(f"t{row},{a},{b}\n" for a, b, row in PEOPLE)
+    features = "id,age\n" + "".join(f"p{number},{number}\n" for number in range(20))
+    assert read(edges, features=features).summary["ends"] == ["payer", "payee"]
+
+
+def test_a_column_of_managers_is_an_end_and_their_salaries_are_not():
+    rows = "".join(f"{row},{row // 5 or ''},{50_000 + row % 7}\n" for row in range(1, 40))
+    data = read("id,manager_id,salary\n" + rows)
+    assert data.summary["ends"] == ["id", "manager_id"] and data.summary["edges"] == 35
+
+
+@cases(
+    {
+        "dates": ("Card_number,Date,productName\n7,21-07-2015,milk\n8,22-07-2015,tea\n", {}),
+        "one flag": ("BillNo;Sku;Count;CustomerID\n1;milk;2;7\n2;tea;1;8\n", {"target_column": 2}),
+    }
+)
+def test_an_end_is_found_by_its_type_beside_other_columns(text, expected):
+    data = read(text, **SHOP, **expected)
+    assert (data["customer"].node_ids, data["product"].node_ids) == (["7", "8"], ["milk", "tea"])
+
+
+def test_ids_that_look_like_fractions_are_not_passed_over_for_numbers():
+    text = "paper,author,year\n0704.0001,ann,2007\n0704.0001,bob,2007\n0812.1234,ann,2008\n"
+    assert readings(text, match="which columns")[1]["source_column"] == "paper"
+
+
+def test_one_usual_name_does_not_make_an_end():
+    data = read("customer,item,start,end,target\n7,8,1,2,0\n7,9,1,2,1\n", **SHOP)
+    assert data["product"].node_ids == ["8", "9"]
+
+
+def test_two_columns_that_may_hold_a_type_are_asked_about():
+    text = "BillNo;Sku;Count;BuyerID\n1;milk;2;7\n1;tea;1;7\n"
+    found = readings(text, **SHOP, target_column="Sku", match="which columns")
+    assert [each["source_column"] for each in found] == ["BillNo", "BuyerID"]
+
+
+@pytest.mark.parametrize("names", [False, True])
+@pytest.mark.parametrize("weights", [1, 0.37])
+def test_an_adjacency_matrix_is_not_read_as_edges(names, weights):
+    matrix = (np.random.default_rng(0).random((30, 30)) < 0.3) * weights
+    rows = [f"n{i}," * names + ",".join(map(str, row)) for i, row in enumerate(matrix.tolist())]
+    top = ["," + ",".join(f"n{i}" for i in range(30))] * names
+    readings("\n".join(top + rows), match="adjacency matrix")
+
+
+@pytest.mark.parametrize("mark", ["", "\\N", "NA", "#REF!", "NULL"])
+def test_a_row_with_an_empty_end_is_no_edge_and_is_counted(mark):
+    data = read(f"source,target\n1,2\n{mark},9\n2,3\n3,{mark}\n", directed=True)
+    assert edges_of(data) == [("1", "2"), ("2", "3")] and data.num_nodes == 3
+    assert data.summary["incomplete_edges"] == 2
+
+
+def test_a_word_among_numbered_nodes_is_asked_about():
+    text = "source,target\n1,2\n2,3\nguest,3\n"
+    empty, node = readings(text, match="'guest' may mean no node")
+    assert [read(text, **each).num_nodes for each in (empty, node)] == [3, 4]
+    assert read(text, features="id,p\n1,1\n2,1\n3,1\nguest,1\n").num_nodes == 4
+
+
+@pytest.mark.parametrize("options", [{}, {"time_column": "day"}])
+def test_a_purchase_repeated_with_another_amount_is_another_edge(options):
+    text = "from,to,weight,day\na,b,2,1\na,b,5,2\na,b,2,3\n"
+    data = read(text, directed=True, **options)
+    assert data.edge_weight.tolist() == [2, 5] and data.summary["repeated_edges"] == 1
+    assert not options or data.edge_time.tolist() == [1, 2]
+
+
+@cases(
+    {
         "a relation between": ("entity1,relation,entity2", "p{one},r{kind},p{other}"),
         "the ends last": ("kind,block,from_address,to_address", "k{kind},b{one},p{one},p{other}"),
     }
 )
-def test_columns_that_share_more_ids_than_the_ends_are_pointed_out(text, expected):
+def test_columns_that_share_more_ids_than_the_ends_are_asked_about(text, expected):
     rows = [expected.format(kind=row % 3, one=row % 20, other=row % 19) for row in range(60)]
-    read("\n".join([text, *rows]), header=True, warns="have more ids in common.*`source_column`")
+    text = "\n".join([text, *rows])
+    ends = readings(text, header=True, match="which columns are the ends")[1]
+    assert read(text, header=True, **ends).num_nodes == 20
 
 
 def test_two_ratings_of_one_scale_are_not_taken_for_ends():
@@ -181,12 +274,12 @@ def test_two_ratings_of_one_scale_are_not_taken_for_ends():
 
 
 @cases({"commas": "a\tb,c\nb\tc,d\nc\td\n", "brackets": 'from,to\na,"[b, c]"\nb,[c]\n'})
-def test_all_of_a_nodes_neighbours_in_one_cell_are_pointed_out(text):
-    read(text, header="from" in text, warns="for one id. An adjacency list")
+def test_all_of_a_nodes_neighbours_in_one_cell_are_refused(text):
+    readings(text, header="from" in text, match="list of neighbours. An adjacency list")
 
 
 def test_unnamed_dates_in_place_of_weights_name_the_time_column():
-    with pytest.raises(ValueError, match=r"'2020-01-01'.*`time_column`"):
+    with pytest.raises(ValueError, match=r"'2020-01-01'.*`time_column=3`"):
         read("1 2 2020-01-01\n2 3 2020-01-02\n")
 
 
@@ -219,8 +312,9 @@ def test_ids_that_were_saved_as_floats_are_whole_numbers(form):
     assert labels_of(data) == {"101": "2", "0": "10"}
 
 
-def test_an_id_that_r_wrote_with_an_exponent_is_pointed_out():
-    read("source,target\n99999,1e+05\n1e+05,100001\n", warns=r"Is '1e\+05' a node")
+def test_an_id_that_r_wrote_with_an_exponent_is_that_number():
+    data = read("source,target\n99999,1e+05\n100000,100001\n")
+    assert data.node_ids == ["99999", "100000", "100001"]
 
 
 def test_ids_that_only_look_like_floats_stay_as_typed():
@@ -232,14 +326,9 @@ def test_ids_that_only_look_like_floats_stay_as_typed():
 
 
 @pytest.mark.parametrize(
-    "twin",
-    ["Ann\u00a0Lee", "Ann  Lee", "Ann Lee\u200b", "Ann\u2009Lee", "Ann Lee.", "\uff21nn Lee"],
+    "other", ["ann lee", "Ann\u00a0Lee", "Ann  Lee", "Ann Lee\u200b", "Ann Lee."]
 )
-def test_ids_that_differ_in_slight_marks_are_pointed_out(twin):
-    read(f"source,target\nAnn Lee,b\n{twin},b\n", warns="are two nodes")
-
-
-@cases({"apostrophe": ("O'Neil", "O\u2019Neil"), "dash": ("Ann-Marie", "Ann\u2013Marie")})
-def test_ids_that_a_word_processor_has_retyped_are_pointed_out(text, expected):
-    read(f"source,target\n{text},b\n{expected},b\n", warns="are two nodes")
-    read(features=f'{{"a": ["{text}"], "b": ["{expected}", "c"], "c": []}}', warns="two features")
+def test_ids_that_differ_in_slight_marks_stay_apart_and_a_refusal_names_the_other(other):
+    assert read(f"source,target\nAnn Lee,b\n{other},b\n").num_nodes == 3
+    with pytest.raises(ValueError, match="is 'Ann Lee' meant"):
+        read(f"source,target\n{other},b\n", features="id,p\nAnn Lee,1\nb,2\n")

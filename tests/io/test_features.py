@@ -3,8 +3,16 @@ import pytest
 import torch
 
 from pyg_sage_ext.io.options import Options
-from pyg_sage_ext.io.read import read_files
-from tests.io.files import TRIANGLE, cases, features_of, labels_of, read, saved
+from tests.io.files import (
+    TRIANGLE,
+    cases,
+    features_of,
+    labels_of,
+    read,
+    read_for_model,
+    readings,
+    saved,
+)
 
 WIDE = {"a": [1, 2], "b": [3, 4], "c": [5, 6]}
 SPARSE = {"a": [1, 0, 1], "b": [0, 1, 0], "c": [0, 0, 0]}
@@ -21,6 +29,8 @@ def test_features_are_joined_by_id_and_ids_come_back_as_typed():
         "unusual names": "who,p,q\nc,5,6\na,1,2\nb,3,4\n",
         "numbers for names": "id,0,1\nc,5,6\na,1,2\nb,3,4\n",
         "index holds the ids": ",p,q\nc,5,6\na,1,2\nb,3,4\n",
+        "ids under any name": "p,who,q\n5,c,6\n1,a,2\n3,b,4\n",
+        "a column named feature": "id,feature,age\nc,5,6\na,1,2\nb,3,4\n",
         "index beside the ids": "Unnamed: 0,ID,p,q\n0,c,5,6\n1,a,1,2\n2,b,3,4\n",
         "ids last": "p,q,node_id\n5,6,c\n1,2,a\n3,4,b\n",
         "repeated row": "id,p,q\nc,5,6\na,1,2\nb,3,4\na,1,2\n",
@@ -41,8 +51,8 @@ def test_a_first_row_without_a_header_is_kept_though_its_node_has_no_edges():
 
 def test_saved_row_numbers_are_not_taken_for_ids():
     text = ",user,%\n0,1,10\n1,0,20\n"
-    with pytest.raises(ValueError, match="ids may be in column 1 or in column 'user'"):
-        read("0,1\n", features=text)
+    found = readings("0,1\n", features=text, match="which column holds the ids")
+    assert found == [{"id_column": 1}, {"id_column": "user"}]
     assert features_of(read("0,1\n", features=text, id_column="user")) == {"0": [20], "1": [10]}
 
 
@@ -90,14 +100,12 @@ def test_lists_of_zeros_and_ones_are_vectors_and_not_feature_ids():
     assert features_of(data) == SPARSE
 
 
-@cases(
-    {
-        "lists of one length": ('{"a": [1, 0], "b": [0, 1], "c": [1, 0]}', "If they are vectors"),
-        "a column named feature": ("id,feature,age\na,1,30\nb,2,40\nc,1,50\n", "no node has two"),
-    }
-)
-def test_a_doubtful_layout_is_read_with_a_warning(text, expected):
-    assert read(features=text, warns=expected).x.layout == torch.sparse_csr
+def test_lists_of_one_length_may_be_vectors_or_feature_ids():
+    text = '{"a": [31, 170, 2], "b": [45, 181, 0], "c": [28, 164, 2]}'
+    vectors, ids = (
+        read(features=text, **each) for each in readings(features=text, match="all hold 3")
+    )
+    assert features_of(vectors)["b"] == [45, 181, 0] and ids.x.shape == (3, 8)
 
 
 def test_options_choose_the_columns():
@@ -108,13 +116,58 @@ def test_options_choose_the_columns():
     assert features_of(read(features=long, feature_id_column="word")) == SPARSE
 
 
-@pytest.mark.parametrize("name, warns", [("nodes.csv", None), ("copy.csv", "'kind', 'split'")])
-def test_labels_and_split_are_never_features(name, warns):
+@pytest.mark.parametrize("name", ["nodes.csv", "copy.csv"])
+def test_labels_and_split_are_never_features(name):
     text = "id,p,kind,q,split\na,1,0,2,train\nb,3,1,4,val\nc,5,0,6,test\n"
     features, labels = saved("nodes.csv", text), saved(name, text)
-    data = read(features=features, labels=labels, label_column="kind", warns=warns)
+    data = read(features=features, labels=labels, label_column="kind")
     assert features_of(data) == WIDE
     assert labels_of(data) == {"a": "0", "b": "1", "c": "0"}
+
+
+def test_a_column_with_the_name_of_the_labels_is_no_feature():
+    data = read(features="id,p,Value,q\na,1,7,2\nb,3,8,4\nc,5,9,6\n", labels="id,value\na,1\n")
+    assert features_of(data) == WIDE and "'Value', as a copy" in str(data.summary["notes"])
+
+
+@pytest.mark.parametrize("values", [["0", "1"], ["cat", "dog", "eel"], ["0.25", "7", "-3"]])
+@pytest.mark.parametrize("header", ["id,p,twin,q\n", ""])
+def test_a_copy_of_the_labels_is_no_feature_and_a_later_file_may_have_it(values, header):
+    def files(count):
+        labels = [values[node % len(values)] for node in range(count)]
+        rows = "".join(
+            f"n{n},{n}.5,{y if n else ''},{y == values[0]:d}5\n" for n, y in enumerate(labels)
+        )
+        labels = "id,y\n" + "".join(f"n{node},{y}\n" for node, y in enumerate(labels[:-1]))
+        task = "regression" if "7" in values else None
+        return {"edges": "n0,n1\n", "features": header + rows, "labels": labels, "task": task}
+
+    assert len(read(**files(6)).summary["columns"]) == 3  # It may be chance.
+    data = read(**files(60))
+    assert data.x.shape == (60, 2) and "a copy of the labels" in str(data.summary["notes"])
+    options = Options.replay(data.read_options, {"edges": "edges.csv", "features": "features.csv"})
+    assert read_for_model(options, data.summary["columns"], data.read_options).x.equal(data.x)
+
+
+def test_a_table_without_ids_is_asked_about():
+    text = "p,q\n0.5,6\n1.5,2\n3.5,4\n"
+    by_row = readings("0,1\n1,2\n", features=text, match="which column holds the ids")[-1]
+    assert features_of(read("0,1\n1,2\n", features=text, **by_row))["2"] == [3.5, 4]
+
+
+def test_recbole_names_the_kind_of_a_column():
+    text = "user_id:token\tzip:token\tage:float\na\t85711\t3\nb\tT8H1N\t4\nc\t94043\t5\n"
+    assert read(features=text).summary["columns"] == {
+        "zip:token": "category",
+        "age:float": "number",
+    }
+
+
+def test_missing_names_further_marks_of_an_empty_cell():
+    text = "id,n\na,3\nb,Unknown\nc,5\n"
+    marks = readings(features=text, match="row 3: column 'n' holds 'Unknown'")[0]
+    assert marks == {"missing": ["Unknown"]}
+    assert read(features=text, **marks).columns["n"].empty().tolist() == [0, 1, 0]
 
 
 def test_labels_are_not_features_under_another_path_to_their_file():
@@ -124,13 +177,13 @@ def test_labels_are_not_features_under_another_path_to_their_file():
 
 def test_a_models_vocabulary_picks_its_columns_from_a_wider_table():
     features = saved("f.csv", "id,Q,kind,P\na,2,x,1\nb,4,y,3\nc,6,x,5\n")
-    data = read_files(Options(edges=saved("e.csv", TRIANGLE), features=features), ["p", "q"])
+    data = read_for_model(Options(edges=saved("e.csv", TRIANGLE), features=features), ["p", "q"])
     assert (features_of(data), data.feature_names) == (WIDE, ["p", "q"])
 
 
 @cases(
     {
-        "two rows": ("id,p\na,1\nb,2\nc,3\na,4\n", "row 5: 'a' has a row above with other values"),
+        "two rows": ("id,p\na,1\nb,2\nc,3\na,4\n", "row 5: 'a' is listed above with other values"),
         "two values": ("id,feature,value\na,x,1\nb,x,1\nc,x,1\na,x,2\n", "row 5: feature 'x' of"),
         "two names": ("id,p,p\na,1,2\nb,3,4\nc,5,6\n", "several columns named 'p'"),
         "total": ("id,p\na,1\nb,2\nc,3\nTotal,6\n", "row 5: 'Total' .* a total"),
@@ -140,7 +193,10 @@ def test_a_models_vocabulary_picks_its_columns_from_a_wider_table():
         "mixed JSON": ('{"a": [1], "b": 2, "c": []}', "value of 'b'"),
         "null in JSON": ('{"a": [1], "b": [null], "c": []}', "row 2: .*needs an id"),
         "NaN in JSON": ('{"a": [0.5], "b": [NaN], "c": [1]}', "row 2: .*finite number"),
-        "ragged vectors": ('{"a": [0.5, 1], "b": [2], "c": [1, 2]}', "'b' has 1 value and"),
+        "ragged vectors": (
+            '{"a": [0.5, 1], "b": [2], "c": [1, 2]}',
+            "row 2: .*another has 2 numbers",
+        ),
         "no features": ('{"a": [], "b": [], "c": []}', "gives no node any feature"),
     }
 )

@@ -25,6 +25,7 @@ from tests.io.files import (
     features_of,
     labels_of,
     read,
+    readings,
     saved,
     weights_of,
 )
@@ -75,12 +76,10 @@ def test_one_frame_may_hold_features_and_labels(pd):
     assert (features_of(data), labels_of(data)) == ({"1": [10], "2": [20]}, {"1": "3"})
 
 
-@pytest.mark.parametrize(
-    "cell, message", [(np.nan, "row 2.*needs an id"), (2.0**60, "row 2.*rounded number")]
-)
-def test_a_frames_missing_or_rounded_id_is_refused(pd, cell, message):
-    with pytest.raises(ValueError, match=f"the edges DataFrame, {message}"):
-        read(pd.DataFrame({"s": [1, cell], "t": [2, 1]}))
+def test_a_frames_missing_id_is_no_edge_and_a_rounded_one_is_refused(pd):
+    assert read(pd.DataFrame({"s": [1, np.nan], "t": [2, 1]})).summary["incomplete_edges"] == 1
+    with pytest.raises(ValueError, match=r"the edges DataFrame, row 2.*rounded number"):
+        read(pd.DataFrame({"s": [1, 2.0**60], "t": [2, 1]}))
 
 
 def test_a_pandas_index_in_parquet_is_ids_or_else_left_out(pd):
@@ -116,10 +115,20 @@ def test_an_array_of_labels_is_not_shifted_onto_ids_from_one():
         read("1,2\n2,3\n", labels=np.array([7, 8, 9]))
 
 
-def test_row_numbers_of_a_series_are_ids_only_with_a_warning(pd):
+def test_row_numbers_of_a_series_are_ids(pd):
     labels = pd.Series(["x", "y"])
-    assert labels_of(read("0,1\n", labels=labels, warns="unnamed index")) == {"0": "x", "1": "y"}
+    assert labels_of(read("0,1\n", labels=labels)) == {"0": "x", "1": "y"}
     assert labels_of(read("0,1\n", labels=labels.rename_axis("id"))) == {"0": "x", "1": "y"}
+
+
+@pytest.mark.parametrize("form", [lambda y: y, lambda y: y.to_numpy()], ids=["series", "array"])
+def test_labels_without_ids_follow_a_frames_rows_unless_its_ids_are_row_numbers_too(pd, form):
+    frame = pd.DataFrame({"id": ["c", "a", "b"], "p": [1, 2, 3]}, index=[7, 3, 5])
+    y = pd.Series(["z", "x", "y"], index=frame.index)
+    assert labels_of(read(features=frame, labels=form(y))) == {"a": "x", "b": "y", "c": "z"}
+    frame, y = frame.assign(id=[2, 0, 1]).reset_index(drop=True), y.reset_index(drop=True)
+    with pytest.raises(ValueError, match="may follow either the rows of the features DataFrame"):
+        read("0,1\n", features=frame, labels=form(y))
 
 
 def test_one_text_id_among_a_frames_numbers_stays_as_typed(pd):
@@ -249,6 +258,20 @@ def test_a_folder_of_parquet_parts_is_one_table():
         read(labels=Path("labels"))
 
 
+def test_a_folder_may_have_more_parts_than_a_process_may_open():
+    resource = pytest.importorskip("resource")
+    Path("edges").mkdir()
+    with duckdb.connect() as connection:
+        for part in range(150):
+            connection.execute(f"COPY (SELECT {part} AS src, 0 AS dst) TO 'edges/{part}.parquet'")
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 80, limits[1]))
+    try:
+        assert read(Path("edges")).summary["edges"] == 150
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
 @pytest.mark.parametrize("name", ["e.parquet.gz", "e.parquet.gzip", "packed.parquet.gz"])
 def test_parquet_may_be_compressed_inside_or_outside(name):
     content = parquet("e.parquet", "SELECT 'a' AS source, 'b' AS target").read_bytes()
@@ -261,8 +284,7 @@ def test_a_masked_entry_is_missing(kind):
     labels = np.ma.array(np.array([4, 9, 5]).astype(kind), mask=[0, 1, 0])
     assert labels_of(read("0,1\n1,2\n", labels=labels)) == {"0": "4", "2": "5"}
     assert read("0,1\n1,2\n", labels=labels, task="regression").y[1].isnan()
-    with pytest.raises(ValueError, match=r"row 2.*needs an id"):
-        read(np.ma.stack([labels, labels]))
+    assert read(np.ma.stack([labels, labels])).node_ids == ["4", "5"]
     with pytest.raises(ValueError, match=r"\[0, 0\] is masked"):
         read("0,1\n", features=np.ma.masked_equal(np.eye(2), 1))
 
@@ -290,8 +312,8 @@ def test_matrix_market_holds_edges_or_features_with_ids_from_zero():
     assert data.edge_index.tolist() == [[0, 1, 1, 2], [1, 0, 2, 1]] and data.edge_weight is None
     assert features_of(data) == {"0": [0, 0.5], "1": [0, 0], "2": [4, 0]}
     packed = saved("w.mtx.gz", gzip.compress(features.read_bytes()))
-    data = read(packed, directed=True, warns="not square")
-    assert weights_of(data) == {("0", "1"): 0.5, ("2", "0"): 4}
+    data = read(packed, **readings(packed, match="not square")[0])
+    assert data["row", "to", "column"].edge_weight.tolist() == [0.5, 4] and data.num_nodes == 4
     with pytest.raises(ValueError, match=r"e\.mtx is not a whole Matrix Market"):
         read(saved("e.mtx", edges.read_text()[:-4]))
 

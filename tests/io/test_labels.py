@@ -1,6 +1,7 @@
+import numpy as np
 import pytest
 
-from tests.io.files import cases, labels_of, read, saved
+from tests.io.files import cases, labels_of, read, readings, saved
 
 SEVERAL = {"a": {"x", "y"}, "b": {"y"}}
 
@@ -64,31 +65,82 @@ def test_multilabel_option_gathers_rows_or_keeps_cells_whole():
     assert labels_of(read(labels='{"a": ["x"], "b": []}')) == {"a": {"x"}, "b": set()}
 
 
-def test_a_comma_that_may_be_decimal_parts_labels_with_a_warning():
-    text = "id;y\na;0,5\nb;0\nc;5\n"
-    assert labels_of(read(labels=text, warns="If it is decimal"))["a"] == {"0", "5"}
-    assert labels_of(read(labels=text, multilabel=False, task="classification"))["a"] == "0,5"
+@pytest.mark.parametrize("cells", [("0,5", "0", "5"), ("[0, 10]", "[10, 20]", "[0, 10]")])
+def test_a_cell_that_may_be_one_label_or_several_is_asked_about(cells):
+    text = "id;y\na;{}\nb;{}\nc;{}\n".format(*cells)
+    several, one = readings(labels=text, match="may be one label or several")
+    assert len(labels_of(read(labels=text, **several))["a"]) == 2
+    assert labels_of(read(labels=text, task="classification", **one))["a"] == cells[0]
 
 
-def test_missing_label_option_says_which_text_is_missing():
-    text = "id,y\na,NA\nb,-1\nc,0\n"
-    assert labels_of(read(labels=text, missing_label=-1)) == {"a": "NA", "c": "0"}
-    assert labels_of(read(labels=text, warns="took 'NA' for no|took -1")) == {"b": "-1", "c": "0"}
+@pytest.mark.parametrize("cells", ["AA Aa aa", "red red. Red", "licit illicit unknown"])
+def test_classes_are_as_written(cells):
+    text = "id,y\na,{}\nb,{}\nc,{}\n".format(*cells.split())
+    assert list(labels_of(read(labels=text)).values()) == cells.split()
 
 
-@pytest.mark.parametrize("other", ["CAFÉ", "cafe\u0301"])
-def test_spellings_of_one_class_are_merged_with_a_warning(other):
-    data = read(labels=f"id,y\na,café\nb,{other}\nc,café\n", warns="for one class")
-    assert data.class_names == ["café"]
+@pytest.mark.parametrize(
+    "cells", ["EU APAC NA", "+ + -", "1 2 unknown", "1 2 None", "1 2 -1", "0 1 -999"]
+)
+def test_a_cell_that_may_be_a_class_or_none_is_asked_about(cells):
+    text, mark = "id,y\na,{}\nb,{}\nc,{}\n".format(*cells.split()), cells.split()[2]
+    empty, kept = readings(labels=text, match="may mean that a node has no label")
+    assert "c" not in labels_of(read(labels=text, **empty))
+    assert labels_of(read(labels=text, **kept))["c"] == mark
 
 
-def test_classes_that_differ_by_a_full_stop_are_pointed_out():
-    read(labels="id,y\na,red\nb,red.\n", warns="'red' and 'red.' for two classes")
+@pytest.mark.parametrize("cells", ["1 2 NA", "1 2 -", "x y NaN", "x y N/A", "x y \\N", "x y #REF!"])
+def test_a_usual_mark_for_no_label_needs_no_flag(cells):
+    assert read(labels="id,y\na,{}\nb,{}\nc,{}\n".format(*cells.split())).y.tolist() == [0, 1, -1]
 
 
-def test_a_label_of_an_unknown_id_is_counted_with_a_warning():
-    data = read(labels="id,y\na,x\nB,y\n", warns="left out 1 row .* 'B' in row 3.*is 'b' meant")
+def test_a_mark_for_the_labels_alone_spares_ids_and_features():
+    nodes = saved("nodes.csv", "id,p,y\n0,0,5\n1,7,0\n")
+    data = read("0,1\n", features=nodes, labels=nodes, label_column="y", missing="labels=0")
+    assert (data.x.tolist(), labels_of(data)) == ([[0], [7]], {"0": "5"})
+
+
+def test_a_point_that_may_separate_thousands_is_not_dropped_from_a_class():
+    text = "id;y\na;500\nb;1.000\nc;2.000\n"
+    point, comma = readings(labels=text, match="row 3: .*thousands separator")
+    assert read(labels=text, **point).class_names == ["1", "2", "500"]
+    assert read(labels=text, **comma).class_names == ["500", "1000", "2000"]
+
+
+def test_a_label_of_an_unknown_id_is_counted_unless_it_is_a_slip():
+    data = read(labels="id,y\na,x\nz,y\n")
     assert (data.summary["unknown_ids"], labels_of(data)) == (1, {"a": "x"})
+    with pytest.raises(ValueError, match=r"row 3: node 'B' is not in the graph.*is 'b' meant"):
+        read(labels="id,y\na,x\nB,y\n")
+    with pytest.raises(ValueError, match=r"row 3: node '2' is not in .* 0 to 1"):
+        read("0,1\n", features=np.eye(2), labels="id,y\n1,x\n2,y\n")
+
+
+@cases(
+    {
+        "in the features": ("id,p,split", "id,y"),
+        "under another name": ("id,p", "id,y,set"),
+        "under another name in the features": ("id,p,fold", "id,y"),
+        "as flags": ("id,p,is_train,is_test", "id,y"),
+        "as bare flags": ("id,p", "id,y,train,test"),
+    }
+)
+def test_a_split_takes_effect_wherever_it_stands(text, expected):
+    def table(names):
+        cells = {"id": "abc", "p": "123", "y": "xyx", "train": "110", "test": "001"}
+        words = ["train", "train", "test"]
+        columns = (cells.get(name.removeprefix("is_"), words) for name in names.split(","))
+        return "\n".join([names, *map(",".join, zip(*columns, strict=True))])
+
+    data = read(features=table(text), labels=table(expected))
+    assert (data.train_mask.tolist(), data.test_mask.tolist()) == ([1, 1, 0], [0, 0, 1])
+    assert data.feature_names == ["p"] and data.class_names == ["x", "y"]
+
+
+def test_two_splits_are_asked_about():
+    text = "id,y,s0,s1\na,x,train,test\nb,y,test,train\n"
+    second = readings(labels=text, match="may be the split")[1]
+    assert read(labels=text, **second).test_mask.tolist() == [1, 0, 0]
 
 
 def test_a_split_column_gives_only_the_masks_that_it_names():
@@ -127,32 +179,19 @@ def column_of(cells):
 def test_numbers_that_cannot_be_classes_are_amounts_and_names_are_refused():
     prices = column_of(i + 0.5 for i in range(60))
     assert read(CHAIN, labels=prices).y[:3].tolist() == [0.5, 1.5, 2.5]
-    with pytest.raises(ValueError, match=r"60 different values in 60.*`task` regression"):
+    with pytest.raises(ValueError, match=r"60 different values in 60.*`task='regression'`"):
         read(CHAIN, labels=prices, task="classification")
-    assert len(read(CHAIN, labels=column_of([*range(60), *["other"] * 99]), warns="other").y) == 300
+    assert len(read(CHAIN, labels=column_of([*range(60), *["other"] * 99]), missing="").y) == 300
     with pytest.raises(ValueError, match="60 different values in 60"):
         read(CHAIN, labels=column_of(f"name{i}" for i in range(60)))
 
 
 @pytest.mark.parametrize("cells", [[7 * (i % 100) for i in range(300)], [0.5, 1.5, 2] * 4])
-def test_many_numbers_or_fractions_are_classes_with_a_warning_that_names_regression(cells):
-    read(CHAIN, labels=column_of(cells), warns="different numbers .* `task` regression")
-    data = read(CHAIN, labels=column_of(cells), task="classification")
+def test_many_numbers_or_fractions_need_a_task(cells):
+    amounts, classes = readings(CHAIN, labels=column_of(cells), match="different numbers")
+    assert read(CHAIN, labels=column_of(cells), **amounts).y[:3].tolist() == cells[:3]
+    data = read(CHAIN, labels=column_of(cells), **classes)
     assert len(data.class_names) == len(set(cells))
-
-
-@pytest.mark.parametrize("word", ["unknown", "None", "tbd"])
-def test_a_word_among_numbered_classes_is_pointed_out(word):
-    text = f"id,y\na,1\nb,2\nc,{word}\n"
-    read(labels=text, warns=f"took '{word}' for a class.*`missing_label`")
-    assert read(labels=text, missing_label=word).y.tolist() == [0, 1, -1]
-
-
-@pytest.mark.parametrize("cells", ["licit illicit Unknown", "1 2 -1", "0 1 -999"])
-def test_another_likely_mark_for_no_label_is_pointed_out(cells):
-    text = "id,y\na,{}\nb,{}\nc,{}\n".format(*cells.split())
-    read(labels=text, warns=f"took '?{cells.split()[2]}'? for a class.*`missing_label`")
-    assert read(labels="id,y\na,-1\nb,1\n").class_names == ["-1", "1"]
 
 
 @cases(
@@ -160,7 +199,7 @@ def test_another_likely_mark_for_no_label_is_pointed_out(cells):
         "empty cell": ("id,y\nb,-1\nc,\na,20240101.5\n", {}),
         "no row": ("id,y\nb,-1\na,20240101.5\n", {}),
         "marks": ("id,y\nb,-1\nc,N/A\na,20240101.5\nc,#DIV/0!\n", {}),
-        "own mark": ("id,y\nb,-1\nc,-999.0\na,20240101.5\n", {"missing_label": -999}),
+        "own mark": ("id,y\nb,-1\nc,-999.0\na,20240101.5\n", {"missing": -999}),
         "decimal commas": ("id;y\nb;-1\nc;\na;20.240.101,5\n", {}),
         "currency": ('id,y\nb,-$1\nc,\na,"$20,240,101.50"\n', {}),
         "JSON": ('{"b": -1, "c": null, "a": 20240101.5}', {}),
@@ -183,7 +222,7 @@ def test_several_regression_targets_have_gaps_of_their_own(task):
 
 @cases(
     {
-        "a word": ("id,y\na,1\nb,high\n", "row 3: column 'y' holds 'high'.*`task` classif"),
+        "a word": ("id,y\na,1\nb,high\n", "row 3: column 'y' holds 'high', but must be a finite"),
         "infinite": ("id,y\na,1\nb,inf\n", "row 3: column 'y' holds 'inf'"),
         "two values": ("id,y\na,1\na,2\n", "row 3: 'a' is listed above with another value"),
         "no values": ("id,y\na,\nb,NA\n", "gives none of the graph's nodes a label"),

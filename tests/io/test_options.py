@@ -8,8 +8,7 @@ import pytest
 from pyg_sage_ext import read_graph
 from pyg_sage_ext.cli.main import main
 from pyg_sage_ext.io.options import Options
-from pyg_sage_ext.io.read import read_files
-from tests.io.files import TRIANGLE, features_of, read, saved
+from tests.io.files import TRIANGLE, edges_of, features_of, read, read_for_model, saved
 
 USERS = "id,user_id,p\nc,a,1\na,b,2\nb,c,3\n"
 
@@ -23,7 +22,7 @@ def record():
 
 def replayed(record, features, **given):
     files = {"edges": saved("e.csv", TRIANGLE), "features": features and saved("f.csv", features)}
-    return read_files(Options.replay(record, files | given))
+    return read_for_model(Options.replay(record, files | given), None, record)
 
 
 def test_a_graph_records_its_options_without_the_paths(record):
@@ -44,17 +43,36 @@ def test_a_given_option_outranks_a_remembered_one(record):
     assert replayed(record, None, edges=weighted, weight_column="km").edge_weight.tolist() == [2]
 
 
-def test_a_remembered_column_that_a_file_lacks_gives_way_with_a_warning(record):
-    with pytest.warns(UserWarning, match="trained with `id_column` user_id"):
-        data = replayed(record, "node,p\na,1\nb,2\nc,3\n")
+def test_a_remembered_column_that_a_file_lacks_is_refused(record):
+    with pytest.raises(ValueError, match=r"no column 'user_id' for `id_column`. The model was"):
+        replayed(record, "node,p\na,1\nb,2\nc,3\n")
+    data = replayed(record, "node,p\na,1\nb,2\nc,3\n", id_column="node")
     assert features_of(data) == {"a": [1], "b": [2], "c": [3]}
+
+
+def test_columns_that_were_found_by_position_are_found_again_by_name():
+    record = read("who,whom\n1,2\n", features="key,p\n1,2\n2,1\n", directed=True).read_options
+    data = replayed(record, "p,key\n2,1\n1,2\n", edges=saved("new.csv", "whom,who\n2,1\n"))
+    assert edges_of(data) == [("1", "2")] and features_of(data) == {"1": [2], "2": [1]}
+
+
+def test_the_decimal_mark_of_training_settles_a_new_file_that_shows_none():
+    record = read(features="id;p\na;0,5\nb;2\nc;3\n").read_options
+    assert replayed(record, "id;p\na;1.234\nb;2\nc;3\n").x[0].item() == 1234
+    assert replayed(record, "id;p\na;1.5\nb;2\nc;3\n").x[0].item() == 1.5
 
 
 def test_remembered_title_rows_take_no_edge_silently():
     record = read("1,2\n3,4\n" + TRIANGLE, skip_rows=2).read_options
     assert replayed(record, None).summary["edges"] == 3
-    with pytest.warns(UserWarning, match="which may be data"):
+    with pytest.raises(ValueError, match="may be data"):
         replayed(record, None, edges=saved("bare.csv", "1,2\n2,3\n3,4\n4,5\n"))
+
+
+def test_the_command_prints_each_reading_as_flags(capsys):
+    saved("e.csv", "Txn No,the `payer`,payee\n1,a,b\n2,b,c\n3,a,c\n")
+    assert main(["train", "--edges", "e.csv", "--unsupervised"]) == 1
+    assert "give --source-column 'the `payer`' --target-column payee." in capsys.readouterr().err
 
 
 def test_predict_needs_only_the_paths(capsys):

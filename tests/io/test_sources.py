@@ -87,8 +87,8 @@ def test_links_that_may_hold_positions_or_ids_are_read_as_the_flag_says():
     graph = {"directed": True, "nodes": nodes, "links": links}
     files = {"G": graph, "id_map": {"0": 0, "1": 1, "2": 2}, "class_map": {"0": 1}}
     by_id, by_position = [("0", "1"), ("2", "0")], [("1", "2"), ("2", "0")]
-    with pytest.warns(UserWarning, match="--link-ends positions or --link-ends ids"):
-        assert edges_of(graphsage(**files)) == by_position
+    with pytest.raises(ValueError, match="--link-ends positions or --link-ends ids"):
+        graphsage(**files)
     assert edges_of(graphsage("positions", **files)) == by_position
     assert edges_of(graphsage("ids", **files)) == by_id
     graph["edges"] = graph.pop("links")

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from pyg_sage_ext.io.sources import text as reader
+from pyg_sage_ext.io.sources.stores import Relation
 from tests.io.files import (
     TRIANGLE,
     TRIANGLE_EDGES,
@@ -15,6 +16,7 @@ from tests.io.files import (
     features_of,
     labels_of,
     read,
+    readings,
     saved,
 )
 
@@ -86,7 +88,7 @@ def test_a_published_edge_list_reads_as_the_clean_one(text):
         "hashtags": ("#ai,#ml\n#ml,#nlp\n", "#ai #ml #nlp"),
         "hashtag among names": ("#ai,bob\nbob,eve\neve,zoe\n", "#ai bob eve zoe"),
         "apostrophes": ("source,target\n'tis,b\nc',d\n", "'tis b c' d"),
-        "missing-value words": ("source,target\nNA,null\nNone,true\n", "NA None null true"),
+        "missing-value words": ("source,target\nNA,null\nDE,true\n", "DE NA null true"),
         "dates": ("source,target\n2024-1-2,01/02/03\n", "01/02/03 2024-1-2"),
         "column names": ("source,water\nwater,id\nid,source\n", "id source water"),
         "like column names": ("node1,node2\nnode2,node3\n", "node1 node2 node3"),
@@ -116,20 +118,21 @@ def test_quotes_protect_delimiters():
         "short row": ("source,target\na,b\n\nc\nb,c\n", "edges.csv, row 4: it has 1 cell"),
         "long rows": ("source,target\na,b\nb,c,1\nc,a,2\na,c,3\n", "row 3: it has 3 cells"),
         "long row far down": (TRIANGLE + "a,b\n" * 300 + "a,b,c,d,e\n", "Line: 305"),
-        "missing id": ("a,\nb,c\nc,a\n", "row 1: column 2 holds nothing"),
         "unclosed quote": ('source,target\na,b\n"b,c\nc,a\n', "row 3: a quote opens|Line: 3"),
         "stray quotes": ('source,target\n"a,b\nb",c\n', "row 2.*several lines"),
         "changing delimiter": (TRIANGLE + "a,c\nb;a\n", "row 6: it has 1 cell"),
         "first row of another kind": ("1;2\n2,3\n3,1\n1,4\n", "row 1: it has 1 cell"),
         "header of another kind": ("target;source\n2,3\n3,1\n1,4\n", "row 1: it has 1 cell"),
         "rounded id": ("1,2\n1.45647E+17,2\n", "row 2.*rounded number"),
-        "spreadsheet error": ("1,2\n2,3\n#REF!,2\n", "row 3.*holds #REF!"),
+        "commented-out row": ("1,2\n#2,3\n3,1\n4,1\n", "row 2: '#2,3' may be a comment or data"),
+        "commented-out first row": ("#77,3\n1,2\n3,1\n4,1\n", "row 1: '#77,3' may be a comment"),
+        "another delimiter": ("1::10::5\n2::10::4\n", "one column.*`delimiter`"),
         "comment or node": ("a,#\n# ,a\na,b\n", "row 2: this may be a comment"),
         "header or edge": ("ann,bob\nc,d\nd,e\n", "row 1: 'ann', 'bob' may be column names"),
         "one column": ("a\nb\n", "edges.csv has one column"),
         "empty": ("\n# nothing\n", "edges.csv has no rows"),
         "header only": ("source,target\n", "edges.csv has no rows of data"),
-        "Latin-1": ("source,target\nZoë,b\n".encode("latin-1"), "edges.csv is not UTF-8"),
+        "Latin-1": ("source,target\nZoë,b\n".encode("latin-1"), "not UTF-8.*`encoding="),
         "UTF-16": (TRIANGLE.encode("utf-16"), "edges.csv is not UTF-8"),
         "UTF-16 without a mark": (TRIANGLE.encode("utf-16-le"), "edges.csv is not UTF-8"),
     }
@@ -156,18 +159,72 @@ def test_a_first_edge_between_nodes_that_no_table_repeats_is_not_dropped():
         read(text, features="id,f\nc,1\nd,2\n", fill_features=True)
 
 
-@cases(
-    {
-        "commented-out row": ("1,2\n#2,3\n3,1\n4,1\n", "took row 2 for a comment"),
-        "stray word": ("1,2\n2,3\n3,NA\n", "all ids but 1 are numbers. Is 'NA' a node"),
-        "other case": (TRIANGLE + "A,b\n", "'A' and 'a' are two nodes"),
-        "edge ids or nodes": ("id,who,whom\n1,a,b\n2,b,c\n", "took column 'id' for the edges' own"),
-        "edges in columns": ("0,0,2,3\n0,2,3,0\n", "left out the columns '3', '4'"),
-        "other number form": ("1,2\n2,1.0\n", "'1' and '1.0' are two nodes"),
-    }
-)
-def test_a_likely_slip_is_read_as_it_stands_with_a_warning(text, expected):
-    read(text, warns=expected)
+@pytest.mark.parametrize("mark", ["::", "~", "\t", "\u00a6"])
+def test_a_given_delimiter_holds_for_each_table_that_it_fits(mark):
+    edges, features = TRIANGLE.replace(",", mark), "id,p\na,1\nb,2\nc,3\n"
+    data = read(edges, features=features, delimiter=mark.replace("\t", r"\t"), directed=True)
+    assert set(edges_of(data)) == TRIANGLE_EDGES and data.x.tolist() == [[1], [2], [3]]
+    with pytest.raises(ValueError, match="No text table is split evenly at the `delimiter`"):
+        read(delimiter=mark)
+
+
+def test_two_marks_that_split_every_row_evenly_are_asked_about():
+    text = "Lee, A|Wu, B\nWu, B|Kim, C\n"
+    bar, comma = readings(text, match="splits all rows evenly")[:2]
+    assert (bar, comma) == ({"delimiter": "|"}, {"delimiter": ","})
+    assert read(text, **bar).node_ids == ["Kim, C", "Lee, A", "Wu, B"]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "mac_roman"])
+def test_an_encoding_holds_for_all_text_tables_or_for_one(encoding):
+    edges, labels = "source,target\r\nZoë,€\r\n", "id,y\nZoë,é\n"
+    both = read(edges.encode(encoding), labels=labels.encode(encoding), encoding=encoding)
+    one = read(edges, labels=labels.encode(encoding), encoding={"labels": encoding})
+    assert both.node_ids == one.node_ids == ["Zoë", "€"]
+    assert labels_of(both) == labels_of(one) == {"Zoë": "é"}
+    with pytest.raises(ValueError, match="`encoding` must name one encoding"):
+        read(encoding="rot13")
+
+
+def test_between_tabs_a_quote_may_be_text():
+    data = read('source\ttarget\n"Tall Tom" Example\tb\n"open\tb\n')
+    assert data.node_ids == ['"Tall Tom" Example', '"open', "b"]
+
+
+def test_pandas_names_for_columns_are_told_from_a_first_edge():
+    header, data = readings("0,1\n57,13\n13,99\n", match="pandas' names")
+    assert read("0,1\n57,13\n13,99\n", **header).node_ids == ["13", "57", "99"]
+    assert read("0,1\n57,13\n13,99\n", **data).num_nodes == 5
+    assert read("0,1\n0,57\n13,99\n").num_nodes == 5
+
+
+def test_one_refusal_holds_every_open_question():
+    edges = "userId,movieId\n1,2\n2,1\n3,1\n"
+    nodes = saved("nodes.csv", "id,age,seen,y\n1,30,1,1\n2,Unknown,2,2\n3,9,soon,tbd\n")
+    with pytest.raises(ValueError) as refusal:
+        read(edges, features=nodes, labels=nodes, label_column="y")
+    lines = str(refusal.value).splitlines()
+    assert len(lines) == 4
+    assert all(any(w in line for line in lines) for w in ("source_type", "Unknown", "soon", "tbd"))
+
+
+def test_the_queries_do_not_grow_with_the_columns(monkeypatch):
+    queries, query = [], Relation.query
+    monkeypatch.setattr(Relation, "query", lambda *given: queries.append(1) or query(*given))
+    counts = []
+    for width in (5, 300):
+        names = [f"c{column}" for column in range(width)]
+        rows = (f"{node},{','.join([node] * width)},x\n" for node in "abc")
+        path = saved("nodes.csv", f"who,{','.join(names)},y\n{''.join(rows)}")
+        data = read(features=path, labels=path, label_column="y", categorical=names)
+        assert len(data.columns) == width
+        counts.append(len(queries))
+    assert counts[1] == 2 * counts[0]
+
+
+def test_a_table_past_the_limit_on_columns_is_refused():
+    with pytest.raises(ValueError, match=r"has 20,001 columns, and a table may have 20,000"):
+        read(features="a" + ",1" * 20_000 + "\n")
 
 
 def test_a_header_of_numbers_takes_no_edge_with_it():
@@ -225,14 +282,14 @@ def test_a_cell_that_is_no_finite_number_is_named(cell):
 @pytest.mark.parametrize("cell, point, comma", [("1,234", 1234, 1.234), ("1.234", 1.234, 1234)])
 def test_a_mark_that_may_separate_thousands_needs_the_decimal_option(cell, point, comma):
     text = f"id;p\na;{cell}\nb;2\nc;3\n"
-    with pytest.raises(ValueError, match=r"row 2.*thousands separator.*`decimal`"):
+    with pytest.raises(ValueError, match=r"row 2.*thousands separator.*`decimal='.'`"):
         read(features=text)
     assert read(features=text, decimal=".").x[0].item() == pytest.approx(point)
     assert read(features=text, decimal=",").x[0].item() == pytest.approx(comma)
 
 
 def test_two_decimal_marks_in_one_file_are_refused():
-    with pytest.raises(ValueError, match=r"'1.5' \(row 2\).*'2,5' \(row 3\)"):
+    with pytest.raises(ValueError, match=r"row 3: .*'2,5', with a decimal comma.*'1\.5'"):
         read(features="id;p\na;1.5\nb;2,5\nc;3\n")
 
 
@@ -256,15 +313,15 @@ def test_a_clean_file_is_read_where_it_lies(text, monkeypatch):
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("middle", ["", "\n", "# a,b\n"])
 def test_a_row_has_its_true_number_on_either_path(top, end, middle):
-    text = f"{top}source,target\na,b\n{middle}b,c\nc,\n"
-    with pytest.raises(ValueError, match=f"row {text.count(chr(10))}: column 'target' holds noth"):
+    text = f"{top}source,target\na,b\n{middle}b,c\nc,1.4E+17\n"
+    with pytest.raises(ValueError, match=f"row {text.count(chr(10))}: column 'target' holds '1.4"):
         read(text.replace("\n", end))
 
 
 def test_rows_keep_their_numbers_when_parsed_in_parallel():
     rows = "source,target,note\n" + f"a,b,{'x' * 100}\n" * 100_000
-    with pytest.raises(ValueError, match="row 100002: column 'target' holds nothing"):
-        read(rows + "c,,\n" + rows)
+    with pytest.raises(ValueError, match=r"row 100002: column 'target' holds '1.4"):
+        read(rows + "c,1.4E+17,\n" + rows)
 
 
 @cases(
@@ -291,7 +348,8 @@ def test_a_refusal_below_titles_names_skip_rows():
 def test_skip_rows_takes_no_data_from_another_table_silently():
     edges, rows = "1,2\n3,4\n" + TRIANGLE, "a,x\nb,y\nc,x\n"
     assert len(labels_of(read(edges, labels="id,team\n" + rows, skip_rows=2))) == 3
-    read(edges, labels=rows, skip_rows=2, warns="labels.csv: skipped 'a,x', 'b,y', which may be")
+    _, data = readings(edges, labels=rows, skip_rows=2, match="'a,x', 'b,y' may be data")
+    assert len(labels_of(read(edges, labels=rows, **data))) == 3
     for skip in ({"edges": 2}, "edges=2", [2, "labels=0"]):
         assert len(labels_of(read(edges, labels=rows, skip_rows=skip))) == 3
     with pytest.raises(ValueError, match="`skip_rows` is '-1'"):
@@ -313,7 +371,7 @@ def test_row_ids_make_row_i_node_i(text, expected):
 
 def test_row_ids_do_not_override_the_ids_that_one_table_has():
     options = {"edges": "0,1\n1,2\n", "features": "1,2\n4,5\n7,8\n", "row_ids": True}
-    data = read(labels="id,label\n2,x\n0,y\n1,y\n", warns="ids from column 'id'", **options)
+    data = read(labels="id,label\n2,x\n0,y\n1,y\n", **options)
     assert labels_of(data) == {"0": "y", "1": "y", "2": "x"}
     options["features"] = "id,p\n0,5\n1,6\n2,7\n"
     assert features_of(read(**options)) == {"0": [5], "1": [6], "2": [7]}
@@ -323,10 +381,15 @@ def test_row_ids_do_not_override_the_ids_that_one_table_has():
 
 @pytest.mark.parametrize("text, nodes", [("5\n\n7\n", "02"), ('""\n5\n7\n', "12")])
 def test_an_empty_row_shifts_no_row_id(text, nodes):
-    data = read("0,1\n1,2\n", labels=text, row_ids=True, warns="1 row without data")
+    data = read("0,1\n1,2\n", labels=text, row_ids=True)
     assert labels_of(data) == dict(zip(nodes, "57", strict=True))
     with pytest.raises(ValueError, match=r"one column.*`row_ids`"):
         read("0,1\n1,2\n", labels=text)
+
+
+def test_an_empty_line_among_rows_of_several_cells_is_not_counted_as_a_node():
+    with pytest.raises(ValueError, match=r"row 3: the line above holds no data"):
+        read("0,1\n", features="5,6\n\n7,8\n", row_ids=True)
 
 
 @pytest.mark.parametrize("cell", ["1_2", "1_000.5"])

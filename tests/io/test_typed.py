@@ -3,10 +3,9 @@ from pathlib import Path
 import pytest
 from torch_geometric.data import HeteroData
 
-from pyg_sage_ext.io.description import graph_files
+from pyg_sage_ext.io.description import describe
 from pyg_sage_ext.io.options import Options
-from pyg_sage_ext.io.read import read_files
-from tests.io.files import cases, features_of, labels_of, read, saved
+from tests.io.files import cases, features_of, labels_of, read, read_for_model, saved
 
 RATINGS = "userId,movieId,timestamp\n1,2,30\n2,1,20\n1,1,10\n3,2,40\n1,2,5\n"
 TYPES = {"source_type": "user", "target_type": "movie"}
@@ -59,8 +58,10 @@ def test_the_short_forms_features_go_to_the_type_that_their_ids_name():
     movies = "{},year\n1,1995\n2,1996\n3,1997\n"
     data = read(RATINGS, **TYPES, features=movies.format("movieId"))
     assert "x" in data["movie"] and "x" not in data["user"]
-    data = read(RATINGS, **TYPES, features=movies.format("id"), warns="the source type 'user'")
-    assert "x" in data["user"] and "x" not in data["movie"]
+    with pytest.raises(ValueError, match="may describe either of 'user', 'movie'"):
+        read("1,2\n2,1\n3,3\n", **TYPES, features=movies.format("id"))
+    data = read("1,2\n7,1\n9,3\n", **TYPES, features=movies.format("id"))
+    assert "x" in data["movie"] and "x" not in data["user"]
     with pytest.raises(ValueError, match=r"describes 'user' and .* 'movie'.*`graph`"):
         read(RATINGS, **TYPES, features=movies.format("movieId"), labels="user,label\n1,a\n")
 
@@ -82,7 +83,11 @@ def test_a_graph_file_joins_tables_relative_to_itself():
     assert links(data, data.predict) == [("1", "2"), ("2", "1")]
     assert data[data.predict].edge_weight.tolist() == [0.5, 0.5]
     assert len(data.edge_types) == 3
-    assert {file.name for file in graph_files(path)} == {"papers.csv", "wrote.csv", "cites.csv"}
+    assert {file.name for file in describe(Options(graph=path)).files()} == {
+        "papers.csv",
+        "wrote.csv",
+        "cites.csv",
+    }
 
 
 def test_a_type_without_a_table_has_the_ids_of_all_its_relations():
@@ -109,7 +114,7 @@ def test_a_columns_name_stays_text():
 def test_a_model_reads_a_graph_file_without_its_labels(papers):
     path = described()
     saved("data/papers.csv", papers)
-    paper = read_files(Options(graph=path), {"paper": {"year": "number"}})["paper"]
+    paper = read_for_model(Options(graph=path), {"paper": {"year": "number"}})["paper"]
     assert "y" not in paper and features_of(paper) == {"1": [1], "2": [2]}
 
 
@@ -156,5 +161,29 @@ def test_an_id_that_its_types_table_lacks_is_refused_with_its_row():
 
     path = described(nodes=["paper: {features: papers.csv, labels: labels.csv}"])
     Path("data/labels.csv").write_text("id,label\n1,a\n8,b\n")
-    with pytest.raises(ValueError, match=r"labels\.csv, row 3: paper '8' .* not in data/papers"):
+    with pytest.raises(ValueError, match=r"labels\.csv, row 3: paper '8' is not in data/papers"):
         read(None, graph=path)
+
+
+def test_a_question_about_an_entry_offers_its_keys():
+    path = described()
+    saved("data/papers.csv", "id,year,area\n1,2020,ml\n2,2021,NA\n")
+    with pytest.raises(ValueError, match=r'give `missing: \["NA"\]` in its entry'):
+        read(None, graph=path)
+
+
+def test_types_that_differ_only_in_letter_case_are_refused():
+    cites = "{edges: cites.csv, source_type: Paper, target_type: Paper}"
+    with pytest.raises(ValueError, match=r"line 5: .*'paper' and 'Paper'"):
+        read(None, graph=described(edges=(WROTE, cites)))
+
+
+def test_a_model_remembers_the_keys_of_an_entry():
+    path = described(nodes=["paper: {features: papers.csv, id_column: key}"])
+    saved("data/papers.csv", "id,key\n2,1\n1,2\n")
+    record = read(None, graph=path).read_options
+    path.write_text(path.read_text().replace(", id_column: key", ""))
+    assert features_of(read_for_model(Options(graph=path), {}, record)["paper"])["1"] == [2]
+    saved("data/papers.csv", "id,new_key\n2,1\n1,2\n")
+    with pytest.raises(ValueError, match=r"no column 'key' for `id_column`. The model was trained"):
+        read_for_model(Options(graph=path), {}, record)

@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from pyg_sage_ext.io.options import Options
-from pyg_sage_ext.io.read import read_files
-from tests.io.files import TRIANGLE, cases, features_of, read, saved
+from tests.io.files import TRIANGLE, cases, features_of, read, read_for_model, readings, saved
 
 
 def table(*cells, name="v"):
@@ -63,7 +62,7 @@ def test_an_option_that_does_not_fit_is_refused(text, expected):
 def test_one_message_names_every_column_with_a_stray_word():
     text = "id,p,q,r,day\na,1,two,1,2024-01-01\nb,2,3,1,soon\nc,x,4,,2024-01-03\n"
     expected = "row 4: column 'p' holds 'x'.*row 2: column 'q' holds 'two'.*row 3: column 'day'"
-    with pytest.raises(ValueError, match=expected + ".*`categorical`"):
+    with pytest.raises(ValueError, match=f"(?s){expected}.*`categorical='day'`"):
         read(features=text)
 
 
@@ -74,7 +73,7 @@ def test_a_first_row_of_empty_cells_is_kept():
 
 def test_the_summary_names_each_feature_with_its_kind():
     notes = read(features="id,account,age,city\na,70012,,Rome\nb,70013,2,Oslo\nc,70014,3,\n")
-    assert notes.summary["notes"][1:3] == [
+    assert notes.summary["notes"][2:4] == [
         "features.csv: number: 'account', 'age' (1 empty)",
         "features.csv: category: 'city' (1 empty)",
     ]
@@ -83,7 +82,7 @@ def test_the_summary_names_each_feature_with_its_kind():
 def test_a_repeated_row_may_have_gaps_but_must_agree():
     text = "id,p,city\na,,Rome\nb,2,Oslo\nc,3,Bern\na,,{}\n"
     assert read(features=text.format("Rome")).summary["repeated_features"] == 1
-    with pytest.raises(ValueError, match="row 5: 'a' has a row above with other values"):
+    with pytest.raises(ValueError, match="row 5: 'a' is listed above with other values"):
         read(features=text.format("Oslo"))
 
 
@@ -104,10 +103,9 @@ def test_a_vector_in_one_cell_is_the_nodes_row(text):
 
 
 @pytest.mark.parametrize("names", ["is_train,is_test", "train_mask_0,val_mask_0"])
-def test_other_flags_of_a_split_are_pointed_out(names):
+def test_other_flags_of_a_split_are_no_features(names):
     text = f"id,p,{names}\na,1,1,0\nb,2,0,1\nc,3,1,0\n"
-    read(features=text, warns="for features. If they are a split")
-    assert read(features=text, ignore_columns=names.split(",")).feature_names == ["p"]
+    assert read(features=text).feature_names == ["p"]
 
 
 @pytest.mark.parametrize("labels, val", [("features.csv", "val"), ("labels.csv", "valid")])
@@ -115,8 +113,7 @@ def test_mask_columns_are_the_split_and_not_features(labels, val):
     saved("labels.csv", "id,label\na,x\nb,y\nc,x\n")
     text = f"node_id,train_mask,{val}_mask,test_mask,f,label\n"
     text += "c,False,False,True,3,x\na,True,False,False,1,x\nb,False,True,False,2,y\n"
-    warns = "'label'" if labels == "labels.csv" else None
-    data = read(features=text, labels=saved("features.csv", text).with_name(labels), warns=warns)
+    data = read(features=text, labels=saved("features.csv", text).with_name(labels))
     assert features_of(data) == {"a": [1], "b": [2], "c": [3]}
     masks = torch.stack([data.train_mask, data.val_mask, data.test_mask])
     assert masks.equal(torch.eye(3, dtype=torch.bool))
@@ -135,22 +132,24 @@ def test_a_split_is_no_category_even_without_labels():
     }
 )
 def test_a_table_without_ids_is_blamed_and_its_option_named(text):
-    with pytest.raises(ValueError, match=r"^features\.csv: column .* taken for the ids.*`row_ids`"):
+    with pytest.raises(ValueError, match=r"^features\.csv: no name says .*`row_ids=True`"):
         read("0,1\n1,2\n", features=text)
 
 
 def test_filling_features_does_not_hide_that_they_have_no_ids():
-    read("0,1\n1,2\n", features="12,1\n45,0\n33,1\n", fill_features=True, warns="`row_ids`")
+    readings(
+        "0,1\n1,2\n", features="12,1\n45,0\n33,1\n", fill_features=True, match="`row_ids=True`"
+    )
 
 
 def test_a_model_has_its_columns_read_as_the_kinds_that_it_knows():
     features = saved("f.csv", "id,ZIP,note,age\na,02134,x,\nb,7,1,2\nc,7,2,3\n")
     options = Options(edges=saved("e.csv", TRIANGLE), features=features)
-    data = read_files(options, {"age": "number", "zip": "category"})
+    data = read_for_model(options, {"age": "number", "zip": "category"})
     assert list(data.columns) == ["age", "zip"]
     assert "02134" in data.columns["zip"].cells
-    with pytest.raises(ValueError, match=r"row 2: column 'age' is empty.*numbers alone"):
-        read_files(options, ["age"])
+    with pytest.raises(ValueError, match=r"row 2: column 'age' holds ''.*numbers alone"):
+        read_for_model(options, ["age"])
 
 
 def test_a_table_that_float32_holds_exactly_is_kept_once():

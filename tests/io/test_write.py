@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from pyg_sage_ext.graph.pyg import from_pyg
 from pyg_sage_ext.io.lists import read_nodes, read_pairs
 from pyg_sage_ext.io.write import (
     result_files,
@@ -99,13 +100,13 @@ def test_an_ending_that_names_no_format_is_refused(name):
     ],
 )
 def test_listed_nodes_keep_their_order_and_repeats(name, text):
-    data = read('source,target\n"Lee, Ann",New York\n')
+    data = from_pyg(read('source,target\n"Lee, Ann",New York\n')).nodes[None]
     assert read_nodes(saved(name, text), data).tolist() == [0, 1, 0]
 
 
 def test_a_listed_node_that_is_not_in_the_graph_is_named():
     with pytest.raises(ValueError, match=r"ids\.txt, row 2: node 'z' is not in the graph"):
-        read_nodes(saved("ids.txt", "a\nz\n"), read())
+        read_nodes(saved("ids.txt", "a\nz\n"), from_pyg(read()).nodes[None])
 
 
 @pytest.mark.parametrize(
@@ -113,13 +114,27 @@ def test_a_listed_node_that_is_not_in_the_graph_is_named():
 )
 def test_a_list_of_ids_in_another_shape_is_refused(text, message):
     with pytest.raises(ValueError, match=rf"ids\.csv, row 1: .*{message}"):
-        read_nodes(saved("ids.csv", text), read())
+        read_nodes(saved("ids.csv", text), from_pyg(read()).nodes[None])
 
 
 def test_an_id_that_was_kept_text_is_pointed_out_when_read_back():
     write_embeddings("z.csv", ["@a", "b"], torch.ones(2, 1))
     with pytest.raises(ValueError, match="""is "'@a" meant"""):
         read("source,target\n@a,b\n", features=Path("z.csv"))
+
+
+def test_a_result_can_be_given_back_as_a_list_of_nodes_or_pairs():
+    graph, ids = from_pyg(read("source,target\n@a,=b\n")), ["@a", "=b"]
+    write_predictions("p.csv", ids, torch.ones(2, 1), ["x"], False)
+    assert read_nodes("p.csv", graph.nodes[None]).tolist() == [1, 0]
+    write_scores("s.csv", [(ids, ids[::-1], torch.ones(2))])
+    assert read_pairs("s.csv", graph).tolist() == [[1, 0], [0, 1]]
+
+
+def test_classes_that_parquet_would_rename_are_refused():
+    with pytest.raises(ValueError, match="'p_a' and 'p_A' differ only in letter case"):
+        write_predictions("p.parquet", "abc", PROBABILITIES, ["a", "A"], False, every_class=True)
+    assert not list(Path().iterdir())
 
 
 def lines_of(path):
@@ -168,7 +183,7 @@ def test_a_line_break_in_a_cell_never_starts_a_row(mark):
 
 @pytest.mark.parametrize("header", ["", "source,target\n", "who,whom\n"])
 def test_pairs_keep_their_order_and_repeats(header):
-    data = read()
+    data = from_pyg(read())
     pairs = read_pairs(saved("pairs.csv", f"{header}c,a\na,b\nc,a\n"), data)
     assert pairs.tolist() == [[2, 0, 2], [0, 1, 0]]
     with pytest.raises(ValueError, match="node 'z' is not in the graph"):

@@ -17,10 +17,3 @@ lists      `items_of(text)`, `words_of(text)`, `vector_of(text)`
 
 Give feature columns as they were written, not cast: a model may know 1.10 as a category.
 """
-
-from importlib import import_module
-from typing import Any
-
-
-def __getattr__(name: str) -> Any:
-    return getattr(import_module("pyg_sage_ext.io.former_cells"), name)

@@ -16,6 +16,7 @@ from pyg_sage_ext.io.cells.spelling import (
 _NEVER_IDS = {"\\N", "<NA>", "N/A", "NaN", "NaT", *map(str.upper, ERROR_MARKS)}
 _SOMETIMES_IDS = {"NA", "NULL", "null", "nan", "None", "n/a", "?", "-"}
 _FLOAT = re.compile(r"-?(0|[1-9]\d{0,39})\.0+|-?\d(\.\d+)?[eE]\+\d\d")
+_POWER = re.compile(r"[1-9]e\+(0[5-9]|1[0-4])")  # How R writes 100000.
 _ROUNDED = re.compile(r"\d[.,]\d+[eE]\+\d+")  # What a spreadsheet makes of a long id.
 
 
@@ -25,6 +26,7 @@ def read_ids(cells: Cells, spelling: Spelling, name: str = "") -> list[str]:
     texts, places = distinct(cells, spelling)
     absent = _NEVER_IDS | _marks_of_no_id(texts)
     ids = ["" if text in absent else text for text in texts]
+    ids = [f"{float(text):.0f}" if "+" in text and _POWER.fullmatch(text) else text for text in ids]
     dotted = {place: whole_number(text) for place, text in enumerate(ids) if "." in text}
     if all(dotted.values()):  # Otherwise 1.0 and 1.1 are versions, or the like.
         ids = [dotted.get(place) or text for place, text in enumerate(ids)]

@@ -1,199 +1,99 @@
-"""Which column holds what: the one an option names, else one with a usual name, else the first."""
+"""The column that an option names, or that has a usual name."""
 
-import itertools
+import math
 import re
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Collection, Sequence
 
-from pyg_sage_ext.io.names import fold
-from pyg_sage_ext.io.options import COLUMNS, Options, Remembered, tables_of
+from pyg_sage_ext.io.cells.numbers import plain_number
+from pyg_sage_ext.io.messages import quoted
+from pyg_sage_ext.io.names import fold, usual
+from pyg_sage_ext.io.options import Options, Remembered
 from pyg_sage_ext.io.sources.table import Table
 
 # Folded names, the most telling first.
-ID = ("nodeid", "id", "node", "vertex", "name", "index")
+ID = ("nodeid", "id", "node")
+ANY_ID = (*ID, "vertex", "name", "index")
 SOURCE = ("source", "src", "from", "sourceid", "fromnodeid", "startid", "id1", "node1", "u")
 TARGET = (
-    "target",
-    "dst",
-    "dest",
-    "destination",
-    "to",
-    "targetid",
-    "tonodeid",
-    "endid",
-    "id2",
-    "node2",
-    "v",
+    *("target", "dst", "dest", "destination", "to"),
+    *("targetid", "tonodeid", "endid", "id2", "node2", "v"),
 )
-# These name the ends only together, and do not make a row a header.
-_PAIRS = [
-    *(
-        (f"{a}{noun}", f"{b}{noun}")
-        for noun in ("id", "node")
-        for a, b in (("src", "dst"), ("from", "to"), ("source", "target"), ("start", "end"))
-    ),
-    ("head", "tail"),
-    ("subject", "object"),
-]
 WEIGHT = ("weight", "weights", "edgeweight", "w")
-FEATURE = ("featureid", "feature", "featurename")
+FEATURE = ("featureid", "featurename", "feature")
 LABEL = ("label", "labels", "class", "target", "y")
-SPLIT = ("split",)
-KNOWN = {*WEIGHT, *FEATURE, *LABEL, *SPLIT, "value"}
+KNOWN = {*WEIGHT, *FEATURE, *LABEL, "split", "value"}
+ID_ENDINGS = ("id", "key", "code", "no", "number")
 
 
-def applicable(options: Options, tables: dict[str, Table]) -> Options:
-    """`options` without the columns that a model remembers and `tables` lack."""
-    changes: dict[str, str | list[str] | None] = {}
-    for option in COLUMNS:
-        table, value = tables.get(tables_of(option)[0]), getattr(options, option)
-        lacking = [
-            name
-            for name in (value if isinstance(value, list) else [value])
-            if isinstance(name, Remembered) and (table is None or table.find(name) is None)
-        ]
-        if isinstance(value, list):
-            changes[option] = [name for name in value if name not in lacking]
-        elif lacking:
-            changes[option] = None
-            if table and option != "time_column":
-                table.doubt(
-                    f"the model was trained with `{option}` {value}, but there is no such column "
-                    "here, so the default applies. Give that option if the summary is wrong."
-                )
-    return replace(options, **changes)  # type: ignore[arg-type]
+def is_number(cell: str) -> bool:
+    return not math.isnan(plain_number(cell.replace(",", ".")))
 
 
-def data_columns(table: Table) -> list[int]:
-    """Without those in which pandas or R saved their row numbers."""
-    names = table.names
-    unnamed = r"|Unnamed: \d+|__index_level_\d+__"
-    return [c for c in table.columns if not (names and re.fullmatch(unnamed, names[c]))]
+def is_fraction(cell: str) -> bool:
+    return plain_number(cell.replace(",", ".")) % 1 > 0
 
 
-def id_column(table: Table, options: Options) -> int:
-    """`options.id_column` may be in only one of the features and the labels."""
-    if table.row_ids is not None:
-        return table.row_ids
-    column = table.find(options.id_column) if options.id_column else None
-    if column is None:
-        column = table.named(ID[:3], table.columns)
-    if column is None:
-        # Where a Parquet file has a pandas index, that is its last column.
-        saved = table.named(["indexlevel0"], table.columns)
-        column = (
-            saved if saved is not None and table.types[saved] == "VARCHAR" else table.columns[0]
-        )
-        if column == 0 and data_columns(table)[:1] == [1] and len(table.columns) > 2:
-            _check_not_row_numbers(table)
-    table.check_ids(column)
-    return column
-
-
-def _check_not_row_numbers(table: Table) -> None:
-    """An unnamed first column holds ids, or else row numbers beside the true ids."""
-    first, second = table.text(0), table.text(1)
-    [(either,)] = table.rows(
-        f"SELECT bool_and(regexp_full_match({first}, '\\d+')) AND count(DISTINCT {second}) = "
-        f"count(*) AND NOT bool_or(regexp_full_match({second}, '-?\\d*[.,]\\d+.*')) "
-        f"FROM {table.relation}"
-    )
-    if either:
-        raise ValueError(
-            f"{table.origin}: the ids may be in column 1 or in {table.title(1)}. Say which with "
-            "`id_column`."
-        )
-
-
-def end_columns(table: Table, options: Options) -> tuple[int, int]:
-    """The source and the target of an edge."""
-    ends = [
-        table.require(name, option) if name else table.named(words, table.columns)
-        for name, option, words in (
-            (options.source_column, "source_column", SOURCE),
-            (options.target_column, "target_column", TARGET),
-        )
-    ]
-    if None in ends and not (options.source_column or options.target_column):
-        ends = [None, None]  # One usual name alone is chance: "source" may say where data is from.
-        pairs = ([table.named([word], table.columns) for word in pair] for pair in _PAIRS)
-        ends = next((pair for pair in pairs if None not in pair), ends)
-    by_position = ends == [None, None]
-    others = [table.find(name) for name in (options.weight_column, options.time_column) if name]
-    usable = data_columns(table) if len(data_columns(table)) > 1 else table.columns
-    free = [c for c in usable if c not in (*ends, *others, table.named(WEIGHT, usable))]
-    if 0 < ends.count(None) < len(free) and _holds_edge_ids(table, free[0]):
-        free.pop(0)
-    if len(free) < ends.count(None) or ends[0] == ends[1] is not None:
-        raise ValueError(
-            f"{table.origin} needs one column of sources and another of targets, but has "
-            f"{table.titles(table.columns)}."
-        )
-    source, target = (free.pop(0) if end is None else end for end in ends)
-    table.check_ids(source, target)
-    if by_position and free and not options.weighted:
-        _doubt_ends(table, source, target, free)
-    return source, target
-
-
-def id_names(node_type: str) -> list[str]:
+def type_names(node_type: str | None) -> list[str]:
     """The folded names of a column that is called after a type."""
-    return [fold(node_type) + ending for ending in ("id", "")]
+    endings = ("id", "", *ID_ENDINGS[1:], "name")
+    return [fold(node_type) + ending for ending in endings] if node_type else []
 
 
-def with_typed_ends(table: Table, options: Options, titles: Sequence[str] = ("", "")) -> Options:
-    """A column that is called after a type holds that type, wherever it stands. So does one with
-    the title that the graph's own table of edges gives to that end."""
-    named = []
-    for kind, title in zip((options.source_type, options.target_type), titles, strict=True):
-        own = {fold(title)} - {"", *SOURCE, *TARGET}
-        named.append(table.named([*id_names(kind), *own], table.columns) if kind else None)
-    if named[0] == named[1] or options.source_column or options.target_column:
-        return options
-    source, target = (None if c is None else (table.names or [])[c] for c in named)
-    return replace(options, source_column=source, target_column=target)
+def find(table: Table, name: str | None) -> int | None:
+    """The column called `name`, or else the one of that number: 1 is the first and -1 the last."""
+    if name is None:
+        return None
+    if re.fullmatch(r"-\d+", name) and name not in (table.names or ()):
+        return table.columns[int(name)] if 0 < -int(name) <= len(table.columns) else None
+    if len(found := table.header.find(name)) > 1:
+        raise ValueError(f"{table.origin} has {len(found)} columns named {name!r}.")
+    if found:
+        return found[0]
+    return int(name) - 1 if name.isdecimal() and int(name) - 1 in table.columns else None
 
 
-def _holds_edge_ids(table: Table, column: int) -> bool:
-    """``id,who,whom`` starts with the edge's id, but ``id,friend,since`` with a node's."""
-    if table.named(["id"], [column]) is None:
-        return table.named(["edgeid"], [column]) is not None
-    if table.distinct(column) < table.count():
-        return False
-    table.doubt(
-        f"took {table.title(column)} for the edges' own ids. If it holds nodes, give it as "
-        "`source_column`."
-    )
-    return True
+def require(table: Table, name: str, option: str) -> int:
+    if (column := find(table, name)) is not None:
+        return column
+    have = f"Its columns are {table.titles(table.columns)}."
+    if table.names is None:
+        have = f"It has no header, so give a number from 1 to {len(table.columns)}."
+    if isinstance(name, Remembered):
+        have = f"The model was trained with that one, so give `{option}` for this file. {have}"
+    raise ValueError(f"{table.origin} has no column {name!r} for `{option}`. {have}")
 
 
-def _doubt_ends(table: Table, source: int, target: int, rest: list[int]) -> None:
-    """In txn,payer,payee the first column never repeats, and the third is more like the second.
-    In date,payer,payee it does repeat, but shares no ids with the second as the third does."""
-    columns = [source, target, *rest[:8]]
-    select = ", ".join(f"{table.text(column)} AS v{column}" for column in columns)
-    sample = table.arrays(f"SELECT {select} FROM {table.relation} LIMIT 50000")
-    cells = dict(zip(columns, sample, strict=True))
-    ids = {column: set(cells[column]) for column in columns}
+def given(table: Table, options: Options, option: str) -> list[int]:
+    """The columns of an option that names several. Those that a model remembers may be gone."""
+    names = getattr(options, option)
+    there = (n for n in names if not isinstance(n, Remembered) or find(table, n) is not None)
+    return [require(table, name, option) for name in there]
 
-    def overlap(pair: tuple[int, ...]) -> float:
-        shared = len(ids[pair[0]] & ids[pair[1]])
-        # Two columns of ratings share a few values, and a copy of a column shares them all.
-        many = shared >= max(10, min(len(ids[source]), len(ids[target])) / 2)
-        apart = (cells[pair[0]] != cells[pair[1]]).mean() > 0.5
-        return shared / len(ids[pair[0]] | ids[pair[1]]) if many and apart else 0
 
-    rows, fraction = len(sample[0]), re.compile(r"|\{\}|-?\d*[.,]\d+([eE].*)?")
-    first, third = (sum(c in ids[target] for c in cells[column]) for column in (source, rest[0]))
-    counter = len(ids[source]) == rows > 1 and third >= first and (third or rows > 2)
-    best = max(itertools.combinations(columns, 2), key=overlap)
-    if counter and not any(map(fraction.fullmatch, ids[rest[0]])):
-        cause = "the first never repeats, so it may hold the edges' own ids"
-    elif overlap(best) > max(0.2, 3 * overlap((source, target))):
-        cause = f"the columns {table.titles(best)} have more ids in common"
-    else:
-        return
-    table.doubt(
-        f"read edges from {table.title(source)} to {table.title(target)}, but {cause}. Name the "
-        "ends with `source_column` and `target_column`."
-    )
+def named(table: Table, words: Sequence[str], among: Collection[int | None]) -> int | None:
+    """The column with the earliest of the folded `words` for its name."""
+    return next((column for column in table.header.usual(*words) if column in among), None)
+
+
+def ask_about_marks(table: Table, marks: Sequence[str], question: str, otherwise: str) -> None:
+    """An empty text among the marks of `missing` says that there are no others."""
+    if marks and "" not in (known := table.spelling.missing):
+        # A number that marks an empty cell here may well be a value in another table.
+        own = [f"{table.role}={mark}" if is_number(mark) else mark for mark in (*known, *marks)]
+        answers = {"an empty cell": own, otherwise: [*own[: len(known)], ""]}
+        table.ask(f"{quoted(marks)} {question}", {k: {"missing": v} for k, v in answers.items()})
+
+
+def header_score(cells: Sequence[str], role: str, options: Options) -> int:
+    """2 or more for a row that is a header whatever the nodes are called, and 0 for no sign."""
+    words = set(map(usual, cells))
+    flags = {fold(name) for name in options.column_names(role) if not is_number(name)} - {""}
+    if len(cells) < 2:
+        return 0
+    if flags & {*words, *map(fold, cells)} or list(cells) == ["", *map(str, range(len(cells) - 1))]:
+        return 3
+    if role == "edges":
+        ends = words & set(SOURCE), words & set(TARGET)
+        like_nodes = any(len(word) == 1 or word[-1] == "1" for word in ends[0])  # u, node1
+        return all(ends) * (2 - like_nodes)
+    return bool(words & set(ANY_ID)) * (1 + bool(words & KNOWN))

@@ -5,15 +5,13 @@ pattern or a URL.
 """
 
 import itertools
-import json
 import os
+import re
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 _CONFIG: dict[str, Any] = {
     "autoinstall_known_extensions": False,
@@ -44,24 +42,21 @@ class Database:
     def rows(self, sql: str, *parameters: Any) -> list[tuple[Any, ...]]:
         return self.connection.execute(sql, parameters).fetchall()
 
-    def columns(self, sql: str) -> list[np.ndarray]:
-        return list(self.connection.execute(sql).fetchnumpy().values())
-
     def register(self, frame: Any) -> str:
         """The name under which SQL reads a data frame, or a dict of arrays, in place."""
         self.connection.register(name := self.new_name(), frame)
         return name
 
-    def records(self, records: Sequence[Any], structure: Any) -> str:
-        """The name of a new table of `records`, whose types `structure` gives as DuckDB's JSON
-        does. One string crosses into DuckDB far faster than many Python objects."""
-        name, text, types = self.new_name(), json.dumps(records), json.dumps([structure])
-        self.rows(
-            f"CREATE TABLE {name} AS SELECT unnest(from_json_strict(?, {literal(types)}), "
-            "max_depth := 2)",
-            text,
-        )
-        return name
+    @contextmanager
+    def reading(self, origin: str) -> Iterator[None]:
+        """Turns DuckDB's errors into ones that name the user's file."""
+        try:
+            yield
+        except self.Error as error:
+            if type(error).__name__ == "OutOfMemoryException":
+                raise
+            cause = re.sub(rf"{re.escape(str(self.folder))}.t\d+", lambda _: origin, brief(error))
+            raise ValueError(f"Cannot read {origin}: {cause}") from error
 
 
 @contextmanager

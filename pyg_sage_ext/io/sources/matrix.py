@@ -8,10 +8,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.io.sources.formats import load_array, origin_of
+from pyg_sage_ext.io.sources.paths import ending, is_path, local, origin_of
 
 _VALUES_AT_ONCE = 1 << 22
 _DTYPES = ("float16", "float32", "float64", "bool", "uint8", "int8", "int16", "int32", "int64")
+
+
+def is_array(source: Any) -> bool:
+    return isinstance(source, np.ndarray | Tensor) or (is_path(source) and ending(source) == ".npy")
+
+
+def load_array(source: Any) -> np.ndarray:
+    """An array as it is, or a read-only memory map of a .npy file."""
+    if not is_path(source):
+        return source.numpy(force=True) if isinstance(source, Tensor) else source
+    try:
+        return np.lib.format.open_memmap(local(source), mode="r")
+    except (ValueError, EOFError) as error:
+        raise ValueError(
+            f"{source} is not a whole, unpacked .npy file of numbers or strings: {error}."
+        ) from error
 
 
 def read_matrix(source: Any) -> Tensor:

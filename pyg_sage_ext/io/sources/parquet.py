@@ -6,37 +6,44 @@ from urllib.parse import unquote
 
 from pyg_sage_ext.io.sources.database import Database, identifier, literal
 from pyg_sage_ext.io.sources.paths import plain_name, start_of
-from pyg_sage_ext.io.sources.table import Table, reading, typed_table
+from pyg_sage_ext.io.sources.stores import Relation, check_width
+from pyg_sage_ext.io.sources.table import Table
 
-_NUMBER = '" row number "'
+_OPEN_FILES = 32  # A query keeps all its files open.
 
 
 def read_parquet(db: Database, path: Path, role: str) -> Table:
-    parts = _parts(path) if path.is_dir() else [path]
-    selects = []
-    index: list[str] = []
-    for part in parts:
-        with reading(db, str(part)):
+    selects: list[str] = []
+    for part in _parts(path) if path.is_dir() else [path]:
+        with db.reading(str(part)):
             select, index = _select(db, part, part.relative_to(path).parts[:-1])
         selects.append(select)
-    relation = f"({' UNION ALL BY NAME '.join(selects)})"
-    if len(parts) > 1:  # Each part's row numbers start anew.
-        numbered = f"SELECT * REPLACE (row_number() OVER () AS {_NUMBER}) FROM {relation}"
-        with reading(db, str(path)):
-            db.rows(f"CREATE TABLE {(relation := db.new_name())} AS {numbered}")
-    table = typed_table(db, str(path), relation)
+    with db.reading(str(path)):
+        while len(selects) > 1:
+            groups = [selects[i : i + _OPEN_FILES] for i in range(0, len(selects), _OPEN_FILES)]
+            selects = [_joined(db, group) for group in groups]
+    store, names = Relation.described(db, str(path), f"({selects[0]})")
+    table = Table(str(path), role, store, names)
     # An index with a name holds the ids, as a data frame's does, though Parquet stores it last.
-    first = [column for column, name in enumerate(table.names or ()) if name in index]
+    first = [column for column, name in enumerate(names) if name in index]
     if role != "edges" or len(first) > 1 or len(table.columns) == 2:
         table.columns = first + [column for column in table.columns if column not in first]
+    unnamed = [c for c, name in enumerate(names) if name == "__index_level_0__"]
+    table.saved_index = first or [c for c in unnamed if store.types[c] == "VARCHAR"]
     return table
 
 
+def _joined(db: Database, selects: list[str]) -> str:
+    db.rows(f"CREATE TABLE {(name := db.new_name())} AS {' UNION ALL BY NAME '.join(selects)}")
+    return f"FROM {name}"
+
+
 def _select(db: Database, part: Path, folders: tuple[str, ...]) -> tuple[str, list[str]]:
-    """SQL for the row numbers and columns of `part`, and the names of its pandas index."""
+    """SQL for the columns of `part`, and the names of its pandas index."""
     file = literal(plain_name(db, part))
     source = f"read_parquet({file}, hive_partitioning = false)"
     names = [row[0] for row in db.rows(f"DESCRIBE FROM {source}")]
+    check_width(str(part), len(names))
     cells = [f"c{column} AS {identifier(name)}" for column, name in enumerate(names)]
     columns = ", ".join(f"c{column}" for column in range(len(names)))
 
@@ -54,7 +61,6 @@ def _select(db: Database, part: Path, folders: tuple[str, ...]) -> tuple[str, li
         if equals and name not in names:
             cell = f"nullif({literal(value)}, '__HIVE_DEFAULT_PARTITION__')"
             cells.append(f"{cell} AS {identifier(name)}")
-    cells.insert(0, f"file_row_number + 1 AS {_NUMBER}")
     return f"SELECT {', '.join(cells)} FROM {source} AS part({columns})", index
 
 

@@ -1,252 +1,219 @@
-"""A user's table inside DuckDB, whatever its format was."""
+"""A user's table, whatever its format was, with what the reader has decided and asked about it."""
 
+import copy
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from pyg_sage_ext.io.messages import quoted
-from pyg_sage_ext.io.names import fold
-from pyg_sage_ext.io.sources.database import Database, brief, literal
+from pyg_sage_ext.io.cells.ids import read_ids
+from pyg_sage_ext.io.cells.spelling import CellError, Spelling, distinct, text_of
+from pyg_sage_ext.io.messages import keywords, quoted
+from pyg_sage_ext.io.names import Names
+from pyg_sage_ext.io.options import Options
+from pyg_sage_ext.io.sources.stores import Relation, Store
 
-SPREADSHEET_ERROR = r"#(N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!)"
-# "None" and "unknown" are not here: they are often real classes.
-MISSING = ("", "na", "n/a", "<na>", "nan", "null", "\\n", "?", "-")
-LINE_BREAKS = "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"  # Where `str.splitlines` splits.
-_EXPONENT = r"\d[.,]\d+[eE]\+\d+"  # What a spreadsheet makes of a long id.
-_WHOLE_FLOAT = r"-?(0|[1-9]\d*)\.0+|-?\d(\.\d+)?[eE]\+\d\d"
-_FLOATS = {"FLOAT": 2**24, "DOUBLE": 2**53}  # Whole numbers are exact below these.
+INDEX = -1  # Stands for a column: the rows' own numbers.
+_CELLS_AT_ONCE = 1 << 21
 
 
-def usual(name: str) -> str:
-    """A name to compare with the usual ones. Neo4j's user:START_ID(User) and weight:float are
-    known by their role and by their name."""
-    if role := re.fullmatch(r".*:(START_ID|END_ID|ID|LABEL)(\(.*\))?", name):
-        return fold(role[1])
-    return fold(re.sub(r":(int|long|float|double|string)$", "", name))
+class Ids(NamedTuple):
+    """Some ids, of which "" is none, the cells that they were written as, and each row's place."""
+
+    names: list[str]
+    written: np.ndarray
+    places: np.ndarray
 
 
-def is_number(cell: str) -> bool:
-    return bool(re.fullmatch(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", cell))
-
-
-def trimmed(cell: str) -> str:
-    """SQL for a cell without the spaces and tabs around it. Naming them to `trim` is slow."""
-    return f"trim(if(contains({cell}, chr(9)), trim({cell}, ' ' || chr(9)), {cell}))"
-
-
-@dataclass
+@dataclass(eq=False)
 class Table:
-    """`relation` has a row number `n`, which counts from 1 as a spreadsheet does, and the columns
-    `c0`, `c1`, ... An `index` below counts the rows of data from 0."""
+    """A column is known by its place in `store`. A row is known by its place in `rows`, and
+    messages give it the number that a spreadsheet shows."""
 
-    db: Database
     origin: str
-    relation: str
-    types: list[str]
+    role: str  # "edges", "features", "labels" or "ids"
+    store: Store
     names: list[str] | None = None
-    delimiter: str | None = None  # Of a text file, which may or may not have a header.
-    comments: list[tuple[int, str]] = field(default_factory=list)  # Row and text.
-    notes: list[str] = field(default_factory=list)  # What the reader decided, for the summary.
-    doubts: list[str] = field(default_factory=list)  # Guesses that the user should check.
-    skipped: list[str] = field(default_factory=list)  # The lines of `skip_rows`.
-    row_ids: int | None = None  # A column, not among `columns`, that numbers the rows of data.
-    whole: set[int] = field(default_factory=set)  # Columns of ids that were saved as floats.
-    columns: list[int] = field(init=False)  # Those in use.
+    spelling: Spelling = field(default_factory=Spelling)
+    first_row: int = 1  # The number of the store's first row.
+    id_column: int = INDEX  # Of features or labels, once it is found.
+    lacks_ids: bool = False  # As an array of labels does.
+    saved_index: list[int] = field(default_factory=list)  # The columns of a pandas index of ids.
+    index: np.ndarray | None = None  # The rows' own numbers, unless they count from 0.
+    two_types: str | None = None  # What in the file says that it joins two types of node.
+    notes: list[str] = field(default_factory=list)  # What was decided, for the summary.
+    questions: list[str] = field(default_factory=list)  # Any of them refuses the table.
+    numbers: np.ndarray | None = (
+        None  # Of the store's rows, if they do not count up from the first.
+    )
 
     def __post_init__(self) -> None:
-        self.columns = list(range(len(self.types)))
+        self.columns = list(range(len(self.store.types)))  # Those in use.
+        self.rows = np.arange(self.store.count)
+        self._ids: dict[tuple[int, ...], list[Ids]] = {}
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __bool__(self) -> bool:
+        return True
 
     @property
     def is_array(self) -> bool:
-        return self.names is None and self.delimiter is None
+        return self.names is None and not isinstance(self.store, Relation)
 
-    def rows(self, sql: str) -> list[tuple[Any, ...]]:
-        with reading(self.db, self.origin):
-            return self.db.rows(sql)
+    @cached_property
+    def header(self) -> Names:
+        return Names(self.names or ())
 
-    def arrays(self, sql: str) -> list[np.ndarray]:
-        with reading(self.db, self.origin):
-            return self.db.columns(sql)
+    @cached_property
+    def free(self) -> list[int]:
+        """The columns that have no role yet. Those of pandas' or R's row numbers never get one."""
+        names, numbers = self.names, re.compile(r"|Unnamed: \d+|__index_level_\d+__").fullmatch
+        return [column for column in self.columns if not (names and numbers(names[column]))]
 
-    def cells(self, select: str) -> np.ndarray:
-        """What the SQL `select` gives for each row."""
-        return self.arrays(f"SELECT {select} FROM {self.relation}")[0]
+    def take(self, columns: Iterable[int]) -> None:
+        taken = set(columns)
+        self.free[:] = [column for column in self.free if column not in taken]
 
-    def drop(self, condition: str) -> int:
-        """Leaves out the rows that meet `condition`, and counts them."""
-        if count := self.count(condition):
-            self.relation = f"(FROM {self.relation} WHERE ({condition}) IS NOT TRUE)"
-        return count
+    def seen_as(self, role: str, options: Options) -> "Table":
+        """In a second role. The two share their free columns, notes and questions."""
+        other = copy.copy(self)
+        other.role, other.spelling = role, replace(self.spelling, missing=options.marks(role))
+        return other
 
-    def starts_with(self, cells: Sequence[str]) -> str:
-        """SQL for whether a row of a text table starts as `cells` do."""
-        return " AND ".join(f"{self.text(c)} = {literal(cell)}" for c, cell in enumerate(cells[:3]))
+    def drop(self, rows: np.ndarray) -> None:
+        """Leaves out the rows of a mask."""
+        if rows.any():
+            self.rows, self._ids = self.rows[~rows], {}
 
-    def count(self, condition: str = "true") -> int:
-        return self.rows(f"SELECT count(*) FROM {self.relation} WHERE {condition}")[0][0]
+    def cells(self, column: int) -> np.ndarray:
+        if column == INDEX:
+            return self.rows if self.index is None else self.index[self.rows]
+        return self.store.fetch([column])[0][self.rows]
 
-    def distinct(self, *columns: int) -> int:
-        cells = ", ".join(map(self.text, columns))
-        return self.rows(f"SELECT count(DISTINCT ({cells})) FROM {self.relation}")[0][0]
+    def each(self, columns: Sequence[int], rows: Any = slice(None)) -> Iterator[np.ndarray]:
+        """The cells of many columns in some `rows`. Only a batch of them is in memory at a time."""
+        wanted = self.rows[rows]
+        limit = int(wanted.max(initial=0)) + 1
+        for start in range(0, len(columns), step := max(_CELLS_AT_ONCE // limit, 1)):
+            yield from (c[wanted] for c in self.store.fetch(columns[start : start + step], limit))
 
-    def first(self, condition: str, select: str = "n") -> tuple[Any, ...] | None:
-        """The number of the first row that meets `condition`, and what `select` gives there."""
-        found = self.rows(f"SELECT n, {select} FROM {self.relation} WHERE {condition} LIMIT 1")
-        return found[0] if found else None
+    def sample(self, columns: Sequence[int], rows: Any) -> dict[int, list[str]]:
+        cells = self.each(columns, rows)
+        return {column: [*map(text_of, next(cells))] for column in columns}
 
-    def at(self, index: int, column: int) -> tuple[int, str]:
-        """The number of a row, and its cell."""
-        select = f"SELECT n, {self.text(column)} FROM {self.relation}"
-        return self.rows(f"{select} LIMIT 1 OFFSET {int(index)}")[0]  # type: ignore[return-value]
+    def texts(self, column: int) -> tuple[list[str], np.ndarray]:
+        """The distinct cells as text, of which the first is empty, and each row's place."""
+        return distinct(self.cells(column), self.spelling)
 
-    def error(self, row: int, message: str) -> ValueError:
-        return ValueError(f"{self.origin}, row {row}: {message}")
+    def ids(self, *columns: int) -> list[Ids]:
+        """The ids in each column. Columns that hold one type of node are best read together."""
+        if columns not in self._ids:
+            if len({self.store.types[column] for column in columns}) > 1:
+                return [self.ids(column)[0] for column in columns]
+            self._ids[columns] = self._read_ids(columns)
+        return self._ids[columns]
 
-    def note(self, message: str) -> None:
-        if not self.is_array:  # An array has no names or titles to decide about.
-            self.notes.append(f"{self.origin}: {message}")
+    def _read_ids(self, columns: tuple[int, ...]) -> list[Ids]:
+        if columns == (INDEX,):
+            cells, places = self.cells(INDEX), np.arange(len(self))[None]
+        else:
+            if lists := [column for column in columns if self.is_list(column)]:
+                raise ValueError(f"{self.origin}: {self.title(lists[0])} holds lists, not ids.")
+            cells, places = self.store.factorize(columns)
+            places = places[:, self.rows]
+            used = np.zeros(len(cells), bool)
+            used[places] = True
+            cells, places = cells[used], (np.cumsum(used) - 1)[places]
+        try:  # A node's own row needs its id, so the marks of `missing` are for the other cells.
+            names = read_ids(cells, self.spelling if self.role == "edges" else Spelling())
+        except CellError as error:
+            [fault] = error.faults
+            row, column = np.argwhere(fault.index == places.T)[0]
+            raise self.error(row, fault.describe(self.title(columns[column]))) from None
+        return [Ids(names, cells, each) for each in places]
 
-    def doubt(self, message: str) -> None:
-        self.doubts.append(f"{self.origin}: {message}")
+    def parsed(self, column: int, read: Callable[..., np.ndarray], wanted: str = "") -> np.ndarray:
+        """What `read_numbers` or `read_times` makes of a column. No cell is empty if it is `wanted`
+        to be something."""
+        with self.naming_faults({"": column}):
+            values = read(self.cells(column), self.spelling)
+        self.refuse(np.isnan(values) & bool(wanted), column, f"but must be {wanted}.")
+        return values
 
-    def title(self, column: int) -> str:
-        if column == self.row_ids:
-            return "the rows' order"
-        named = self.names and self.names[column]
-        return f"column {named!r}" if named else f"column {column + 1}"
-
-    def titles(self, columns: Sequence[int]) -> str:
-        return quoted([(self.names and self.names[c]) or c + 1 for c in columns])
-
-    def text(self, column: int) -> str:
-        """SQL for a cell as trimmed text, which is empty where the cell is missing."""
-        cell, kind = f"c{column}", self.types[column]
-        if column in self.whole:
-            return f"{cell}::DOUBLE::BIGINT::VARCHAR"
-        if self.delimiter is not None:  # Trimmed as it was loaded.
-            return f"coalesce({cell}, '')"
-        if kind in _FLOATS:  # One missing value turns a data frame's integers into floats.
-            cell = (
-                f"CASE WHEN isnan({cell}) THEN '' WHEN {cell} = round({cell}) AND abs({cell}) < "
-                f"{_FLOATS[kind]} THEN {cell}::BIGINT::VARCHAR ELSE {cell}::VARCHAR END"
-            )
-        cell = f"({cell})::VARCHAR"
-        return f"coalesce({trimmed(cell) if kind.startswith(('VARCHAR', 'ENUM')) else cell}, '')"
-
-    def is_gap(self, column: int) -> str:
-        """SQL for whether a cell is empty, or holds a usual mark for a missing value."""
-        text, marks = self.text(column), ", ".join(map(literal, MISSING))
-        return f"(lower({text}) IN ({marks}) OR regexp_full_match({text}, '{SPREADSHEET_ERROR}'))"
+    @contextmanager
+    def naming_faults(self, columns: Mapping[str, int]) -> Iterator[None]:
+        """Refuses the cells that the parser finds fault with, by their rows and `columns`."""
+        try:
+            yield
+        except CellError as error:
+            for fault in error.faults:
+                column = columns[fault.column]
+                problem = fault._replace(readings={}).describe(self.title(column))
+                # The parser knows a column by the name that it was given, and the user by this.
+                readings = {
+                    reading: {
+                        k: self.key(column) if v == fault.column else v for k, v in to.items()
+                    }
+                    for reading, to in fault.readings.items()
+                }
+                self.ask(problem, readings, fault.index)
+            raise ValueError("\n".join(self.questions)) from None
 
     def is_list(self, column: int) -> bool:
-        return self.types[column].endswith("]")
+        return self.store.types[column].endswith("]")
 
-    def check_ids(self, *columns: int) -> None:
-        """Refuses cells that are no ids, or no longer the ids that they were. Where pandas or
-        NumPy saved every id of a column as a float, 101.0 or 1.01e+02 is the id 101 from now on."""
-        whole = [column for column in columns if self._holds_whole_floats(column)]
-        others = [f"contains({self.text(c)}, '.')" for c in columns if c not in whole]
-        if whole and not (others and self.first(" OR ".join(others))):  # Versions: 1.0 and 1.1.
-            self.whole.update(whole)
-        for column in columns:
-            self._refuse_bad_ids(column)
+    def is_whole(self, column: int) -> bool:
+        return bool(re.fullmatch(r"(?i)u?(tiny|small|big)?int(eger|\d*)", self.store.types[column]))
 
-    def _holds_whole_floats(self, column: int) -> bool:
-        text, number = self.text(column), f"TRY_CAST(c{column} AS DOUBLE)"
-        # With fewer digits than the number has, as in 1.45647E+17, it was rounded.
-        digits = rf"length(regexp_replace({text}, '[-.]|[eE].*', '', 'g'))"
-        whole = (
-            f"regexp_full_match({text}, '{_WHOLE_FLOAT}') AND {number} = round({number}) "
-            f"AND abs({number}) < pow(10, least({digits}, 15))"
-        )
-        spelt = self.types[column].startswith(("VARCHAR", "DECIMAL"))
-        return spelt and not self.first(f"({whole}) IS NOT TRUE")
+    def key(self, column: int) -> str | int:
+        """What an option would call a column."""
+        name = self.names[column] if self.names else ""
+        return name if name and self.header.find(name) == [column] else column + 1
 
-    def _refuse_bad_ids(self, column: int) -> None:
-        text, kind = self.text(column), self.types[column]
-        if self.is_list(column):
-            raise ValueError(f"{self.origin}: {self.title(column)} holds lists, not ids.")
-        # The plain tests spare nearly every cell the regular expression.
-        bad = (
-            f"CASE WHEN prefix({text}, '#') OR contains({text}, '+') "
-            f"THEN regexp_full_match({text}, '(?s).*\\n.*|{SPREADSHEET_ERROR}|{_EXPONENT}') "
-            f"ELSE {text} = '' OR contains({text}, chr(10)) END"
-        )
-        if kind in _FLOATS:
-            bad += f" OR abs(c{column}) >= {_FLOATS[kind]}"
-        if found := self.first(f"c{column} IS NULL" if kind.endswith("INT") else bad, text):
-            row, cell = found
-            cause = f"holds {cell[:60]!r}, a rounded number. Save ids as text or as integers."
-            if "\n" in cell:
-                cause = f"holds {cell[:60]!r}, which is several lines. Is a quote unclosed?"
-            elif not cell or cell[0] == "#":
-                cause = f"holds {cell or 'nothing'}, but needs an id. Fill in or remove the row."
-            raise self.error(row, f"{self.title(column)} {cause}")
+    def title(self, column: int) -> str:
+        return "the rows' own numbers" if column == INDEX else f"column {self.key(column)!r}"
 
-    def find(self, name: str) -> int | None:
-        """The column called `name`: exactly, or else loosely, or else by its number, which is 1
-        for the first and -1 for the last."""
-        if re.fullmatch(r"-\d+", name) and name not in (self.names or ()):
-            return self.columns[int(name)] if 0 < -int(name) <= len(self.columns) else None
-        for same in (str, fold):
-            found = [c for c in self.columns if self.names and same(self.names[c]) == same(name)]
-            if len(found) > 1:
-                raise ValueError(f"{self.origin} has {len(found)} columns named {name!r}.")
-            if found:
-                return found[0]
-        return int(name) - 1 if name.isdecimal() and int(name) - 1 in self.columns else None
+    def titles(self, columns: Sequence[int]) -> str:
+        return quoted([self.key(column) for column in columns])
 
-    def require(self, name: str, option: str) -> int:
-        if (column := self.find(name)) is None:
-            have = f"Its columns are {self.titles(self.columns)}"
-            if self.names is None:
-                have = f"It has no header, so give a number from 1 to {len(self.columns)}"
-            raise ValueError(f"{self.origin} has no column {name!r} for `{option}`. {have}.")
-        return column
+    def number(self, row: int) -> int:
+        place = int(self.rows[row])
+        return self.first_row + place if self.numbers is None else int(self.numbers[place])
 
-    def named(self, words: Sequence[str], among: Collection[int]) -> int | None:
-        """The column with the earliest of the folded `words` for its name."""
-        names = {usual(self.names[c]): c for c in reversed(list(among))} if self.names else {}
-        return next((names[word] for word in words if word in names), None)
+    def error(self, row: Any, message: str) -> ValueError:
+        return ValueError(f"{self.origin}, row {self.number(row)}: {message}")
+
+    def refuse(self, rows: Any, column: int, problem: str) -> None:
+        """Raises an error about the cell of the first of a mask of rows, if there is one."""
+        if rows.any():
+            cell = text_of(self.cells(column)[row := int(rows.argmax())])
+            raise self.error(row, f"{self.title(column)} holds {cell[:60]!r}, {problem}")
+
+    def note(self, message: str) -> None:
+        self.notes.append(f"{self.origin}: {message}")
+
+    def ask(self, question: str, readings: Mapping[str, Any], row: int | None = None) -> None:
+        """`readings` maps each possible answer to the keywords that give it. The reader goes on
+        with one of them, so that one refusal holds all that is open."""
+        place = ": " if row is None else f", row {self.number(row)}: "
+        answers = "".join(f" For {k}, give {keywords(given)}." for k, given in readings.items())
+        self.questions.append(f"{self.origin}{place}{question}{answers}")
 
 
 @contextmanager
-def reading(db: Database, origin: str) -> Iterator[None]:
-    """Turns DuckDB's errors into ones that name the user's file."""
+def refusing(tables: list[Table], spell: Callable[[str], str] = str) -> Iterator[None]:
+    """Raises the questions about `tables` in one error, also in place of an error that followed
+    them: that may come from the reading with which the reader went on."""
     try:
         yield
-    except db.Error as error:
-        if type(error).__name__ == "OutOfMemoryException":
+    except ValueError:
+        if not any(table.questions for table in tables):
             raise
-        cause = re.sub(rf"{re.escape(str(db.folder))}.t\d+", lambda _: origin, brief(error))
-        raise ValueError(f"Cannot read {origin}: {cause}") from error
-
-
-def typed_table(db: Database, origin: str, relation: str, *, named: bool = True) -> Table:
-    """A table whose columns have types, and so no header to look for. The first column of
-    `relation` numbers its rows."""
-    with reading(db, origin):
-        _, *described = db.rows(f"DESCRIBE FROM {relation}")
-    names, types = ([row[field] for row in described] for field in (0, 1))
-    columns = ", ".join(f"c{column}" for column in range(len(names)))
-    table = Table(db, origin, f"(FROM {relation} AS source(n, {columns}))", types)
-    table.names = names if named else None
-    for column, kind in enumerate(types):
-        if kind in ("BLOB", "BLOB[]"):
-            _decode(table, column)
-    return table
-
-
-def _decode(table: Table, column: int) -> None:
-    """Some writers store text as bytes. Bytes that are no text, such as a hash, become hex."""
-    cell, many = f"c{column}", table.is_list(column)
-    cells = f"(SELECT {f'unnest({cell})' if many else cell} AS item FROM {table.relation})"
-    binary = table.rows(f"FROM {cells} WHERE item NOT NULL AND try(decode(item)) IS NULL LIMIT 1")
-    text = "lower(hex({}))" if binary else "decode({})"
-    text = f"[{text.format('item')} FOR item IN {cell}]" if many else text.format(cell)
-    table.relation = f"(SELECT * REPLACE ({text} AS {cell}) FROM {table.relation})"
-    table.types[column] = "VARCHAR[]" if many else "VARCHAR"
+    if questions := dict.fromkeys(question for table in tables for question in table.questions):
+        raise ValueError(spell("\n".join(questions)))

@@ -1,29 +1,82 @@
 """Delimited text into a table of all its rows.
 
-A clean file goes to DuckDB as it is and is parsed in parallel, and a row's number follows from its
-place in the table. A file with blank lines or comments among its rows, aligned columns or uneven
-rows goes through a tidied copy instead, on one thread, which keeps the true row numbers.
+A clean file goes to DuckDB as it is and is parsed in parallel. A file with blank lines or comments
+among its rows, aligned columns or uneven rows goes through a tidied copy instead, on one thread.
+Either way, a row's number follows from its place in the table.
 """
 
 import csv
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
-from pyg_sage_ext.io import guess
+import numpy as np
+
+from pyg_sage_ext.io.messages import quoted
+from pyg_sage_ext.io.names import Names
 from pyg_sage_ext.io.options import Options
+from pyg_sage_ext.io.roles.columns import header_score
+from pyg_sage_ext.io.sources import dialect
 from pyg_sage_ext.io.sources.database import Database, brief, literal
 from pyg_sage_ext.io.sources.paths import not_text, opened, plain_name
-from pyg_sage_ext.io.sources.table import Table, trimmed
+from pyg_sage_ext.io.sources.stores import Relation, check_width
+from pyg_sage_ext.io.sources.table import Table
 
-MATRIX_MARKET = "For Matrix Market, end its name in .mtx."
 _CHUNK = 1 << 22
 _END = "\x02"
 _BOM = "\ufeff"
+
+
+@dataclass(eq=False)
+class TextTable(Table):
+    """Until its header is found, it has no names and holds any titles too. A cell is NULL only
+    where its row had ended."""
+
+    store: Relation
+    delimiter: str = ","
+    skipped: list[str] = field(default_factory=list)  # The lines of `skip_rows`.
+    comments: dict[int, str] = field(default_factory=dict)  # By the number of their row.
+
+    def set_header(self, names: list[str] | None, width: int) -> None:
+        self.names, self.columns, self.header = names, list(range(width)), Names(names or ())
+
+    def written(self, row: int) -> list[str]:
+        """The cells of a row, as far as it goes."""
+        [cells] = self.store.db.rows(f"FROM {self.store.sql} WHERE rowid = {self.rows[row]}")
+        return [cell.strip() for cell in cells if cell is not None]
+
+    def top(self, count: int = 30) -> list[list[str]]:
+        """The first rows, without the empty cells at their ends."""
+        rows = [
+            [*row] for row in zip(*self.sample(self.columns, slice(count)).values(), strict=True)
+        ]
+        return [
+            row[: max((c + 1 for c, cell in enumerate(row) if cell), default=1)] for row in rows
+        ]
+
+    def starting_with(self, cells: Sequence[str]) -> np.ndarray:
+        """A mask of the rows."""
+        same = [f"trim(c{column}) = {literal(cell)}" for column, cell in enumerate(cells[:3])]
+        # The plain test spares nearly every row the others.
+        return self.store.where(
+            f"if(contains(c0, {literal(cells[0])}), {' AND '.join(same)}, NULL)"
+        )[self.rows]
+
+    def ended(self, column: int) -> np.ndarray:
+        """A mask of the rows that end before `column`."""
+        return self.store.where(f"c{column} IS NULL")[self.rows]
+
+    def filled(self, columns: Sequence[int]) -> np.ndarray:
+        """A mask of the rows that hold anything in `columns`."""
+        cells = ", ".join(["''", *(f"c{column}" for column in columns)])
+        first = f"c{columns[0]} >= '!'" if columns else "false"
+        return self.store.where(rf"if({first}, true, regexp_matches(concat({cells}), '\S'))")[
+            self.rows
+        ]
 
 
 @dataclass
@@ -34,49 +87,59 @@ class _Text:
     name: Path  # For DuckDB.
     skip: int
     comment: re.Pattern[str]
-    delimiter: str
+    delimiters: list[str]  # Several, if they fit equally well.
     top: list[str]  # The skipped, blank and comment lines above the first row.
     rows: list[str]  # The first lines that are none of those.
 
+    @property
+    def delimiter(self) -> str:
+        return self.delimiters[0]
 
-def read_text(db: Database, path: Path, role: str, options: Options) -> Table:
+
+def read_text(db: Database, path: Path, role: str, options: Options) -> TextTable:
     """Every row of `path` that is not skipped, blank or a comment, a header included."""
-    name = plain_name(db, path)
-    asked = options.skipped()
-    skip = asked.get(role, asked.get("", 0))
-    text = _begin(db, path, name, role, skip)
+    name = plain_name(db, path, *options.for_table("encoding", role, ""))
+    skip = int([*options.for_table("skip_rows", role, ""), "0"][0])
+    text = _begin(path, name, role, skip, options)
     # One number serves all tables and is remembered for later ones, which may have no title.
-    spared = role not in asked and skip and _starts_with_header(text, role, options)
-    if spared:
-        text = _begin(db, path, name, role, 0)
+    for_all = skip and not options.for_table("skip_rows", role)
+    if spared := for_all and _starts_with_header(text, role, options):
+        text = _begin(path, name, role, 0, options)
     if not text.rows:
         raise ValueError(f"{path} has no rows{' below those of `skip_rows`' if skip else ''}.")
-    table = _load_clean(db, text) or _load_untidy(db, text)
+    if any(line.startswith("%%MatrixMarket") for line in text.top[text.skip :]):
+        raise ValueError(f"{path} is no table. For Matrix Market, end its name in .mtx.")
+    table = _load_clean(db, text, role) or _load_untidy(db, text, role)
     name.unlink()
+    table.drop(~table.filled(table.columns))
     table.skipped = text.top[: text.skip]
+    if any(line.startswith("% bip ") for line in text.top):
+        table.two_types = "its first comment says 'bip'"
     if spared:
         table.note("skipped no rows, since it starts with its header")
-    cells = ", ".join(f"c{column}" for column in table.columns)
-    table.drop(f"CASE WHEN c0 = '' THEN concat({cells}) = '' ELSE c0 = {literal(_END)} END")
+    if len(marks := text.delimiters) > 1:
+        readings = {f"cells split at {mark!r}": {"delimiter": mark} for mark in marks}
+        table.ask(f"each of {quoted(marks)} splits all rows evenly.", readings)
     return table
 
 
-def _begin(db: Database, path: Path, name: Path, role: str, skip: int) -> _Text:
+def _begin(path: Path, name: Path, role: str, skip: int, options: Options) -> _Text:
     with opened(path, "rt", through=name) as file:
         lines = [line.rstrip("\n") for line in itertools.islice(file, skip)]
         lines += next(_chunks(file, path), "").split("\n")[:-1]
-    comment = guess.comment_pattern(lines[skip:])
+    comment = dialect.comment_pattern(lines[skip:])
     filled = (
         place
         for place in range(skip, len(lines))
         if lines[place].strip() and not _is_comment(lines[place], comment)
     )
-    places = list(itertools.islice(filled, guess.SAMPLE_LINES))
+    places = list(itertools.islice(filled, dialect.SAMPLE_LINES))
     rows = [lines[place] for place in places]
     # A list of ids is never split at spaces, and at other marks only if it is named as a table.
     tabular = role != "ids" or {".csv", ".tsv"} & set(Path(path.name.lower()).suffixes)
-    delimiter = guess.delimiter(db, rows, role != "ids") if rows and tabular else guess.NO_DELIMITER
-    return _Text(path, name, skip, comment, delimiter, lines[: places[0]] if rows else lines, rows)
+    marks = dialect.delimiters(rows, options.delimiter, role != "ids") if rows and tabular else []
+    top = lines[: places[0]] if rows else lines
+    return _Text(path, name, skip, comment, marks or [dialect.NO_DELIMITER], top, rows)
 
 
 def _starts_with_header(text: _Text, role: str, options: Options) -> bool:
@@ -84,24 +147,26 @@ def _starts_with_header(text: _Text, role: str, options: Options) -> bool:
     rows = [split(line, text.delimiter) for line in (*text.top[: text.skip], *text.rows[:1])]
     if len(set(map(len, rows))) != 1:
         return False
-    first, last = (guess.header_score(cells, role, options) for cells in (rows[0], rows[-1]))
+    first, last = (header_score(cells, role, options) for cells in (rows[0], rows[-1]))
     return first > 0 and not last
 
 
 def split(line: str, delimiter: str) -> list[str]:
     """The cells of one line."""
+    line = _tidy(line, delimiter).replace(delimiter, _END)
     try:
-        return next(csv.reader([_tidy(line, delimiter)], delimiter=delimiter), [])
+        return next(csv.reader([line], delimiter=_END), [])
     except csv.Error:  # A cell is longer than the csv module allows.
-        return line.split(delimiter)
+        return line.split(_END)
 
 
-def _load_clean(db: Database, text: _Text) -> Table | None:
+def _load_clean(db: Database, text: _Text, role: str) -> TextTable | None:
     if '"' in "".join(text.top) or not _is_clean(text):  # DuckDB skips rows, and not lines.
         return None
-    width = len(split(text.rows[0], text.delimiter))
+    width, above = len(split(text.rows[0], text.delimiter)), len(text.top)
     with suppress(db.InvalidInput):  # The tidied copy gets over the fault, or names its row.
-        table = _load(db, text, text.name, width, len(text.top), f"skip = {len(text.top)}")
+        table = _load(db, text, role, text.name, width, f"skip = {above}")
+        table.first_row = above + 1
         table.comments = _comments(text.top[text.skip :], text.comment, text.skip)
         return table
     return None
@@ -129,9 +194,9 @@ def _is_clean(text: _Text) -> bool:
     return True
 
 
-def _load_untidy(db: Database, text: _Text) -> Table:
-    copy, row = db.new_file(), text.skip
-    comments: list[tuple[int, str]] = []
+def _load_untidy(db: Database, text: _Text, role: str) -> TextTable:
+    copy, row, quotes = db.new_file(), text.skip, True
+    comments: dict[int, str] = {}
     with (
         opened(text.path, "rt", through=text.name) as file,
         open(copy, "w", encoding="utf-8", newline="") as out,
@@ -141,41 +206,48 @@ def _load_untidy(db: Database, text: _Text) -> Table:
         for chunk in _chunks(file, text.path):
             if "#" in chunk or "%" in chunk:
                 lines = chunk.split("\n")
-                for number, line in _comments(lines, text.comment, row):
-                    comments.append((number, line))
-                    lines[number - row - 1] = ""
-                chunk = "\n".join(lines)
+                comments |= (found := _comments(lines, text.comment, row))
+                numbered = enumerate(lines, row + 1)
+                chunk = "\n".join("" if number in found else line for number, line in numbered)
             row += chunk.count("\n")
+            quotes = quotes and not dialect.quotes_are_text(chunk, text.delimiter)
             out.write(_tidy(chunk, text.delimiter))
         # Where short rows are allowed, DuckDB drops all that follows an unclosed quote.
         out.write(f"{_END}\n")
 
-    width = 2 + max(_tidy(line, text.delimiter).count(text.delimiter) for line in text.rows)
+    width = 1 + max(_tidy(line, text.delimiter).count(text.delimiter) for line in text.rows)
     try:
-        table = _load(db, text, copy, width, text.skip, "null_padding = true, parallel = false")
+        table = _load(
+            db, text, role, copy, width + 1, "null_padding = true, parallel = false", quotes
+        )
     except db.InvalidInput as error:
         cause = re.sub(r"(?<=on Line: )\d+", lambda n: str(int(n[0]) + text.skip), brief(error))
-        advice = 'Every row needs the same cells, and a quote inside quotes is doubled ("").'
-        raise ValueError(f"Cannot read {text.path}: {cause} {advice}") from error
+        raise ValueError(
+            f"Cannot read {text.path}: {cause} Every row needs the same cells, and a quote inside "
+            f'quotes is doubled (""). If {text.delimiter!r} splits no cells, give `delimiter`.'
+        ) from error
     copy.unlink()
-    if not table.count(f"c0 = {literal(_END)}"):
-        raise table.error(text.skip + table.count() + 1, "a quote opens here and is never closed.")
-    table.comments = comments
+    if not (end := table.starting_with([_END])).any():
+        row = text.skip + len(table) + 1
+        raise ValueError(f"{text.path}, row {row}: a quote opens here and is never closed.")
+    table.drop(end)
+    table.first_row, table.comments = text.skip + 1, comments
     return table
 
 
-def _load(db: Database, text: _Text, file: Path, width: int, above: int, settings: str) -> Table:
-    """A cell is NULL only where its row had ended. `above` rows precede the first that is read."""
-    name, cells = db.new_name(), [f"c{column}" for column in range(width)]
-    types = ", ".join(f"{cell}: 'VARCHAR'" for cell in cells)
+def _load(
+    db: Database, text: _Text, role: str, file: Path, width: int, settings: str, quotes: bool = True
+) -> TextTable:
+    check_width(str(text.path), len(split(text.rows[-1], text.delimiter)))
+    name, quote = db.new_name(), literal('"' * quotes)
+    types = ", ".join(f"c{column}: 'VARCHAR'" for column in range(width))
     db.rows(
-        f"CREATE TABLE {name} AS SELECT {', '.join(f'{trimmed(c)} AS {c}' for c in cells)} "
-        f"FROM read_csv({literal(file)}, {guess.DIALECT}, delim = {literal(text.delimiter)}, "
-        f"auto_detect = false, columns = {{{types}}}, nullstr = chr(1), "
-        f"hive_partitioning = false, {settings})"
+        f"CREATE TABLE {name} AS FROM read_csv({literal(file)}, delim = {literal(text.delimiter)}, "
+        f"quote = {quote}, escape = {quote}, comment = '', header = false, auto_detect = false, "
+        f"columns = {{{types}}}, nullstr = chr(1), hive_partitioning = false, {settings})"
     )
-    relation = f"(SELECT rowid + {above + 1} AS n, * FROM {name})"
-    return Table(db, str(text.path), relation, ["VARCHAR"] * width, None, text.delimiter)
+    store = Relation(db, str(text.path), name, ["VARCHAR"] * width, "rowid")
+    return TextTable(str(text.path), role, store, delimiter=text.delimiter)
 
 
 def _chunks(file: IO[str], path: Path) -> Iterator[str]:
@@ -192,9 +264,9 @@ def _is_comment(line: str, pattern: re.Pattern[str]) -> bool:
     return bool(pattern.match(line)) and line.count('"') % 2 == 0
 
 
-def _comments(lines: list[str], pattern: re.Pattern[str], above: int) -> list[tuple[int, str]]:
+def _comments(lines: list[str], pattern: re.Pattern[str], above: int) -> dict[int, str]:
     numbered = enumerate(lines, above + 1)
-    return [(row, line.strip()) for row, line in numbered if _is_comment(line, pattern)]
+    return {row: line.strip() for row, line in numbered if _is_comment(line, pattern)}
 
 
 def _tidy(chunk: str, delimiter: str) -> str:

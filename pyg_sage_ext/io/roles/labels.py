@@ -1,0 +1,174 @@
+"""Which columns hold the labels and the split. A model must see neither among its features."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pyg_sage_ext.graph.examples import PARTS
+from pyg_sage_ext.io.cells.ids import whole_number
+from pyg_sage_ext.io.cells.spelling import distinct, is_missing
+from pyg_sage_ext.io.names import fold
+from pyg_sage_ext.io.options import Options
+from pyg_sage_ext.io.roles.columns import LABEL, find, given, is_number, named
+from pyg_sage_ext.io.rows import Rows
+from pyg_sage_ext.io.sources.table import Table
+
+_PARTS = {"train": 0, "training": 0, "test": 2, "testing": 2}
+_PARTS |= dict.fromkeys(("validation", "valid", "val", "dev"), 1)
+_MASK = re.compile(rf"(is|in|mask)?({'|'.join(_PARTS)})(mask|set|split)?\d*")
+_FLAGS = {"0": 0, "1": 1, "false": 0, "true": 1, "no": 0, "yes": 1, "-1": -1}
+OTHER = 3  # A cell that is no flag, or names no part.
+
+
+def _codes(table: Table, columns: Sequence[int], code: Callable[[str], int]) -> np.ndarray:
+    """[columns, rows], with -1 for a missing cell."""
+    out = np.empty((len(columns), len(table)), np.int8)
+    for row, cells in zip(out, table.each(columns), strict=True):
+        texts, places = distinct(cells, table.spelling)
+        row[:] = np.array([-1 if is_missing(text) else code(text) for text in texts])[places]
+    return out
+
+
+def flags(table: Table, columns: Sequence[int]) -> np.ndarray:
+    return _codes(table, columns, lambda t: _FLAGS.get(whole_number(t) or t.lower(), OTHER))
+
+
+def _parts(table: Table, columns: Sequence[int]) -> np.ndarray:
+    return _codes(table, columns, lambda text: _PARTS.get(fold(text), OTHER))
+
+
+@dataclass
+class Split:
+    """The columns that say which nodes are for training: those that have `named` the parts, and
+    `masks` of 0 and 1, each with the place of its part."""
+
+    table: Table
+    named: list[int]
+    masks: dict[int, int]
+
+    @staticmethod
+    def of(table: Table, options: Options, features: Sequence[int] = ()) -> "Split":
+        """Takes them from the table's free columns, but for those that are known as `features`."""
+        stated, usual = find(table, options.split_column), named(table, ["split"], table.free)
+        sample = table.sample(sorted(set(table.free) - {stated, *features}), slice(20))
+        worded = [c for c in sample if all(not cell or fold(cell) in _PARTS for cell in sample[c])]
+        worded += [usual] if usual in sample and usual not in worded else []  # type: ignore[list-item]
+        found = [] if stated is None else [stated]
+        for column, codes in zip(worded, _parts(table, worded), strict=True):
+            parts = set(np.unique(codes).tolist()) - {-1}
+            # Among features, a column named split may be anything.
+            by_name = column == usual and (0 in parts or table.role == "labels")
+            found += [column] * (by_name or {0} < parts <= {0, 1, 2})
+
+        names = {
+            c: m for c in sample if table.names and (m := _MASK.fullmatch(fold(table.names[c])))
+        }
+        marks = dict(zip(names, flags(table, list(names)), strict=True))
+        # Columns that are just called train and test may count words, or be labels.
+        bare = [c for c, name in names.items() if name[0] == name[2]]
+        divide = len(bare) > 1 and np.all(sum(marks[column] == 1 for column in bare) == 1)
+        masks = {
+            c: _PARTS[names[c][2]]
+            for c in names
+            if OTHER not in marks[c] and (divide or c not in bare)
+        }
+        masks = masks if 0 in masks.values() or any("mask" in names[c][0] for c in masks) else {}
+        table.take([*found, *masks])
+        return Split(table, found, masks)
+
+    def read(self, options: Options) -> np.ndarray:
+        """Each row's place in `PARTS`, or -1."""
+        table, masks = self.table, list(self.masks)
+        if self.named:
+            column = self.named[0] if options.split_column else named(table, ["split"], self.named)
+            if column is None and len(self.named) > 1:
+                readings = {table.title(c): {"split_column": table.key(c)} for c in self.named[:3]}
+                table.ask(f"any of {table.titles(self.named)} may be the split.", readings)
+            [parts] = _parts(table, [column := self.named[0] if column is None else column])
+            table.refuse(parts == OTHER, column, "but a split is train, val, test or empty.")
+            table.note(f"split in {table.title(column)}")
+            return parts
+        if len(set(self.masks.values())) < len(masks):
+            raise ValueError(
+                f"{table.origin}: {table.titles(masks)} are several splits. Keep one mask for each "
+                "part, and name the others in `ignore_columns`."
+            )
+        parts = np.full(len(table), -1)
+        for column, chosen in zip(masks, flags(table, masks) == 1, strict=True):
+            problem = f"as another mask does. Put a node in one part only, of {', '.join(PARTS)}."
+            table.refuse(chosen & (parts >= 0), column, problem)
+            parts[chosen] = self.masks[column]
+        table.note(f"split in {table.titles(masks)}")
+        return parts
+
+
+def label_columns(table: Table, options: Options) -> tuple[list[int], Split]:
+    """Takes them from the table's free columns."""
+    columns = given(table, options, "label_column")
+    if table.id_column in columns:
+        cause = f"{table.title(table.id_column)} cannot hold both the ids and the labels"
+        raise ValueError(f"{table.origin}: {cause}. Give `id_column`.")
+    columns = columns or (list(table.free) if len(table.free) == 1 or table.is_array else [])
+    table.take(columns)
+    split, time = Split.of(table, options), find(table, options.split_by)
+    if not columns:
+        columns = rest = [column for column in table.free if column != time]
+        usual = named(table, LABEL if options.task == "regression" else LABEL[:3], rest)
+        if usual is not None:
+            columns = [usual]
+        elif len(rest) != 1 and (
+            not rest or options.multilabel is False or OTHER in flags(table, rest)
+        ):
+            choice = f"any of {table.titles(rest)} may be the label" if rest else "it has no label"
+            raise ValueError(f"{table.origin}: {choice}. Name it with `label_column`.")
+        table.take(columns)
+    table.note(f"ids in {table.title(table.id_column)}, labels in {table.titles(columns)}")
+    return columns, split
+
+
+def label_copies(features: Rows, labels: Rows, columns: list[int]) -> list[int]:
+    """The columns of `features` with the name of one of the label `columns`, or with its values at
+    so many nodes that it is no chance."""
+    table, names = features.table, labels.table.names
+    # pandas calls the columns of any table 0, 1 and so on.
+    found = {
+        c
+        for n in columns
+        if names and not names[n].isdecimal()
+        for c in table.header.find(names[n])
+    }
+    free = [column for column in table.free if not table.is_list(column)]
+    samples: dict[bytes, np.ndarray] = {}
+    for cells in labels.table.each(columns):
+        by_node = np.full(len(labels.nodes), "", object)
+        by_node[labels.positions] = _values(cells, labels.table)
+        label = by_node[features.positions]
+        rows = np.flatnonzero((label != "") & ((label != -1) | (not labels.table.is_array)))
+        if (key := (first := rows[:300]).tobytes()) not in samples:
+            samples[key] = np.array(
+                [_values(c, table) for c in table.each(free, first)], object
+            ).reshape(len(free), len(first))
+        alike = ((samples[key] == label[first]) | (samples[key] == "")).all(1)
+        suspects = [column for column, same in zip(free, alike, strict=True) if same]
+        for column, own in zip(suspects, table.each(suspects, rows), strict=True):
+            filled = (values := _values(own, table)) != ""
+            if (values == label[rows])[filled].all() and _chance_to_agree(values[filled]) < 1e-9:
+                found.add(column)
+    return [column for column in free if column in found]
+
+
+def _values(cells: np.ndarray, table: Table) -> np.ndarray:
+    """Cells that compare equal if they are the same number or word. "" is a missing one."""
+    texts, places = distinct(cells, table.spelling)
+    words = ("" if is_missing(text) else text.lower() for text in texts)
+    return np.array([float(w.replace(",", ".")) if is_number(w) else w for w in words], object)[
+        places
+    ]
+
+
+def _chance_to_agree(values: np.ndarray) -> float:
+    """That an unrelated column with these values would have them all in the same rows."""
+    shares = np.unique(values.astype(str), return_counts=True)[1] / max(len(values), 1)
+    return float(np.prod(shares ** (shares * len(values))))
