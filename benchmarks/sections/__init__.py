@@ -16,6 +16,7 @@ NAMES = (
     "own_layers",
     "sparse",
     "inference",
+    "own_inference",
     "standing",
     "memory",
     "reading",
