@@ -1,6 +1,7 @@
 """Users' own models reach the plain model's accuracy on real graphs through `to_minibatch`."""
 
 import copy
+import itertools
 import shutil
 
 import pytest
@@ -49,9 +50,14 @@ def accuracy(scores, y, mask):
     return float((scores.argmax(1) == y)[mask].float().mean())
 
 
-def test_a_hand_written_model_on_photo(shared_data, tmp_path):
+@pytest.fixture
+def photo(shared_data, tmp_path):
     shutil.copytree(shared_data / "Photo" / "raw", tmp_path / "Photo" / "raw")
-    data = Amazon(tmp_path, "Photo")[0]
+    return Amazon(tmp_path, "Photo")[0]
+
+
+def test_a_hand_written_model_on_photo(photo):
+    data = photo
     is_train = torch.rand(data.num_nodes) < 0.6
     loader = NeighborLoader(data, [10, 5], is_train, batch_size=512, shuffle=True)
     plain = Net(8)
@@ -66,6 +72,40 @@ def test_a_hand_written_model_on_photo(shared_data, tmp_path):
         theirs, ours = (
             accuracy(net(data.x, data.edge_index), data.y, ~is_train) for net in (plain, model)
         )
+    assert ours >= max(theirs - 0.01, 0.93)
+
+
+class OGBNet(torch.nn.Module):
+    """The GraphSAGE that OGB's examples train."""
+
+    def __init__(self, *widths):
+        super().__init__()
+        self.convs = torch.nn.ModuleList(SAGEConv(*pair) for pair in itertools.pairwise(widths))
+        self.norms = torch.nn.ModuleList(map(torch.nn.BatchNorm1d, widths[1:-1]))
+
+    def forward(self, x, adj_t):
+        for conv, norm in zip(self.convs, self.norms, strict=False):
+            x = F.dropout(F.relu(norm(conv(x, adj_t))), 0.5, self.training)
+        return self.convs[-1](x, adj_t).log_softmax(dim=-1)
+
+
+@pytest.mark.filterwarnings("ignore:to_minibatch loses")  # at the first of its two norms
+def test_ogbs_model_trains_on_photo_and_is_scored_by_inference(photo):
+    is_train = torch.rand(photo.num_nodes) < 0.6
+    loader = NeighborLoader(photo, [10, 5], is_train, batch_size=512, shuffle=True)
+    plain = OGBNet(photo.num_features, 64, 64, 8)
+    fast = to_minibatch(copy.deepcopy(plain))
+
+    train(plain, lambda batch: plain(batch.x, batch.edge_index), loader, lambda batch: batch, 15)
+    train(fast, fast, loader, lambda batch: batch, 15)
+
+    scores = fast.inference(photo, ~is_train)
+    with torch.no_grad():
+        theirs = accuracy(plain(photo.x, photo.edge_index), photo.y, ~is_train)
+        plain.load_state_dict(fast.state_dict())
+        expected = plain(photo.x, photo.edge_index)[~is_train]
+    torch.testing.assert_close(scores, expected, rtol=1e-4, atol=1e-4)
+    ours = accuracy(scores, photo.y[~is_train], slice(None))
     assert ours >= max(theirs - 0.01, 0.93)
 
 

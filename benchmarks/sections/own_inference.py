@@ -1,4 +1,4 @@
-"""``fast.inference`` for every node of a graph, beside PyG's layer-wise recipe on the same model."""
+"""``fast.inference`` for every node, beside PyG's layer-wise recipe on the same model."""
 
 import platform
 from collections.abc import Iterator

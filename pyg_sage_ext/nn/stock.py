@@ -44,6 +44,7 @@ class Stock:
 
     linears: ClassVar[tuple[str, ...]] = ()  # the submodules whose weights are read
     reads_targets = True
+    projects_sources = False  # whether its work follows the sources, even those without an edge
     takes_pairs = True  # of sources and targets
     takes_sparse = True  # features
     is_symmetric = True  # whether a reversed flow only swaps the ends of the edges

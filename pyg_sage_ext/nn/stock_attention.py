@@ -18,7 +18,7 @@ from pyg_sage_ext.ops.rows import Rows
 
 
 class _Attention(Stock):
-    is_symmetric = False
+    is_symmetric, projects_sources = False, True
 
     def __init__(self, conv: Any) -> None:
         super().__init__(conv)

@@ -8,16 +8,18 @@ import contextlib
 import copy
 import os
 import random
+import re
 
 import pytest
 import torch
+from torch.utils.checkpoint import CheckpointError
 
 import pyg_sage_ext as ext
 from pyg_sage_ext.nn.deferred import chunks, dispatch, guard, memory, trace
 from pyg_sage_ext.nn.deferred.errors import UntraceableError
 from pyg_sage_ext.ops import dense
+from tests.nn.deferred import random_models
 from tests.nn.deferred.common import assert_as_plain, plain_call
-from tests.nn.deferred.random_models import random_case
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:to_minibatch loses", "ignore:inference computes", "ignore:There exist node"
@@ -37,7 +39,8 @@ def drawn(seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
     while True:
-        (net, data, batch), mode = random_case(rng, seed % 4 == 3), rng.choice(GRAD_MODES)
+        net, data, batch = random_models.random_case(rng, seed % 4 == 3)
+        mode = rng.choice(GRAD_MODES)
         with contextlib.suppress(RuntimeError), mode():  # autograd refuses some changes in place
             out = plain_call(copy.deepcopy(net), batch)
             out = out["paper"] if isinstance(out, dict) else out
@@ -78,7 +81,7 @@ def test_call_on_a_batch_is_the_plain_call(seed):
     try:
         check_training(seed)
     except UntraceableError as error:
-        assert "first rows have already been computed" in str(error)
+        assert re.search("first rows have already|between its use and its gradient", str(error))
         assert "random_models.py" in str(error)
 
 
@@ -87,25 +90,29 @@ def test_inference_is_the_plain_call_on_the_whole_graph(seed):
     check_inference(seed)
 
 
+# What is patched, and a step that must then show the fault.
 FAULTS = {
-    "readers wait past a write": (guard.Guard, "_readers", lambda *_: []),
-    "NumPy goes unseen": (memory, "exposes", lambda _: False),
-    "every change in place is deferred": (dispatch, "_is_private", lambda _: True),
-    "an unseen change gets a gradient": (dispatch, "_overwritten", lambda old, new: new.clone()),
-    "a checkpoint runs again": (trace, "without_checkpoint", contextlib.nullcontext),
-    "stored rows are misplaced": (
-        chunks.Stored,
-        "places",
-        lambda self, rows: rows % len(self.matrix),
+    "readers wait past a write": (guard.Guard, "_readers", lambda *_: [], "averaged_buffer"),
+    "NumPy goes unseen": (memory, "exposes", lambda _: False, "changed_by_numpy"),
+    "a view is taken for a copy": (dispatch, "_is_private", lambda _: True, "view_scaled_unseen"),
+    "no_grad cuts the gradient": (dispatch, "_overwritten", lambda _, new: new, "clamped_unseen"),
+    "a checkpoint runs again": (
+        trace,
+        "without_checkpoint",
+        contextlib.nullcontext,
+        "checkpointed",
     ),
+    "stored rows are misplaced": (chunks.Stored, "places", lambda _, rows: rows * 0, "branched"),
 }
 
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_fault_breaks_the_law(monkeypatch, name):
-    monkeypatch.setattr(*FAULTS[name])
+    *patch, step = FAULTS[name]
+    monkeypatch.setattr(*patch)
+    monkeypatch.setattr(random_models, "EFFECTS", [getattr(random_models, step)])
     check = check_inference if name.startswith("stored") else check_training
-    with pytest.raises((AssertionError, RuntimeError)):
-        for seed in range(160):
+    with pytest.raises((AssertionError, CheckpointError)):
+        for seed in range(100):
             with contextlib.suppress(UntraceableError):
                 check(seed)

@@ -239,20 +239,25 @@ class Runner:
         relation = RelationInChunks(node.conv, source, reach.edges, chunks, _reads_own(node))
         return lambda number, target: relation.term(number, target and target.matrix.to(like.dtype))
 
-    def _of_stock(self, node: Conv, group: Group, part: slice, target: Rows | None) -> Pending:
-        """One of PyG's other layers, on a block of just the chunk's edges and their sources."""
+    def _of_stock(self, node: Any, group: Group, part: slice, target: Rows | None) -> Pending:
+        """One of PyG's other layers, on a block of just the chunk's edges."""
         whole, stored = node.edges.block(node.count), self._source(node.inputs[0])
         device = whole.col.device
         rows = torch.arange(part.start, part.stop, device=device)
         rowptr, entries = row_entries(
             whole.rowptr, rows if group.index is None else group.index[part]
         )
-        sources, edges = Adjacency(rowptr, whole.col[entries], whole.num_sources).compact()
+        col, x, sample = whole.col[entries], stored.matrix, node.inputs[0].sample()
+        is_at_hand = (x.dtype, x.device, x.layout) == (sample.dtype, sample.device, torch.strided)
+        if is_at_hand and not node.layer.projects_sources:
+            col = stored.places(col).to(col.dtype)
+        else:
+            sources, edges = Adjacency(rowptr, col, whole.num_sources).compact()
+            col, x = edges.col, self._as_sample(node.inputs[0], stored.take(sources))
         weight = None if whole.weight is None else whole.weight[entries]
         places = whole.places[entries] if isinstance(whole.places, Tensor) else entries
-        block = Block(rowptr, edges.col, len(sources), weight, places, whole.total)
-        source = Rows(self._as_sample(node.inputs[0], stored.take(sources)))
-        return node.on_block(block, [source] if target is None else [source, target])
+        block = Block(rowptr, col, x.size(0), weight, places, whole.total)
+        return node.on_block(block, [Rows(x)] if target is None else [Rows(x), target])
 
 
 def _ranges(group: Group) -> list[slice]:

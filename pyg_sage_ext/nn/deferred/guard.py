@@ -5,7 +5,7 @@ computed. Memory that NumPy shared from the start can change unseen, so it is co
 """
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from pyg_sage_ext.nn.deferred import errors
 from pyg_sage_ext.nn.deferred.memory import is_foreign, memory_of
 from pyg_sage_ext.nn.deferred.nodes import Node, RowWise, Ungathered
+from pyg_sage_ext.nn.deferred.tensor import Deferred
 from pyg_sage_ext.ops.features import as_dense
 from pyg_sage_ext.ops.rows import Rows
 
@@ -28,7 +29,7 @@ class Guard:
     def __init__(self, trace: "Trace") -> None:
         self.trace = trace
         self.exposed: set[int] = set()  # memory that the model has handed out
-        self.weights: list[Tensor] = []  # of the layers whose backward pass reads a copy of them
+        self.weights: list[Tensor] = []  # which the plain backward pass reads anew, and ours not
         self.writers: list[Node] = []
         self.partial: list[tuple[Node, Tensor]] = []  # nodes with the first rows that they had
         self._copies: list[tuple[Tensor, Tensor, str, str]] = []  # with the fault and its line
@@ -45,10 +46,6 @@ class Guard:
 
     def note_reads(self, node: Node) -> bool:
         """Returns whether `node` may wait."""
-        if self.writers:
-            self.before_read(
-                tensor for tensor, _ in node.read if not self._is_being_updated(tensor)
-            )
         if self.exposed and not self.exposed.isdisjoint(_read_by(node)):
             return False
         for tensor, _ in node.read:
@@ -60,13 +57,13 @@ class Guard:
                     self._expect(tensor, "changes through NumPy a tensor that this line has read")
         return True
 
-    def _is_being_updated(self, tensor: Tensor) -> bool:
-        return any(tensor is each for each in self.trace.updating)
-
-    def before_read(self, tensors: Iterable[Tensor]) -> None:
-        """Running statistics must be up to date."""
+    def before_read(self, tensors: list[Tensor], updated: Sequence[Tensor] = ()) -> None:
+        """Running statistics must be up to date, unless they are only to be `updated` again."""
         self.writers = [node for node in self.writers if not node.was_computed]
-        memory = set(map(memory_of, tensors))
+        if not self.writers:
+            return
+        real = (each for each in tensors if not isinstance(each, Deferred))
+        memory = set(map(memory_of, real)) - set(map(memory_of, updated))
         due = [node for node in self.writers if not memory.isdisjoint(map(memory_of, node.writes))]
         self.trace.compute_now(due, "reading running statistics")
 
@@ -88,7 +85,7 @@ class Guard:
                 del trace.edges[key]
         for weight in self.weights if is_certain else ():
             if memory_of(weight) in memory:
-                self._expect(weight, "changes a layer's weight between its use and its gradient")
+                self._expect(weight, "changes a weight between its use and its gradient")
         for node, first in self.partial:
             if (memory_of(first) in memory or _lies_in(node, memory)) and self._has_parted(
                 node, first, tensors

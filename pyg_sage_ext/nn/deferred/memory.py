@@ -51,7 +51,7 @@ def exposes(func: Any) -> bool:
 
 def is_query(func: Any) -> bool:
     """Whether it reads no values."""
-    return full_name(func) in _QUERIES
+    return full_name(func) in _QUERIES and func.__name__ != "__set__"
 
 
 def changed_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """One call of a model: what has been deferred, and what had to be computed at once."""
 
 import contextlib
+import functools
 import gc
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -46,7 +47,6 @@ class Trace:
         self.computed: weakref.WeakSet[Node] = weakref.WeakSet()
         self.layers: dict[Node, Module] = {}
         self.edges: dict[Any, Any] = {}  # each edge_index, compressed once for all layers
-        self.updating: list[Tensor] = []  # the running statistics of the batch norm being deferred
         self.is_computing = False
         self._due: list[Node] = []
         self._in_checkpoint = self._has_returned = False
@@ -95,6 +95,9 @@ class Trace:
         if is_real and (not given or memory.is_query(func)):
             return func(*args, **kwargs)
         with self.operation():
+            self.guard.before_read(given, memory.statistics_of(func, args, kwargs))
+            if self._in_checkpoint:  # whose second run would read them as they are by then
+                self.guard.weights += self._of_model(given)
             if not is_real:
                 self.refuse_functions()
                 if (result := self._deferred(func, args, kwargs)) is not NotImplemented:
@@ -105,8 +108,6 @@ class Trace:
             elif memory.exposes(func) and not errors.is_called_by_us():
                 self.guard.before_write(self.real(given[:1], reason, True), reason, False)
             if is_real:
-                if self.guard.writers:
-                    self.guard.before_read(given)
                 return func(*args, **kwargs)
             if func in _OF_GRADIENTS:
                 of = tensors_in(args[1]) if func is torch.autograd.grad else given
@@ -125,14 +126,8 @@ class Trace:
         if any(isinstance(each, Deferred) for each in statistics):
             return NotImplemented
         self._before_write(statistics, "batch_norm")
-        if not self.keeps_rows:  # the statistics are taken and updated at once
-            return rules.apply(self, func, args, kwargs)
-        self.updating, start = statistics, len(self.waiting)
-        try:
-            result = rules.apply(self, func, args, kwargs)
-        finally:
-            self.updating = []
-        if isinstance(result, Deferred) and not result._sage_node.is_computed():
+        start, result = len(self.waiting), rules.apply(self, func, args, kwargs)
+        if self.keeps_rows and isinstance(result, Deferred):  # else they are updated at once
             for node in self.waiting[start:]:
                 node.read = [
                     each for each in node.read if all(each[0] is not t for t in statistics)
@@ -143,13 +138,20 @@ class Trace:
 
     def _before_write(self, changed: list[Tensor], reason: str) -> None:
         changed = self.real(changed, reason, is_final=True)
-        if self._in_checkpoint:
-            own = [t for m in self.report.names for t in (*m._buffers.values(), *parameters_of(m))]
-            if {memory.memory_of(t) for t in own if t is not None} & {
-                *map(memory.memory_of, changed)
-            }:
-                raise errors.untraceable(_TWICE)
+        if self._in_checkpoint and self._of_model(changed):
+            raise errors.untraceable(_TWICE)
         self.guard.before_write(changed, reason)
+
+    def _of_model(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Those that lie in the model's parameters or buffers."""
+        own = self._own_memory
+        return [t for t in tensors if not isinstance(t, Deferred) and memory.memory_of(t) in own]
+
+    @functools.cached_property
+    def _own_memory(self) -> set[int]:
+        tables = [each for m in self.report.names for each in (m._parameters, m._buffers)]
+        tensors = (t for table in tables for t in table.values() if t is not None)
+        return {memory.memory_of(t) for t in tensors if not isinstance(t, Deferred)}
 
     def refuse_functions(self) -> None:
         """Inside ``autograd.Function.apply`` we would record the forward and lose the backward."""
@@ -198,8 +200,7 @@ class Trace:
         given = tensors_in((args, kwargs))
         args, kwargs = self.real((args, kwargs), reason)
         real = tensors_in((args, kwargs))
-        if self.guard.writers:
-            self.guard.before_read(real)
+        self.guard.before_read(real)
         is_watched = module is not None and not isinstance(module, torch.jit.ScriptModule)
         with self.computing(), self.watcher.paused(not is_watched):
             result = func(*args, **kwargs)
@@ -267,7 +268,8 @@ class Trace:
         held = [node for node in self.waiting if node.is_held()]
         waits = {node: count for node, count in outputs.wanted().items() if not node.is_computed()}
         for node in self.guard.writers:
-            node.writes = []  # one that reaches no seed has no rows to take statistics of
+            if not node.was_computed:  # if it reaches no seed, it has no rows for statistics
+                node.writes = []
         counts = self._compute(waits | {node: node.count for node in held}, is_final=True)
         if held:
             self._report("a result that the model keeps or hands to a hook", counts)

@@ -32,11 +32,15 @@ LAYERS = [
     lambda: ext.MeanPoolSAGEConv(W, W, pool_channels=3),
     lambda: ext.MaxPoolSAGEConv(-1, W, normalize=True),
     lambda: pyg.GraphConv(W, W),
+    lambda: pyg.GINConv(pyg.MLP([W, W, W], act="tanh")),
+    lambda: pyg.TransformerConv(W, W // 2, heads=2),
 ]
 ONE_TYPE_LAYERS = [
     lambda: pyg.SAGEConv(W, W, flow="target_to_source"),
     lambda: pyg.GCNConv(W, W),
     lambda: pyg.GATConv(W, W),
+    lambda: pyg.GATv2Conv(W, W),
+    lambda: pyg.SGConv(W, W, K=2),
 ]
 MODULES = [
     lambda: nn.Linear(W, W),

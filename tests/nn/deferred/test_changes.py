@@ -93,6 +93,25 @@ def follows_a_teacher(net, x, edges):
     return net.first(x, edges) - target
 
 
+def freezes_a_layer(net, x, edges):
+    for weight in net.second.parameters():
+        weight.requires_grad = False
+    out = net.second(net.first(x, edges), edges)
+    for weight in net.second.parameters():
+        weight.requires_grad = True
+    return out
+
+
+def sums_in_a_checkpoint(net, x, edges):
+    def block(h):
+        out = torch.zeros(h.shape, dtype=h.dtype)
+        for scale in net.p, net.q:
+            out += h * scale
+        return out
+
+    return checkpoint(block, net.first(x, edges), use_reentrant=False)
+
+
 def reads_running_statistics(net, x, edges):
     h = net.norm(net.first(x, edges))
     return h + net.norm.running_mean.clone()
@@ -100,7 +119,15 @@ def reads_running_statistics(net, x, edges):
 
 @pytest.mark.parametrize(
     "body",
-    [swaps_weights, switches_options, changes_edges, follows_a_teacher, reads_running_statistics],
+    [
+        swaps_weights,
+        switches_options,
+        changes_edges,
+        follows_a_teacher,
+        freezes_a_layer,
+        sums_in_a_checkpoint,
+        reads_running_statistics,
+    ],
 )
 def test_a_layer_computes_with_what_it_had_when_it_was_called(body):
     assert_as_plain(net_of(body, norm=nn.BatchNorm1d(W)), batch_of(graph()))
@@ -118,12 +145,14 @@ def test_a_layer_that_is_not_known_may_write_to_its_input():
     assert_as_plain(net_of(body, other=Doubling()), batch_of(graph()))
 
 
-def test_running_statistics_of_kept_rows_are_updated_once_and_before_they_are_read():
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_running_statistics_of_kept_rows_are_updated_once_and_before_they_are_read(is_kept):
     def body(net, x, edges):
         h = net.norm(net.first(x, edges))
         seeds = h[:SEEDS].sum(0)
         net.seen = net.norm.running_mean.clone()
-        return seeds + h.mean(0) + h
+        net.kept = h if is_kept else h.mean(0)
+        return seeds + h
 
     net = net_of(body, norm=nn.BatchNorm1d(W))
     ext.to_minibatch(net, batch_norm="kept_rows")(batch_of(graph()))
