@@ -1,14 +1,15 @@
-"""A dense float32 product in AVX-512, which torch's own leaves unused on AMD processors.
+"""A dense float32 product, for AMD processors, of which torch's own leaves much unused.
 
-Six rows by 64 columns of the result fill 24 of the 32 vector registers. Those rows of `a` stay in
-the first-level cache while a block of `b`, cut into panels of 64 columns, streams from the second.
+Six rows by 64 columns of the result fill 24 of AVX-512's 32 vector registers, and six by 16 fill 12
+of AVX2's 16. Those rows of `a` stay in the first-level cache while a block of `b`, cut into panels
+of that many columns, streams from the second.
 """
 
 from typing import Any
 
 from torch import Tensor
 
-from pyg_sage_ext.kernels.numba.jit import inline
+from pyg_sage_ext.kernels.numba.jit import HAS_AVX512, inline
 from pyg_sage_ext.kernels.numba.memory import array, empty
 from pyg_sage_ext.kernels.numba.simd import (
     filled,
@@ -21,14 +22,14 @@ from pyg_sage_ext.kernels.numba.simd import (
 )
 from pyg_sage_ext.kernels.numba.threads import share, thread_count, threaded
 
-_ROWS, _LANES = 6, 64
-_DEPTH, _PANELS = 256, 8  # a block of `b` is 512 KiB
+TILE_ROWS, _LANES = 6, 64 if HAS_AVX512 else 16
+_DEPTH, _PANELS = 256, 8 if HAS_AVX512 else 16  # a block of `b` is half the second-level cache
 
 
 def product(a: Tensor, b: Tensor, out: Tensor, adds: bool) -> None:
     """Write or add ``a @ b`` to the contiguous `out`. The factors may have any strides."""
     threads = thread_count()
-    tiles = empty((threads, _ROWS, _DEPTH), a.dtype)
+    tiles = empty((threads, TILE_ROWS, _DEPTH), a.dtype)
     blocks = empty((threads, _PANELS, _DEPTH, _LANES), a.dtype)
     arrays = (array(a), array(b), array(out), array(tiles), array(blocks))
     _product(a.numel() * b.size(1), *arrays, adds, lanes_of(_LANES))
@@ -40,7 +41,7 @@ def _copy(matrix: Any, top: int, left: int, height: int, width: int, to: Any, la
     if matrix.strides[1] == matrix.itemsize:
         for row in range(height):
             for start in range(0, width, _LANES):
-                prefetch_lanes(matrix, top + row + _ROWS, left + start, lanes)
+                prefetch_lanes(matrix, top + row + TILE_ROWS, left + start, lanes)
                 store(to, row, start, load(matrix, top + row, left + start, lanes))
     else:
         window = matrix[top : top + height, left : left + width]
@@ -70,6 +71,28 @@ def _put(out: Any, row: int, end: int, left: int, total: Any, adds: bool, lanes:
         store(out, row, left, total + load(out, row, left, lanes) if adds else total)
 
 
+@inline
+def add_tile(
+    tile: Any,
+    panel: Any,
+    depth: int,
+    out: Any,
+    top: int,
+    end: int,
+    left: int,
+    adds: bool,
+    lanes: Any,
+) -> None:
+    """Write or add ``tile @ panel`` to `out` from (`top`, `left`) on, and above row `end`."""
+    s0, s1, s2, s3, s4, s5 = _multiply(tile, panel, depth, lanes)
+    _put(out, top, end, left, s0, adds, lanes)
+    _put(out, top + 1, end, left, s1, adds, lanes)
+    _put(out, top + 2, end, left, s2, adds, lanes)
+    _put(out, top + 3, end, left, s3, adds, lanes)
+    _put(out, top + 4, end, left, s4, adds, lanes)
+    _put(out, top + 5, end, left, s5, adds, lanes)
+
+
 @threaded
 def _product(
     part: int, parts: int, a: Any, b: Any, out: Any, tiles: Any, blocks: Any, adds: bool, lanes: Any
@@ -88,16 +111,10 @@ def _product(
                 if width - left < _LANES:  # stale bytes may be subnormal, which multiply slowly
                     block[panel, :depth] = 0
                 _copy(b, inner, left, depth, min(_LANES, width - left), block[panel], lanes)
-            for top in range(begin, end, _ROWS):
-                _copy(a, top, inner, min(_ROWS, end - top), depth, tile, lanes)
+            for top in range(begin, end, TILE_ROWS):
+                _copy(a, top, inner, min(TILE_ROWS, end - top), depth, tile, lanes)
                 for panel in range(panels):
                     left = first + panel * _LANES
-                    for row in range(top, top + _ROWS):
+                    for row in range(top, top + TILE_ROWS):
                         prefetch_lanes(out, row, left, lanes)
-                    s0, s1, s2, s3, s4, s5 = _multiply(tile, block[panel], depth, lanes)
-                    _put(out, top, end, left, s0, onto, lanes)
-                    _put(out, top + 1, end, left, s1, onto, lanes)
-                    _put(out, top + 2, end, left, s2, onto, lanes)
-                    _put(out, top + 3, end, left, s3, onto, lanes)
-                    _put(out, top + 4, end, left, s4, onto, lanes)
-                    _put(out, top + 5, end, left, s5, onto, lanes)
+                    add_tile(tile, block[panel], depth, out, top, end, left, onto, lanes)

@@ -20,6 +20,7 @@ _FEATURES = numba.config.CPU_FEATURES
 if _FEATURES is None:
     _FEATURES = llvmlite.binding.get_host_cpu_features().flatten()
 HAS_AVX512 = "+avx512bw" in _FEATURES
+HAS_AVX2 = "+avx2" in _FEATURES
 IS_AMD = "+sse4a" in _FEATURES  # which no other maker has; an older LLVM lacks newer models' names
 HAS_FLOAT16 = "+f16c" in _FEATURES or platform.machine().lower() not in ("x86_64", "amd64")
 

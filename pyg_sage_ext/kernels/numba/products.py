@@ -4,14 +4,16 @@ import torch
 from torch import Tensor
 
 from pyg_sage_ext.kernels.numba.gemm import product
-from pyg_sage_ext.kernels.numba.jit import HAS_AVX512, IS_AMD
+from pyg_sage_ext.kernels.numba.jit import HAS_AVX2, HAS_AVX512, IS_AMD
 from pyg_sage_ext.kernels.numba.memory import empty, is_fresh
 from pyg_sage_ext.kernels.numba.outer_sums import is_mostly_zero, skipping_zeros
 from pyg_sage_ext.kernels.numba.threads import thread_count
 
 # Only there does torch's product, which is MKL's, leave much of the processor unused.
 _IS_AMD_AVX512 = IS_AMD and HAS_AVX512
+_IS_AMD_AVX2 = IS_AMD and HAS_AVX2
 _LEAST_ROWS = 96  # per thread, each of which copies all of `b`
+_LEAST_ROWS_AVX2 = 4096  # where the gain is a sixth, and only once `a` has outgrown the cache
 _LEAST_WIDTH = 32
 _GRAIN, _LEAST_GRAINS = 256, 16
 _PIECE = 1 << 23  # bytes
@@ -36,15 +38,17 @@ def matmul(a: Tensor, b: Tensor, out: Tensor | None, adds: bool = True) -> Tenso
         return _by_torch(a, b, out, adds)
     if dtype == torch.bfloat16 and max(a.shape) >= _LEAST_GRAINS * _GRAIN:
         return _in_recurring_shapes(a, b, out, adds)
-    if (
-        _IS_AMD_AVX512
-        and dtype == torch.float32
-        and a.size(0) >= _LEAST_ROWS * thread_count()
-        and min(b.shape) >= _LEAST_WIDTH
-    ):
+    if dtype == torch.float32 and min(b.shape) >= _LEAST_WIDTH and _is_ours_faster(a):
         product(a, b, out, adds)
         return out
     return _by_torch(a, b, out, adds)
+
+
+def _is_ours_faster(a: Tensor) -> bool:
+    if _IS_AMD_AVX512:
+        return len(a) >= _LEAST_ROWS * thread_count()
+    is_long = _IS_AMD_AVX2 and len(a) >= _LEAST_ROWS_AVX2 * thread_count()
+    return is_long and a.size(1) >= 4 * _LEAST_WIDTH and a.stride(1) == 1
 
 
 def _by_torch(a: Tensor, b: Tensor, out: Tensor, adds: bool) -> Tensor:
