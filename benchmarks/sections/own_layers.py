@@ -1,6 +1,7 @@
 """A training step through `to_minibatch` with each kind of norm, and with PyG's other layers."""
 
 import copy
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -113,7 +114,9 @@ def checked_steps(workload: Workload, case: _Case, x: Tensor, batches: Any) -> d
 
     for each in model, plain:  # a batch norm is compared in training, where it should agree
         each.train(case.batch_norm == "all_rows").dropout.eval()
-    check_equal(STOCK, stock(small_batch), ours(small_batch))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "to_minibatch loses")  # which it says only once
+        check_equal(STOCK, stock(small_batch), ours(small_batch))
     return {
         OURS: Step(model.train(), ours, our_batches),
         STOCK: Step(plain.train(), stock, peer_batches),

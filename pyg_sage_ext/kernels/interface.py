@@ -178,6 +178,14 @@ class Backend(Protocol):
     def column_moments(self, h: Tensor) -> tuple[Tensor, Tensor]:
         """Each column's mean and biased variance, in the accumulator's dtype. `h` has a row."""
 
+    def column_products(
+        self, x: Tensor, index: Tensor | None, pivot: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """``rows.sum(0)`` and ``rows.T @ rows`` in float64, for the `rows` ``x[index] - pivot``.
+
+        The products have the precision of `pivot`, whose dtype is the accumulator of `x`.
+        """
+
     # The optional launchers. See `Offers`.
 
     def adopt(

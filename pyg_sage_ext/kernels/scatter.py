@@ -202,6 +202,11 @@ def column_moments(h: Tensor) -> tuple[Tensor, Tensor]:
     return mean, variance
 
 
+def column_products(x: Tensor, index: Tensor | None, pivot: Tensor) -> tuple[Tensor, Tensor]:
+    rows = ((x if index is None else x[index]) - pivot).double()
+    return rows.sum(0), rows.t() @ rows
+
+
 def _standardized(h: Tensor, eps: float | None) -> tuple[Tensor, Tensor | None]:
     """The rows at mean 0 and variance 1, and the factor that scaled each."""
     if eps is None:

@@ -7,6 +7,7 @@ from torch import Tensor
 from pyg_sage_ext.kernels.interface import Transposed
 from pyg_sage_ext.kernels.scatter import (
     column_moments,
+    column_products,
     compress,
     edge_dots,
     edge_gradients,
@@ -24,6 +25,7 @@ from pyg_sage_ext.kernels.scatter import (
 
 __all__ = [
     "column_moments",
+    "column_products",
     "compress",
     "edge_dots",
     "empty",

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from pyg_sage_ext.kernels import scatter
-from pyg_sage_ext.kernels.interface import LayerNorm
+from pyg_sage_ext.kernels.interface import Epilogue, LayerNorm, accumulator
 from pyg_sage_ext.ops.backend import backend_name, is_mapped, kernels
 from pyg_sage_ext.ops.dense import Tail
+from pyg_sage_ext.ops.features import take_rows
 from pyg_sage_ext.ops.pending import Pending
 
-_CHUNK = 4096  # rows whose products are summed in their own precision, before float64 takes over
-_SAMPLE = 64  # rows that show whether the columns need centring
+_SAMPLE = 32  # rows that give a rough centre, which keeps a large mean out of the products
 _MOST_CANCELLED = 16  # a variance may be this many times smaller than its terms: four bits lost
 
 
@@ -71,18 +71,26 @@ class _Measured(torch.autograd.Function):
     def backward(ctx: Any, grad: Any, grad_mean: Any, grad_variance: Any) -> Any:
         h, mean = ctx.saved_tensors
         slope = torch.zeros_like(mean) if grad_variance is None else grad_variance * (2 / len(h))
-        constant = -mean * slope if grad_mean is None else grad_mean / len(h) - mean * slope
-        out = torch.addcmul(constant, h, slope)
-        if grad is None:
-            return out
-        return out + grad if is_mapped(grad) else out.add_(grad)
+        constant = torch.zeros_like(mean) if grad_mean is None else grad_mean / len(h)
+        if (launchers := _launchers(slope, constant, grad)) is scatter:
+            out = torch.addcmul(constant, h - mean, slope)
+            return out if grad is None else out + grad
+        out = launchers.empty(h.shape, h.dtype, h.device)
+        launchers.finish(
+            h.contiguous(), -mean, Epilogue(LayerNorm(slope, constant, None)), grad, out
+        )
+        return out
 
 
 class Leaves(NamedTuple):
-    """The rows ``x[start:] @ weight.T + bias``. Slicing `x` here spares its gradient a copy."""
+    """The rows ``x[start:] @ weight.T + bias``. Slicing `x` here spares its gradient a copy.
+
+    If some are `picked`, they are ``x[picked] @ weight.T + bias``, and `x` has no gradient.
+    """
 
     x: Tensor
     start: int
+    picked: Tensor | None
     weight: Tensor
     bias: Tensor | None
 
@@ -92,11 +100,12 @@ class Leaves(NamedTuple):
         None where that would cost more time or more precision than computing them. The answer
         depends on the values, so this is for the host.
         """
-        weight, size = self.weight, len(self.x) - self.start
+        weight = self.weight
+        size = len(self.x) - self.start if self.picked is None else len(self.picked)
         learns = self.x.requires_grad and torch.is_grad_enabled()
-        if weight.size(1) > weight.size(0) * (1.5 if learns else 2) or size < weight.size(1):
+        if weight.size(1) > weight.size(0) * (2 if learns else 3) or size < weight.size(1):
             return None
-        mean, covariance, squares = _Covariance.apply(self.x, self.start)
+        mean, covariance, squares = _Covariance.apply(self.x, self.start, self.picked)
         wide = weight.double()
         mean, variance = wide @ mean, ((wide @ covariance) * wide).sum(1)
         mean = mean if self.bias is None else mean + self.bias
@@ -107,28 +116,26 @@ class Leaves(NamedTuple):
 
     def after(self, head: Tensor, count: int) -> Tensor:
         """The first `count` rows of `head` followed by these, all less the bias."""
-        head = head if self.bias is None else head - self.bias
         end = self.start + count - len(head)
-        x = self.x if end == len(self.x) else self.x[:end]
-        return _Appended.apply(head, x, self.start, self.weight)
+        if self.picked is None:
+            x = self.x if end == len(self.x) else self.x[:end]
+        else:
+            x = take_rows(self.x, self.picked[:end]).to(self.weight.dtype)
+        return _Appended.apply(head, x, self.start, self.weight, self.bias)
 
 
 class _Covariance(torch.autograd.Function):
-    """The mean and covariance of ``x[start:]`` in float64, and the mean squares behind them."""
+    """The leaves' mean and covariance in float64, and the mean squares behind them."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, start: int) -> tuple[Tensor, Tensor, Tensor]:
-        rows, launchers = x[start:], kernels(backend_name(x.device))
-        spread, pivot = torch.var_mean(rows[:: -(-len(rows) // _SAMPLE)], 0, correction=0)
-        # Centring would fill in the zeros of a ReLU, which the product skips.
-        is_centered = bool((pivot.square() > 4 * spread).any())
-        total, products = (x.new_zeros(x.shape[1:] * n, dtype=torch.float64) for n in (1, 2))
-        for chunk in rows.split(_CHUNK):
-            chunk = chunk - pivot if is_centered else chunk
-            products += launchers.matmul(chunk.t(), chunk, None)
-            total += chunk.sum(0)
-        offset, products = total / len(rows), products / len(rows)
-        mean, squares = offset + pivot if is_centered else offset, products.diagonal().clone()
+    def forward(ctx: Any, x: Tensor, start: int, index: Tensor | None) -> tuple[Tensor, ...]:
+        rows, size = x[start:], len(x) - start if index is None else len(index)
+        every = slice(None, None, -(-size // _SAMPLE))
+        sample = rows[every] if index is None else rows[index[every]]
+        pivot = sample.to(accumulator(x.dtype)).median(0).values
+        total, products = kernels(backend_name(x.device)).column_products(rows, index, pivot)
+        offset, products = total / size, products / size
+        mean, squares = offset + pivot, products.diagonal().clone()
         ctx.start = start
         ctx.save_for_backward(x, mean)
         ctx.mark_non_differentiable(squares)
@@ -139,17 +146,17 @@ class _Covariance(torch.autograd.Function):
         (x, mean), start = ctx.saved_tensors, ctx.start
         slopes = (grad + grad.t()) / (len(x) - start)
         constant = grad_mean / (len(x) - start) - slopes @ mean
-        return _below(start, x[start:], slopes.to(x.dtype), constant.to(x.dtype)), None
+        return _below(start, x[start:], slopes.to(x.dtype), constant.to(x.dtype)), None, None
 
 
 class _Appended(torch.autograd.Function):
-    """``cat([head, x[start:] @ weight.T])``, with the product written in its place."""
+    """``cat([head - bias, x[start:] @ weight.T])``, with the product written in its place."""
 
     @staticmethod
-    def forward(ctx: Any, head: Tensor, x: Tensor, start: int, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, head: Tensor, x: Tensor, start: int, weight: Tensor, bias: Any) -> Tensor:
         launchers, size = kernels(backend_name(x.device)), len(head)
         out = launchers.empty((size + len(x) - start, len(weight)), x.dtype, x.device)
-        out[:size] = head
+        torch.sub(head, 0 if bias is None else bias, out=out[:size])
         launchers.matmul(x[start:], weight.t(), out[size:], False)
         ctx.size, ctx.start = size, start
         ctx.save_for_backward(x, weight)
@@ -162,10 +169,11 @@ class _Appended(torch.autograd.Function):
         grad_weight = None
         if ctx.needs_input_grad[3]:
             grad_weight = _launchers(rest).matmul(rest.t(), x[ctx.start :], None)
-        return grad[: ctx.size], grad_x, None, grad_weight
+        grad_bias = -grad[: ctx.size].sum(0) if ctx.needs_input_grad[4] else None
+        return grad[: ctx.size], grad_x, None, grad_weight, grad_bias
 
 
-def _launchers(*grads: Tensor) -> Any:
+def _launchers(*grads: Any) -> Any:
     """Torch's own operations for a backward pass that is itself differentiated or mapped."""
     is_plain = torch.is_grad_enabled() or any(map(is_mapped, grads))
     return scatter if is_plain else kernels(backend_name(grads[0].device))

@@ -153,6 +153,17 @@ def test_moments_of_columns_survive_a_large_mean(backend, device, dtype):
         torch.testing.assert_close(kernels(backend).column_moments(h), expected)
 
 
+@pytest.mark.parametrize(("dtype", "error"), [(F64, 1e-14), (torch.bfloat16, 1e-6)])
+def test_products_of_columns_match_the_oracle(backend, device, dtype, error):
+    for count, width in [(1, 1), (130, 16), (2500, 47)]:
+        x, index = torch.randn(300, width).to(device, dtype), torch.randint(300, (count,))
+        pivot, index = torch.randn(width).to(device, accumulator(dtype)), index.to(device)
+        expected = scatter.column_products(x.double(), index, pivot)
+        for given in (x, index), (x[index], None):
+            found = kernels(backend).column_products(*given, pivot)
+            torch.testing.assert_close(found, expected, rtol=error, atol=4 * count * error)
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), [(F64, 1e-13), (torch.float32, 2e-6)])
 @pytest.mark.parametrize("act", ["gelu", "gelu_tanh"])
 def test_gelu_is_accurate_over_the_whole_line(backend, device, act, dtype, tolerance):

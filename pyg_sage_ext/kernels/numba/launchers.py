@@ -19,12 +19,13 @@ from pyg_sage_ext.kernels.numba.edge_list import reduce_edges
 from pyg_sage_ext.kernels.numba.epilogue import finish, finish_backward
 from pyg_sage_ext.kernels.numba.lstm import lstm_backward, lstm_forward
 from pyg_sage_ext.kernels.numba.memory import empty
-from pyg_sage_ext.kernels.numba.moments import column_moments
+from pyg_sage_ext.kernels.numba.moments import column_moments, column_products
 from pyg_sage_ext.kernels.numba.products import matmul, piece_rows
 
 __all__ = [
     "adopt",
     "column_moments",
+    "column_products",
     "compress",
     "edge_dots",
     "empty",

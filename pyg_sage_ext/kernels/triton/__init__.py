@@ -1,7 +1,13 @@
 """The launchers in Triton, for CUDA. Each output element has one writer, so runs repeat."""
 
 from pyg_sage_ext.kernels.interface import Offers
-from pyg_sage_ext.kernels.scatter import column_moments, empty, matmul, survey  # torch's will do
+from pyg_sage_ext.kernels.scatter import (
+    column_moments,
+    column_products,
+    empty,
+    matmul,
+    survey,
+)  # torch's will do
 from pyg_sage_ext.kernels.triton.adjacency import compress, prepend, transpose, with_self
 from pyg_sage_ext.kernels.triton.dots import edge_dots
 from pyg_sage_ext.kernels.triton.epilogue import finish, finish_backward
@@ -10,6 +16,7 @@ from pyg_sage_ext.kernels.triton.rows import reduce_rows, spread_rows
 
 __all__ = [
     "column_moments",
+    "column_products",
     "compress",
     "edge_dots",
     "empty",

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pyg_sage_ext.kernels.interface import accumulator
 from pyg_sage_ext.nn.deferred.layers import Conv
 from pyg_sage_ext.nn.deferred.nodes import Linear, Mode, Node, Sum
 from pyg_sage_ext.nn.deferred.rules.convs import StockConv
@@ -42,7 +43,7 @@ class Extended(Node):
         self.head, self.leaves, self.scaling = head, leaves, scaling
 
     def deferred(self, trace: "Trace") -> Deferred:
-        return trace.defer(self, [self.head, self.leaves.x, self.leaves.bias])
+        return trace.defer(self, [self.head, self.leaves.x, self.leaves.picked, self.leaves.bias])
 
     def compute(self, count: int, inputs: list[Any]) -> Pending:
         if count <= len(self.head):
@@ -92,10 +93,8 @@ def split_at_leaves(trace: "Trace", x: Deferred, reason: str) -> Extended | None
     wanted = {each: each.count for each in sources if not each.is_computed()}
     trace.compute_first(wanted | {node: start})
     assert node.rows is not None
-    rows = [_from(start, each.rows) for each in sources]
-    if len(rows) > 1:
-        rows = [(torch.cat([each[first:] for each, first in rows], dim=1), 0)]
-    leaves = Leaves(*rows[0], torch.cat(list(weights.values()), dim=1), form.bias)
+    rows = _leaf_rows(start, [each.rows for each in sources])
+    leaves = Leaves(*rows, torch.cat(list(weights.values()), dim=1), form.bias)
     split = Extended(sources, node, node.rows.first(start), leaves)
     split.deferred(trace)
     trace.guard.partial.append((split, split.head))
@@ -105,14 +104,19 @@ def split_at_leaves(trace: "Trace", x: Deferred, reason: str) -> Extended | None
 
 def _is_stored(trace: "Trace", x: Deferred) -> bool:
     """Then all its rows are needed anyway, and the model may later ask for their gradient."""
-    return any(each is x for module in trace.report.names for each in vars(module).values())
+    return any(id(x) in map(id, vars(module).values()) for module in trace.report.names)
 
 
-def _from(start: int, rows: Any) -> tuple[Tensor, int]:
-    """A matrix that ends in the rows from `start` on, and where they begin in it."""
-    if rows.index is None:
-        return rows.matrix, start
-    return take_rows(rows.matrix, rows.index[start:]).to(rows.dtype), 0
+def _leaf_rows(start: int, sources: list[Any]) -> tuple[Tensor, int, Tensor | None]:
+    """The `Rows` from `start` on, side by side, as `Leaves` takes them."""
+    if len(sources) > 1 or (sources[0].index is not None and sources[0].matrix.requires_grad):
+        return torch.cat([each.first(each.count)[start:] for each in sources], dim=1), 0, None
+    x, index = sources[0].matrix, sources[0].index
+    if index is None:
+        return x, start, None
+    if accumulator(x.dtype) != sources[0].dtype:
+        return take_rows(x, index[start:]).to(sources[0].dtype), 0, None
+    return x, 0, index[start:].contiguous()
 
 
 def _waits_for_a_layer(node: Node) -> bool:
