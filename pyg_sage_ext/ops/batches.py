@@ -11,7 +11,7 @@ from pyg_sage_ext.ops.blocks import Block, EdgeType, MiniBatch, NodeType, Sample
 from pyg_sage_ext.ops.features import check_range, is_sparse, to_csr
 from pyg_sage_ext.ops.rows import Rows
 from pyg_sage_ext.ops.trimming import trim, whole_block
-from pyg_sage_ext.ops.vouched import vouched
+from pyg_sage_ext.ops.trusted import trusted
 
 NO_FEATURES = "The batch has no features. Pass the whole graph's matrix as x."
 
@@ -127,7 +127,7 @@ class BatchReader:
         if rows is None:
             raise ValueError("The batch has no n_id to find its nodes in x by.")
         # Checking before the move costs no wait when the loader ran on the host.
-        if (bound := vouched(rows)) is None or bound > x.size(0):
+        if (bound := trusted(rows)) is None or bound > x.size(0):
             holder = "x" if kind is None else f"x[{kind!r}]"
             check_range("The batch's node {}", rows, x.size(0), holder)
         return rows.to(x.device, non_blocking=x.is_cuda)

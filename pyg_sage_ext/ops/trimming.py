@@ -3,7 +3,7 @@
 Each layer keeps the shortest prefix of a type's nodes that holds all the sources it needs. That is
 right for any numbering, and least where nodes are numbered hop by hop, as samplers do. It needs no
 per-hop counts, which some samplers lack and which a user's transform makes wrong. Only the edges
-that our device sampler vouches for bring their own.
+that our device sampler drew, which are trusted, bring their own.
 """
 
 from typing import Any
@@ -15,14 +15,14 @@ from pyg_sage_ext.ops.adjacency import compress
 from pyg_sage_ext.ops.blocks import Block, EdgeType, MiniBatch, NodeType, ends
 from pyg_sage_ext.ops.checks import check_edge_index
 from pyg_sage_ext.ops.edges import agreed_size, is_matrix, stated_sizes, to_adjacency
-from pyg_sage_ext.ops.vouched import vouched
+from pyg_sage_ext.ops.trusted import trusted
 
 Count = Any  # an int on the host, and a tensor of one element on a device
 
 
 def whole_block(edges: Any, num_sources: int, num_targets: int, flipped: bool = False) -> Block:
     """A user's ``edge_index`` or sparse matrix, checked, as a block with every target."""
-    drawn = None if flipped else vouched(edges)
+    drawn = None if flipped else trusted(edges)
     if drawn is not None and drawn.num_sources == num_sources == num_targets:
         return drawn
     stated = stated_sizes(edges)

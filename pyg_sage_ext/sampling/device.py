@@ -11,7 +11,7 @@ from pyg_sage_ext.kernels.triton import sampling
 from pyg_sage_ext.kernels.triton.sampling import Hop
 from pyg_sage_ext.ops.blocks import Block, MiniBatch
 from pyg_sage_ext.ops.transfer import key_tensor, upload
-from pyg_sage_ext.ops.vouched import vouch
+from pyg_sage_ext.ops.trusted import trust
 from pyg_sage_ext.sampling.drawn import Drawn, Edges
 from pyg_sage_ext.sampling.expand import Plan
 from pyg_sage_ext.sampling.limits import check_batch
@@ -82,7 +82,7 @@ class DeviceSampler:
         return _as_minibatch(growth.batch.nodes[: rows[-1]], blocks, rows)
 
     def draw(self, seeds: Tensor, key: int) -> Drawn:
-        """The same batch for a loader. It vouches for the edges' positions with its `Extras`."""
+        """The same batch for a loader. The edges' positions are trusted, with its `Extras`."""
         growth = self._grown(seeds, key, _NO_HOP)
         nodes = growth.batch.nodes[: growth.capacity.rows[-1]]
         # These copies are complete when the tally arrives, so they cost no wait of their own.
@@ -105,7 +105,7 @@ class DeviceSampler:
             whole.reaches = dict(zip(known, reached, strict=True))
         found = Edges(edges[_SOURCE], edges[_TARGET], edges[_POSITION], per_hop)
         extras = Extras(whole, edges[-1], nodes_on_host[:size], _joined(ids_on_host, parts))
-        vouch(found.position, extras)
+        trust(found.position, extras)
         return Drawn({None: nodes[:size]}, {None: known}, {None: found})
 
     def capacity(self, num_seeds: int) -> Capacity:

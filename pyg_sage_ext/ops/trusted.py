@@ -15,13 +15,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 _facts = WeakIdKeyDictionary()
 
 
-def vouch(tensor: Any, fact: object) -> None:
+def trust(tensor: Any, fact: object) -> None:
     """Remember `fact`, which must not refer to `tensor`, until `tensor` changes or is freed."""
     if type(tensor) is Tensor and not tensor.is_inference():  # which keeps no version
         _facts[tensor] = tensor._version, fact
 
 
-def vouched(tensor: Any) -> Any:
+def trusted(tensor: Any) -> Any:
     """The fact about `tensor`, or None."""
     if torch.compiler.is_compiling() or type(tensor) is not Tensor or tensor not in _facts:
         return None
