@@ -73,7 +73,7 @@ class Offers(NamedTuple):
     small_epilogues: bool = True  # whether `finish` beats torch's operations on few rows too
 
 
-class Trace(NamedTuple):
+class LSTMStates(NamedTuple):
     """What an LSTM's backward pass needs, with a row for each edge."""
 
     gates: Tensor  # after their activations, in torch's order
@@ -231,8 +231,8 @@ class Backend(Protocol):
         weight_hh: Tensor,
         bias: Tensor,
         keep: bool,
-    ) -> tuple[Tensor, Trace]:
-        """Each target's last state, and a trace that is valid with `keep`.
+    ) -> tuple[Tensor, LSTMStates]:
+        """Each target's last state, and states that are valid with `keep`.
 
         Step ``k`` reads the next ``sizes[k]`` of `col`, one for each of the first ``sizes[k]`` of
         `targets`. All numbers are float32, or all float64.

@@ -17,7 +17,7 @@ from pyg_sage_ext.ops.adjacency import Adjacency
 from pyg_sage_ext.ops.backend import empty
 from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
 from pyg_sage_ext.ops.features import check_range, is_sparse, take_rows, to_csr
-from pyg_sage_ext.ops.neighborhoods import Hop, neighborhoods
+from pyg_sage_ext.ops.neighborhoods import LayerGraph, neighborhoods
 from pyg_sage_ext.ops.pending import Pending
 from pyg_sage_ext.ops.rows import Rows
 from pyg_sage_ext.ops.transfer import free_memory
@@ -231,7 +231,7 @@ class _LayerWise:
 
     def __init__(
         self,
-        hops: list[Hop],
+        hops: list[LayerGraph],
         like: Tensor,
         batch_size: int,
         allocate: Allocate,

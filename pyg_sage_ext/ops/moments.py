@@ -36,7 +36,7 @@ class Moments(NamedTuple):
         return Moments(size, self.mean + gap * share, within + gap * gap * (share * (1 - share)))
 
 
-class Scaling(NamedTuple):
+class Affine(NamedTuple):
     """``(h - mean) * scale + shift``, which is what a norm does once it has its statistics."""
 
     mean: Tensor

@@ -13,7 +13,7 @@ from pyg_sage_ext.ops.features import row_entries
 Nodes = dict[NodeType, Tensor | None]  # None stands for all of a type's nodes, in order
 
 
-class Hop(NamedTuple):
+class LayerGraph(NamedTuple):
     """One layer's work. Its sources are the rows that the layer before it computed."""
 
     sizes: dict[NodeType, int]  # of the targets
@@ -23,7 +23,7 @@ class Hop(NamedTuple):
 
 def neighborhoods(
     edges: dict[EdgeType, Adjacency], sizes: dict[NodeType, int], nodes: Nodes, depth: int
-) -> tuple[Nodes, list[Hop]]:
+) -> tuple[Nodes, list[LayerGraph]]:
     """The nodes whose features are read, and the hops from there to `nodes`, first layer first."""
     device = next((each.col.device for each in edges.values()), torch.device("cpu"))
     nodes = {kind: None if rows is None else rows.to(device) for kind, rows in nodes.items()}
@@ -35,7 +35,9 @@ def neighborhoods(
             if ends(name)[1] in nodes
         }
         sources: Nodes = {}
-        hop = Hop({k: sizes[k] if rows is None else len(rows) for k, rows in nodes.items()}, {}, {})
+        hop = LayerGraph(
+            {k: sizes[k] if rows is None else len(rows) for k, rows in nodes.items()}, {}, {}
+        )
         for kind in dict.fromkeys([*nodes, *(ends(name)[0] for name in into)]):
             out_of = {name: each for name, each in into.items() if ends(name)[0] == kind}
             own = nodes.get(kind, torch.arange(0, device=device))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from pyg_sage_ext.kernels.interface import Trace
+from pyg_sage_ext.kernels.interface import LSTMStates
 from pyg_sage_ext.kernels.numba.activations import sigmoid, tanh
 from pyg_sage_ext.kernels.numba.jit import inline
 from pyg_sage_ext.kernels.numba.memory import array, empty, optional
@@ -44,7 +44,7 @@ def _step(
     weight: Any,
     bias: Any,
     targets: Any,
-    trace: Any,
+    states: Any,
     out: Any,
     counts: tuple[int, int, int],
     places: tuple[int, int, int],
@@ -53,9 +53,9 @@ def _step(
     """One step, whose first `edge` is that of the first target. `going_on` targets have another.
 
     `gates` has four rows to an edge, which after the first step hold the hidden state's product.
-    `places` are the rows of the trace at which the earlier cells, this step and the next begin.
+    `places` are the rows of the states at which the earlier cells, this step and the next begin.
     """
-    (gates, cell, hidden), (edge, size, going_on), (before, now, after) = trace, counts, places
+    (gates, cell, hidden), (edge, size, going_on), (before, now, after) = states, counts, places
     one = filled(cell, lanes, 1)
     first, last = share(size, part, parts)
     for rank in range(first, last):
@@ -97,25 +97,27 @@ def lstm_forward(
     weight_hh: Tensor,
     bias: Tensor,
     keep: bool,
-) -> tuple[Tensor, Trace]:
-    """Each target's last state. Unless the trace is to be kept, all steps share its rows."""
+) -> tuple[Tensor, LSTMStates]:
+    """Each target's last state. Unless the states is to be kept, all steps share its rows."""
     width, dtype = weight_hh.size(1), projected.dtype
     count, later = (len(col), len(col) - sizes[0]) if keep else (sizes[0], sizes[0])
     shapes = ((count, 4 * width), (count, width), (later, width))
-    trace = Trace(*(empty(shape, dtype) for shape in shapes))
+    states = LSTMStates(*(empty(shape, dtype) for shape in shapes))
     out = empty((len(targets), width), dtype).zero_()
     inputs = (_by_gate(projected, width), array(col), optional(weight), _by_gate(bias, width))
-    fixed = (*inputs, array(targets), tuple(_by_gate(part, width) for part in trace), array(out))
+    fixed = (*inputs, array(targets), tuple(_by_gate(part, width) for part in states), array(out))
     factor, lanes = weight_hh.t().contiguous(), lanes_for(1, dtype.itemsize)
     edge = before = after = 0
     for size, going_on in zip(sizes, [*sizes[1:], 0], strict=True):
         now = edge if keep else 0
         if edge > 0:
-            matmul(trace.hidden[after : after + size], factor, trace.gates[now : now + size], False)
+            matmul(
+                states.hidden[after : after + size], factor, states.gates[now : now + size], False
+            )
         after = now + size - sizes[0] if keep else 0
         _step(4 * size * width, *fixed, (edge, size, going_on), (before, now, after), lanes)
         edge, before = edge + size, now
-    return out, trace
+    return out, states
 
 
 @threaded

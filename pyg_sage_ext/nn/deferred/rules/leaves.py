@@ -15,7 +15,7 @@ from pyg_sage_ext.nn.deferred.rules.convs import StockConv
 from pyg_sage_ext.nn.deferred.tensor import Deferred
 from pyg_sage_ext.nn.fused import fused
 from pyg_sage_ext.ops.features import take_rows
-from pyg_sage_ext.ops.moments import Leaves, Scaling
+from pyg_sage_ext.ops.moments import Affine, Leaves
 from pyg_sage_ext.ops.pending import Pending
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ _DEEPEST = 32  # sums and linear layers in a row that are looked through
 
 
 class Extended(Node):
-    """The rows `head`, followed by `leaves` if they are ever needed, and then any `scaling`."""
+    """The rows `head`, followed by `leaves` if they are ever needed, and then any `affine`."""
 
     is_repeatable = True
 
@@ -36,11 +36,11 @@ class Extended(Node):
         like: Node,
         head: Tensor,
         leaves: Leaves,
-        scaling: Scaling | None = None,
+        affine: Affine | None = None,
     ) -> None:
         super().__init__(sources, like.count, 2)
         self.origin = like.origin
-        self.head, self.leaves, self.scaling = head, leaves, scaling
+        self.head, self.leaves, self.affine = head, leaves, affine
 
     def deferred(self, trace: "Trace") -> Deferred:
         return trace.defer(self, [self.head, self.leaves.x, self.leaves.picked, self.leaves.bias])
@@ -48,15 +48,15 @@ class Extended(Node):
     def compute(self, count: int, inputs: list[Any]) -> Pending:
         if count <= len(self.head):
             h = self.head if count == len(self.head) else self.head[:count]
-            return Pending.of(h) if self.scaling is None else self.scaling.of(h)
+            return Pending.of(h) if self.affine is None else self.affine.of(h)
         h, bias = self.leaves.after(self.head, count), self.leaves.bias
-        return Pending([], bias, h) if self.scaling is None else self.scaling.of(h, bias)
+        return Pending([], bias, h) if self.affine is None else self.affine.of(h, bias)
 
     def _sampled(self) -> Tensor:
         return self.head[:0]
 
 
-class _Form(NamedTuple):
+class _LeafForm(NamedTuple):
     """From row `start` on, a node is ``sum(x @ weight.T for x, weight in terms) + bias``.
 
     A weight of one element multiplies its `x` as a number. `start` is None without a layer.
@@ -130,7 +130,7 @@ def _waits_for_a_layer(node: Node) -> bool:
     return False
 
 
-def _form(node: Node, mode: Mode, depth: int) -> _Form:
+def _form(node: Node, mode: Mode, depth: int) -> _LeafForm:
     """Where nothing better is known, the node is its own one term."""
     if node.is_computed() or node.mode != mode or not depth:
         pass
@@ -139,16 +139,18 @@ def _form(node: Node, mode: Mode, depth: int) -> _Form:
     elif type(node) is Linear:
         start, terms, bias = _form(node.inputs[0], mode, depth - 1)
         terms = [(x, node.weight * w if w.dim() == 1 else node.weight @ w) for x, w in terms]
-        return _Form(start, terms, _sum([None if bias is None else node.weight @ bias, node.bias]))
+        return _LeafForm(
+            start, terms, _sum([None if bias is None else node.weight @ bias, node.bias])
+        )
     elif type(node) is Sum and len({each.sample().shape for each in node.inputs}) == 1:
         parts = [_form(each, mode, depth - 1) for each in node.inputs]
         start = max((part.start for part in parts if part.start is not None), default=None)
         terms = [term for part in parts for term in part.terms]
-        return _Form(start, terms, _sum([part.bias for part in parts]))
-    return _Form(None, [(node, node.sample().new_ones(1))], None)
+        return _LeafForm(start, terms, _sum([part.bias for part in parts]))
+    return _LeafForm(None, [(node, node.sample().new_ones(1))], None)
 
 
-def _of_layer(node: Conv) -> _Form | None:
+def _of_layer(node: Conv) -> _LeafForm | None:
     if isinstance(node, StockConv):
         linear, own = node.layer.without_edges(), node.inputs[-1]
         has_own = len(node.inputs) > 1 or not node.layer.reads_targets
@@ -160,7 +162,7 @@ def _of_layer(node: Conv) -> _Form | None:
         return None
     whole = getattr(node.edges, "plain", node.edges).block(node.count)
     start = int(torch.searchsorted(whole.rowptr, whole.num_edges))
-    return _Form(start, [(node.inputs[-1], linear[0])], linear[1])
+    return _LeafForm(start, [(node.inputs[-1], linear[0])], linear[1])
 
 
 def _sum(tensors: list[Tensor | None]) -> Tensor | None:

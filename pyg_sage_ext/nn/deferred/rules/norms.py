@@ -19,13 +19,13 @@ from pyg_sage_ext.nn.deferred.rules.leaves import Extended, split_at_leaves
 from pyg_sage_ext.nn.deferred.tensor import Deferred
 from pyg_sage_ext.nn.internals import is_unhooked
 from pyg_sage_ext.ops.dense import Tail
-from pyg_sage_ext.ops.moments import Moments, Scaling, measured
+from pyg_sage_ext.ops.moments import Affine, Moments, measured
 from pyg_sage_ext.ops.pending import Pending
 
 if TYPE_CHECKING:
     from pyg_sage_ext.nn.deferred.trace import Trace
 
-Norm = Callable[[Moments], Scaling]  # it may also update running statistics
+Norm = Callable[[Moments], Affine]  # it may also update running statistics
 _LAYER_NORM = pyg.LayerNorm.forward
 
 
@@ -34,12 +34,12 @@ class Scaled(Node):
 
     is_repeatable = is_row_wise = True
 
-    def __init__(self, x: Node, scaling: Scaling) -> None:
+    def __init__(self, x: Node, affine: Affine) -> None:
         super().__init__([x], x.count, 2)
-        self.scaling = scaling
+        self.affine = affine
 
     def compute(self, count: int, inputs: list[Any]) -> Pending:
-        return self.scaling.of(inputs[0].first(count))
+        return self.affine.of(inputs[0].first(count))
 
 
 class KeptRows(BatchNormed):
@@ -99,21 +99,21 @@ def _batch_norm(
     if node.ndim < 2 or (mean is None) != (variance is None) or not (training or mean is not None):
         return None
 
-    def scaling(center: Tensor, spread: Tensor) -> Scaling:
+    def affine(center: Tensor, spread: Tensor) -> Affine:
         scale = (spread + eps).rsqrt()
-        return Scaling(center, scale if weight is None else scale * weight, bias)
+        return Affine(center, scale if weight is None else scale * weight, bias)
 
-    def norm(moments: Moments) -> Scaling:
+    def norm(moments: Moments) -> Affine:
         if mean is not None:
             unbiased = moments.variance.detach() * (moments.size / (moments.size - 1))
             for running, found in (mean, moments.mean.detach()), (variance, unbiased):
                 running.copy_(running * (1 - momentum) + found * momentum)
-        return scaling(moments.mean, moments.variance)
+        return affine(moments.mean, moments.variance)
 
     fits = _fits(x, node, vectors) and eps > 0
     if not training and fits:
         trace.guard.before_read([mean, variance])
-        center, scale, _ = scaling(mean, variance.to(accumulator(variance.dtype)))
+        center, scale, _ = affine(mean, variance.to(accumulator(variance.dtype)))
         shift = -center * scale if bias is None else bias - center * scale
         return call.tailed(x, Tail(norm=LayerNorm(scale, shift, None)))
     if not training:
@@ -140,13 +140,13 @@ def _graph_norm(
     if is_affine and weight.dtype != node.sample().dtype:
         return None  # which widens the result
 
-    def norm(moments: Moments) -> Scaling:
+    def norm(moments: Moments) -> Affine:
         mean = moments.mean.mean()
         variance = (moments.variance + (moments.mean - mean).square()).mean()
         is_flat = variance == 0  # where torch's standard deviation has the gradient 0
         deviation = variance.masked_fill(is_flat, 1).sqrt().masked_fill(is_flat, 0)
         scale = (1 / (deviation + eps)).expand_as(moments.mean)
-        return Scaling(mean, scale * weight, bias) if is_affine else Scaling(mean, scale, None)
+        return Affine(mean, scale * weight, bias) if is_affine else Affine(mean, scale, None)
 
     return _normed(trace, x, norm, eps**2, trace.report.label(module))
 
