@@ -27,7 +27,7 @@ from pyg_sage_ext import aggregate, use_backend
 KERNEL_TESTS = [
     *(
         f"tests/kernels/triton/test_{name}.py"
-        for name in ("hardware", "gather", "adjacency", "rows", "epilogue")
+        for name in ("hardware", "gather", "adjacency", "rows", "tail")
     ),
     "tests/sampling/test_device.py",
 ]

@@ -13,7 +13,7 @@ from benchmarks.timing import Call, check_equal
 from benchmarks.workloads import PRODUCTS, Workload
 from pyg_sage_ext.kernels import scatter
 from pyg_sage_ext.kernels import triton as launchers
-from pyg_sage_ext.kernels.interface import Epilogue
+from pyg_sage_ext.kernels.interface import KeyedTail
 from pyg_sage_ext.ops.adjacency import Adjacency
 from pyg_sage_ext.ops.batches import to_blocks
 
@@ -83,12 +83,12 @@ def building(edges: Adjacency) -> list[Launch]:
 
 def finishing(h: Tensor) -> Iterator[Launch]:
     bias, grad = torch.randn_like(h[0]), torch.randn_like(h)
-    for name, epilogue in (
-        ("dropout", Epilogue(act="relu", dropout=0.5, key=1)),
-        ("norm", Epilogue(act="relu", normalize=True)),
+    for name, tail in (
+        ("dropout", KeyedTail(act="relu", dropout=0.5, key=1)),
+        ("norm", KeyedTail(act="relu", normalize=True)),
     ):
-        yield Launch(f"ReLU and {name}", "finish", (h.clone(), bias, epilogue), 2 * h.nbytes)
-        backward = (grad, h, bias, epilogue)
+        yield Launch(f"ReLU and {name}", "finish", (h.clone(), bias, tail), 2 * h.nbytes)
+        backward = (grad, h, bias, tail)
         yield Launch(f"ReLU and {name}, backward", "finish_backward", backward, 3 * h.nbytes)
 
 

@@ -44,8 +44,8 @@ class LayerNorm(NamedTuple):
     eps: float | None
 
 
-class Epilogue(NamedTuple):
-    """What follows the bias, in this order."""
+class KeyedTail(NamedTuple):
+    """A `Tail` as the kernels take it: what follows the bias, with the key of its dropout."""
 
     norm: LayerNorm | None = None  # its vectors have any dtype with the rows' accumulator
     act: str | None = None  # "relu", "gelu" or "gelu_tanh"
@@ -70,7 +70,7 @@ class Offers(NamedTuple):
     pieces: bool = False  # `piece_rows`
     self_edges: bool = False  # `with_self`
     host_rows: bool = False  # `gather_rows`
-    small_epilogues: bool = True  # whether `finish` beats torch's operations on few rows too
+    small_tails: bool = True  # whether `finish` beats torch's operations on few rows too
 
 
 class LSTMStates(NamedTuple):
@@ -156,17 +156,17 @@ class Backend(Protocol):
         self,
         h: Tensor,
         bias: Tensor | None,
-        epilogue: Epilogue,
+        tail: KeyedTail,
         residual: Tensor | None = None,
         out: Tensor | None = None,
     ) -> None:
-        """Write ``epilogue(h + bias) + residual`` to `out`, or else over `h`.
+        """Write ``tail(h + bias) + residual`` to `out`, or else over `h`.
 
         `h` and `out` are contiguous. The dtypes may differ, but share an accumulator.
         """
 
     def finish_backward(
-        self, grad: Tensor, h: Tensor, bias: Tensor | None, epilogue: Epilogue
+        self, grad: Tensor, h: Tensor, bias: Tensor | None, tail: KeyedTail
     ) -> tuple[Tensor, Tensor]:
         """The gradient for `h`, in its dtype, and those of the vectors, in the accumulator's.
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pyg_sage_ext.kernels.interface import NORM_FLOOR, Epilogue, Offers, Transposed, accumulator
+from pyg_sage_ext.kernels.interface import NORM_FLOOR, KeyedTail, Offers, Transposed, accumulator
 
 offers = Offers()
 
@@ -168,7 +168,7 @@ def dropout_threshold(dropout: float) -> int:
     return round(dropout * 2**24)
 
 
-def kept(shape: torch.Size, epilogue: Epilogue, device: torch.device) -> Tensor:
+def kept(shape: torch.Size, tail: KeyedTail, device: torch.device) -> Tensor:
     """The dropout mask: a hash of key, row and column, so that no backend stores it.
 
     All arithmetic is modulo 2**32, which vectorises on every processor.
@@ -182,13 +182,13 @@ def kept(shape: torch.Size, epilogue: Epilogue, device: torch.device) -> Tensor:
 
     row = torch.arange(shape[0], device=device).unsqueeze(1)
     column = torch.arange(shape[1], device=device)
-    stream = mix(row + (epilogue.key & 0xFFFFFFFF)) ^ (epilogue.key >> 32)
-    return mix(stream + column * 0x9E3779B9) >> 8 >= dropout_threshold(epilogue.dropout)
+    stream = mix(row + (tail.key & 0xFFFFFFFF)) ^ (tail.key >> 32)
+    return mix(stream + column * 0x9E3779B9) >> 8 >= dropout_threshold(tail.dropout)
 
 
-def _drop(values: Tensor, epilogue: Epilogue) -> Tensor:
+def _drop(values: Tensor, tail: KeyedTail) -> Tensor:
     # A product rather than a choice: as in torch's dropout, a dropped NaN stays NaN.
-    return values * kept(values.shape, epilogue, values.device) * (1 / (1 - epilogue.dropout))
+    return values * kept(values.shape, tail, values.device) * (1 / (1 - tail.dropout))
 
 
 def activate(values: Tensor, act: str | None) -> Tensor:
@@ -228,41 +228,41 @@ def _scaled(values: Tensor, weight: Tensor | None) -> Tensor:
 def finish(
     h: Tensor,
     bias: Tensor | None,
-    epilogue: Epilogue,
+    tail: KeyedTail,
     residual: Tensor | None = None,
     out: Tensor | None = None,
 ) -> None:
-    values, norm = _biased(h, bias), epilogue.norm
+    values, norm = _biased(h, bias), tail.norm
     if norm is not None:
         values = _biased(_scaled(_standardized(values, norm.eps)[0], norm.weight), norm.bias)
-    values = activate(values, epilogue.act)
-    if epilogue.normalize:
+    values = activate(values, tail.act)
+    if tail.normalize:
         values = values / torch.linalg.vector_norm(values, dim=1, keepdim=True).clamp(NORM_FLOOR)
-    if epilogue.dropout:
-        values = _drop(values, epilogue)
+    if tail.dropout:
+        values = _drop(values, tail)
     (h if out is None else out).copy_(values if residual is None else values + residual)
 
 
 def finish_backward(
-    grad: Tensor, h: Tensor, bias: Tensor | None, epilogue: Epilogue
+    grad: Tensor, h: Tensor, bias: Tensor | None, tail: KeyedTail
 ) -> tuple[Tensor, Tensor]:
     """Differentiable, so that it serves every backend's second derivatives."""
-    grad, values, norm = grad.to(accumulator(grad.dtype)), _biased(h, bias), epilogue.norm
+    grad, values, norm = grad.to(accumulator(grad.dtype)), _biased(h, bias), tail.norm
     if norm is not None:
         standard, scale = _standardized(values, norm.eps)
         values = _biased(_scaled(standard, norm.weight), norm.bias)
-    if epilogue.dropout:
-        grad = _drop(grad, epilogue)
-    if epilogue.normalize:
-        active = activate(values, epilogue.act)
+    if tail.dropout:
+        grad = _drop(grad, tail)
+    if tail.normalize:
+        active = activate(values, tail.act)
         length = torch.linalg.vector_norm(active, dim=1, keepdim=True)
         unit = active / length.clamp(NORM_FLOOR)
         along = (grad * unit).sum(1, keepdim=True) * (length >= NORM_FLOOR)
         grad = (grad - along * unit) / length.clamp(NORM_FLOOR)
-    if epilogue.act == "relu":
+    if tail.act == "relu":
         grad = grad.masked_fill(values <= 0, 0)
-    elif epilogue.act is not None:
-        approximate = "tanh" if epilogue.act == "gelu_tanh" else "none"
+    elif tail.act is not None:
+        approximate = "tanh" if tail.act == "gelu_tanh" else "none"
         grad = torch.ops.aten.gelu_backward(grad, values, approximate=approximate)
     sums = []
     if norm is not None:

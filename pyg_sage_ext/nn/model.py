@@ -20,7 +20,7 @@ from pyg_sage_ext.nn.layer import Activation, Channels, Layer
 from pyg_sage_ext.nn.loaders import in_node_order, sees_whole_graph
 from pyg_sage_ext.nn.plans import WholeGraph
 from pyg_sage_ext.nn.recipes import build_layer, check_choices, use_glorot
-from pyg_sage_ext.nn.stages import After, Stack, Stage, run
+from pyg_sage_ext.nn.stages import Stack, Stage, TailModules, run
 from pyg_sage_ext.ops.rows import Rows
 
 
@@ -215,7 +215,9 @@ class GraphSAGE(torch_geometric.nn.GraphSAGE):
         stages, shared = [], (self.act, self.dropout, self.act_first, self.supports_norm_batch)
         for index, (conv, norm) in enumerate(zip(self.convs, self.norms)):  # noqa: B905
             has_tail = index < self.num_layers - 1 or self.jk_mode is not None
-            stages.append(Stage({None: conv}, {None: After(norm, *shared)} if has_tail else {}, {}))
+            stages.append(
+                Stage({None: conv}, {None: TailModules(norm, *shared)} if has_tail else {}, {})
+            )
         return Stack(stages, self._sage_head, self._sage_embedding, "jk" in self._modules)
 
     def forward_batch(

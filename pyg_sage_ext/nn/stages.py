@@ -24,7 +24,7 @@ GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 Step = Callable[..., Tensor]
 
 
-class After(NamedTuple):
+class TailModules(NamedTuple):
     """What follows a layer for one node type."""
 
     norm: Module
@@ -36,7 +36,7 @@ class After(NamedTuple):
 
 class Stage(NamedTuple):
     convs: dict[EdgeType, Module]
-    after: dict[NodeType, After]  # empty where the layer's output is the model's
+    after: dict[NodeType, TailModules]  # empty where the layer's output is the model's
     linears: dict[NodeType, Module]  # in place of layers, for types that no relation leads into
 
     def into(self, kind: NodeType) -> dict[EdgeType, Module]:
@@ -94,7 +94,7 @@ def run(stack: Stack, x: Inputs, plan: Plan) -> dict[NodeType, Tensor]:
 
 class _Finisher:
     def __init__(
-        self, plan: Plan, after: After | None, head: Step | None, earlier: list[Tensor]
+        self, plan: Plan, after: TailModules | None, head: Step | None, earlier: list[Tensor]
     ) -> None:
         self.plan, self.after, self.head, self.earlier = plan, after, head, earlier
 
@@ -105,7 +105,7 @@ class _Finisher:
             return out
         return self.head(out, [*(each[rows].to(out.device) for each in self.earlier), out])
 
-    def _tail(self, out: Pending, after: After) -> Pending:
+    def _tail(self, out: Pending, after: TailModules) -> Pending:
         norm = after.norm, self.plan.norm_arguments if after.norm_takes_batch else ()
         for step, arguments in [(after.act, ()), norm][:: 1 if after.act_first else -1]:
             if step is not None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import ModuleDict, ModuleList
 
 from pyg_sage_ext.nn.recipes import build_layer, check_choices
-from pyg_sage_ext.nn.stages import After, Stack, Stage
+from pyg_sage_ext.nn.stages import Stack, Stage, TailModules
 from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
 
 
@@ -132,7 +132,9 @@ class TypedGraphSAGE(torch.nn.Module):
         stages = []
         for convs, linears, norms in zip(self.convs, self.linears, self.norms, strict=True):
             by_type = named(norms, self.node_types)
-            after = {kind: After(norm, self.act, self.dropout) for kind, norm in by_type.items()}
+            after = {
+                kind: TailModules(norm, self.act, self.dropout) for kind, norm in by_type.items()
+            }
             stages.append(
                 Stage(named(convs, self.edge_types), after, named(linears, self.node_types))
             )

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pyg_sage_ext.kernels.interface import Epilogue, LayerNorm, accumulator
+from pyg_sage_ext.kernels.interface import KeyedTail, LayerNorm, accumulator
 from pyg_sage_ext.kernels.scatter import activate
 from pyg_sage_ext.ops.backend import backend_name, kernels, needs_plain_torch
 from pyg_sage_ext.ops.features import as_adjacency, is_sparse
@@ -133,14 +133,14 @@ def _finished(
         return _finished(factors, bias, addend, tail._replace(residual=None), overwrites) + residual
     if dtype is None:
         out = (
-            fused_dense(factors, bias, addend, Epilogue(), None, first.dtype)
+            fused_dense(factors, bias, addend, KeyedTail(), None, first.dtype)
             if overwrites
             else _plain([], bias, first)
         )
         return apply_tail(out, tail)
     key = _keys.supply() if tail.dropout else 0
-    epilogue = Epilogue(tail.norm, tail.act, tail.normalize, tail.dropout, key)
-    return fused_dense(factors, bias, addend, epilogue, residual, dtype, overwrites)
+    keyed = KeyedTail(tail.norm, tail.act, tail.normalize, tail.dropout, key)
+    return fused_dense(factors, bias, addend, keyed, residual, dtype, overwrites)
 
 
 def apply_tail(out: Tensor, tail: Tail) -> Tensor:
@@ -172,7 +172,7 @@ def _worth_fusing(
         return False
     first, (count, width) = _product(factors, addend)
     is_small = not dropout and count * width < _FEW
-    if is_small and not kernels(backend_name(first.device)).offers.small_epilogues:
+    if is_small and not kernels(backend_name(first.device)).offers.small_tails:
         return False
     # Anything else is left to torch to broadcast, promote or refuse.
     if bias is not None and bias.shape != (width,):

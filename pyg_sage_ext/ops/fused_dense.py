@@ -1,7 +1,7 @@
-"""Matrix multiplications and an epilogue on a backend's kernels, with gradients of any order.
+"""Matrix multiplications and a tail on a backend's kernels, with gradients of any order.
 
-One matrix is saved for the epilogue at most. A ReLU's mask is read from the output, which then
-takes the product's place. Any other epilogue keeps the product, and is computed again from that.
+One matrix is saved for the tail at most. A ReLU's mask is read from the output, which then
+takes the product's place. Any other tail keeps the product, and is computed again from that.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pyg_sage_ext.kernels import scatter
-from pyg_sage_ext.kernels.interface import Backend, Epilogue, LayerNorm
+from pyg_sage_ext.kernels.interface import Backend, KeyedTail, LayerNorm
 from pyg_sage_ext.ops.backend import backend_name, is_mapped, kernels
 
 # The places of the inputs of `_Dense`. The factors are x, weight, x, weight and so on.
@@ -21,7 +21,7 @@ _ADDEND, _RESIDUAL, _BIAS, _FACTORS = 1, 2, 3, 6
 class _Form(NamedTuple):
     """All of a call that is not a differentiable tensor."""
 
-    epilogue: Epilogue
+    tail: KeyedTail
     dtype: torch.dtype
     backend: str
     learns: bool
@@ -32,7 +32,7 @@ def fused_dense(
     factors: list[Tensor],
     bias: Tensor | None,
     addend: Tensor | None,
-    epilogue: Epilogue,
+    tail: KeyedTail,
     residual: Tensor | None,
     dtype: torch.dtype,
     overwrites: bool = True,
@@ -48,17 +48,17 @@ def fused_dense(
         copies = (overwrites and addend._is_view()) or not addend.is_contiguous()
         addend = addend.clone(memory_format=torch.contiguous_format) if copies else addend
     weight = shift = None
-    if epilogue.norm is not None:
-        weight, shift, eps = epilogue.norm
-        epilogue = epilogue._replace(norm=LayerNorm(None, None, eps))
-    form = _Form(epilogue, dtype, backend_name(first.device), torch.is_grad_enabled(), overwrites)
+    if tail.norm is not None:
+        weight, shift, eps = tail.norm
+        tail = tail._replace(norm=LayerNorm(None, None, eps))
+    form = _Form(tail, dtype, backend_name(first.device), torch.is_grad_enabled(), overwrites)
     return _Dense.apply(form, addend, residual, bias, weight, shift, *factors)[0]
 
 
-def _with_norm(epilogue: Epilogue, weight: Tensor | None, shift: Tensor | None) -> Epilogue:
-    if epilogue.norm is None:
-        return epilogue
-    return epilogue._replace(norm=LayerNorm(weight, shift, epilogue.norm.eps))
+def _with_norm(tail: KeyedTail, weight: Tensor | None, shift: Tensor | None) -> KeyedTail:
+    if tail.norm is None:
+        return tail
+    return tail._replace(norm=LayerNorm(weight, shift, tail.norm.eps))
 
 
 class _Dense(torch.autograd.Function):
@@ -67,16 +67,16 @@ class _Dense(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, form: _Form, *inputs: Any) -> tuple[Tensor, Tensor | None]:
         addend, residual, bias, weight, shift, *factors = inputs
-        launchers, epilogue, h = kernels(form.backend), form.epilogue, addend
+        launchers, tail, h = kernels(form.backend), form.tail, addend
         for x, matrix in zip(factors[::2], factors[1::2], strict=True):
             h = launchers.matmul(x, matrix.t(), h)
-        shows_mask = epilogue.act == "relu" and residual is None
-        keeps = epilogue.norm is not None or epilogue.normalize or (epilogue.act and not shows_mask)
+        shows_mask = tail.act == "relu" and residual is None
+        keeps = tail.norm is not None or tail.normalize or (tail.act and not shows_mask)
         keeps = keeps and form.learns and any(ctx.needs_input_grad)
         is_apart = keeps or form.dtype != h.dtype or not form.overwrites
         out = launchers.empty(h.shape, form.dtype, h.device) if is_apart else h
-        if is_apart or bias is not None or residual is not None or not epilogue.is_empty:
-            full = _with_norm(epilogue, weight, shift)
+        if is_apart or bias is not None or residual is not None or not tail.is_empty:
+            full = _with_norm(tail, weight, shift)
             launchers.finish(h, bias, full, residual, out if is_apart else None)
         if addend is not None and (factors or not is_apart):
             ctx.mark_dirty(addend)
@@ -92,7 +92,7 @@ class _Dense(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Any, grad_kept: Any) -> Any:
         h, bias, weight, shift, *factors = ctx.saved_tensors
-        needs, epilogue = ctx.needs_input_grad, _with_norm(ctx.form.epilogue, weight, shift)
+        needs, tail = ctx.needs_input_grad, _with_norm(ctx.form.tail, weight, shift)
         if grad is None and grad_kept is None:
             return (None,) * len(needs)
         incoming = grad_kept if grad is None else grad
@@ -102,16 +102,16 @@ class _Dense(torch.autograd.Function):
         with torch.autocast(incoming.device.type, enabled=False):
             if grad is None:
                 grad_h = incoming
-            elif epilogue.is_empty:
+            elif tail.is_empty:
                 grad_h = grad.to(ctx.dtype)
                 sums = [grad_h.sum(0)] if needs[_BIAS] else None
             else:
                 h = grad.to(ctx.dtype) if h is None else h  # dropout alone reads no value of it
                 may_split = launchers.offers.pieces and not needs[_ADDEND] and grad_kept is None
                 if may_split and (size := launchers.piece_rows(h)) < grad.size(0):
-                    sums, rest = _in_pieces(launchers, size, grad, h, bias, epilogue, factors)
+                    sums, rest = _in_pieces(launchers, size, grad, h, bias, tail, factors)
                     return _needed(needs, None, grad, sums, rest)
-                grad_h, sums = launchers.finish_backward(grad, h, bias, epilogue)
+                grad_h, sums = launchers.finish_backward(grad, h, bias, tail)
             if grad is not None and grad_kept is not None:
                 grad_h = grad_h + grad_kept
             grad_h, rest = grad_h.contiguous(), [None] * len(factors)
@@ -157,7 +157,7 @@ def _in_pieces(
     grad: Tensor,
     h: Tensor,
     bias: Tensor | None,
-    epilogue: Epilogue,
+    tail: KeyedTail,
     factors: Sequence[Any],
 ) -> tuple[Tensor | None, list[Any]]:
     """The gradients of the vectors and of the factors, taking `size` rows at a time.
@@ -165,7 +165,7 @@ def _in_pieces(
     Whole, the product's gradient would be one more buffer of the output's size, and often the
     step's largest.
     """
-    count, key, total = grad.size(0), int(epilogue.key), None
+    count, key, total = grad.size(0), int(tail.key), None
     grads: list[Any] = [None] * len(factors)
     grads[::2] = [
         None if weight is None else launchers.empty((count, weight.size(1)), h.dtype, h.device)
@@ -174,7 +174,7 @@ def _in_pieces(
     for first in range(0, count, size):
         rows = slice(first, first + size)
         # The mask counts rows from the key's low half.
-        shifted = epilogue._replace(key=key >> 32 << 32 | (key + first) & 0xFFFFFFFF)
+        shifted = tail._replace(key=key >> 32 << 32 | (key + first) & 0xFFFFFFFF)
         piece, sums = launchers.finish_backward(grad[rows], h[rows], bias, shifted)
         total = sums if total is None else total.add_(sums)
         _multiply_back(launchers, piece, factors, rows, grads)

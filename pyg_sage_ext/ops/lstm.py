@@ -116,9 +116,9 @@ class _Fused(torch.autograd.Function):
         projected, weight_hh, bias, weight = inputs
         steps = (plan.edges.col, weight, plan.sizes, plan.targets)
         keep = learns and any(ctx.needs_input_grad)
-        out, trace = kernels(backend).lstm_forward(projected, *steps, weight_hh, bias, keep)
+        out, states = kernels(backend).lstm_forward(projected, *steps, weight_hh, bias, keep)
         ctx.plan, ctx.backend = plan, backend
-        ctx.save_for_backward(*inputs, *trace)
+        ctx.save_for_backward(*inputs, *states)
         return out
 
     @staticmethod

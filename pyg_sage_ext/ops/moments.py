@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pyg_sage_ext.kernels import scatter
-from pyg_sage_ext.kernels.interface import Epilogue, LayerNorm, accumulator
+from pyg_sage_ext.kernels.interface import KeyedTail, LayerNorm, accumulator
 from pyg_sage_ext.ops.backend import backend_name, is_mapped, kernels
 from pyg_sage_ext.ops.dense import Tail
 from pyg_sage_ext.ops.features import take_rows
@@ -77,7 +77,7 @@ class _Measured(torch.autograd.Function):
             return out if grad is None else out + grad
         out = launchers.empty(h.shape, h.dtype, h.device)
         launchers.finish(
-            h.contiguous(), -mean, Epilogue(LayerNorm(slope, constant, None)), grad, out
+            h.contiguous(), -mean, KeyedTail(LayerNorm(slope, constant, None)), grad, out
         )
         return out
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pyg_sage_ext.kernels import scatter
-from pyg_sage_ext.kernels.interface import Backend, Epilogue, LayerNorm, Transposed, accumulator
+from pyg_sage_ext.kernels.interface import Backend, KeyedTail, LayerNorm, Transposed, accumulator
 from pyg_sage_ext.ops.backend import kernels
 
 F64 = torch.float64
@@ -32,7 +32,7 @@ def graph(targets, sources, edges, dtype=torch.int32):
 
 
 def moved(value, device):
-    if isinstance(value, (Transposed, Epilogue, LayerNorm)):
+    if isinstance(value, (Transposed, KeyedTail, LayerNorm)):
         return type(value)(*(moved(part, device) for part in value))
     return value.to(device) if isinstance(value, torch.Tensor) else value
 
@@ -113,35 +113,35 @@ def test_strided_matrices_and_wide_indices_are_read_correctly(agree):
 
 
 NORM = LayerNorm(None, None, 1e-5)
-EPILOGUES = [
-    Epilogue(),
-    Epilogue(act="relu"),
-    Epilogue(normalize=True),
-    Epilogue(act="relu", normalize=True),
-    Epilogue(dropout=0.3, key=2**63 - 5),
-    Epilogue(act="relu", dropout=0.5, key=2**32 - 2),
-    Epilogue(NORM, "relu", dropout=0.5, key=5),
-    Epilogue(NORM, "gelu_tanh", dropout=0.1, key=5),
-    Epilogue(NORM, "gelu", dropout=0.1, key=5),
-    Epilogue(NORM._replace(eps=None), "relu", dropout=0.5, key=5),
+TAILS = [
+    KeyedTail(),
+    KeyedTail(act="relu"),
+    KeyedTail(normalize=True),
+    KeyedTail(act="relu", normalize=True),
+    KeyedTail(dropout=0.3, key=2**63 - 5),
+    KeyedTail(act="relu", dropout=0.5, key=2**32 - 2),
+    KeyedTail(NORM, "relu", dropout=0.5, key=5),
+    KeyedTail(NORM, "gelu_tanh", dropout=0.1, key=5),
+    KeyedTail(NORM, "gelu", dropout=0.1, key=5),
+    KeyedTail(NORM._replace(eps=None), "relu", dropout=0.5, key=5),
 ]
 
 
 @pytest.mark.parametrize("dtype", [F64, torch.bfloat16])
-@pytest.mark.parametrize("epilogue", EPILOGUES)
-def test_epilogue_and_its_gradient_match_the_oracle(agree, backend, device, epilogue, dtype):
+@pytest.mark.parametrize("tail", TAILS)
+def test_tail_and_its_gradient_match_the_oracle(agree, backend, device, tail, dtype):
     # The Numba backend sums its vectors' gradients 256 rows at a time.
     for shape in [(0, 4), (3, 0), (1, 1), (5, 47), (300 if backend == "numba" else 70, 16)]:
         h, bias, grad = (torch.randn(size).to(dtype) for size in (shape, shape[1], shape))
         if shape[0] == 5:
             h[1], h[2, 0] = -bias, torch.nan  # a row of zeros, whose length is below the floor
-        if epilogue.norm is not None:
+        if tail.norm is not None:
             vectors = torch.randn(2, shape[1], dtype=accumulator(dtype))
-            epilogue = epilogue._replace(norm=LayerNorm(*vectors, epilogue.norm.eps))
-        agree("finish_backward", grad, h, bias, epilogue)
+            tail = tail._replace(norm=LayerNorm(*vectors, tail.norm.eps))
+        agree("finish_backward", grad, h, bias, tail)
         got = h.to(device, copy=True)
-        kernels(backend).finish(got, bias.to(device), moved(epilogue, device))
-        scatter.finish(h, bias, epilogue)
+        kernels(backend).finish(got, bias.to(device), moved(tail, device))
+        scatter.finish(h, bias, tail)
         torch.testing.assert_close(got, h, equal_nan=True, check_device=False)
 
 
@@ -172,8 +172,8 @@ def test_gelu_is_accurate_over_the_whole_line(backend, device, act, dtype, toler
     exact = h.double().clone().requires_grad_()
     expected = scatter.activate(exact, act)
     expected.sum().backward()
-    slope, _ = kernels(backend).finish_backward(torch.ones_like(h), h, None, Epilogue(act=act))
-    kernels(backend).finish(h, None, Epilogue(act=act))
+    slope, _ = kernels(backend).finish_backward(torch.ones_like(h), h, None, KeyedTail(act=act))
+    kernels(backend).finish(h, None, KeyedTail(act=act))
     got = (h.double(), slope.double())
     torch.testing.assert_close(got, (expected, exact.grad), rtol=tolerance, atol=tolerance)
 
@@ -194,7 +194,7 @@ def test_backend_has_each_launcher_that_it_does_not_decline(backend):
 
 
 def test_dropout_mask_is_fair_and_independent():
-    mask = scatter.kept(torch.Size([4000, 64]), Epilogue(dropout=0.3, key=77), "cpu").double()
+    mask = scatter.kept(torch.Size([4000, 64]), KeyedTail(dropout=0.3, key=77), "cpu").double()
     assert abs(mask.mean() - 0.7) < 0.004
     assert (torch.corrcoef(mask.t()) - torch.eye(64)).abs().max() < 0.07
     assert torch.corrcoef(torch.stack([mask[1:].flatten(), mask[:-1].flatten()]))[0, 1].abs() < 0.01

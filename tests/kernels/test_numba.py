@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pyg_sage_ext import aggregate, use_backend
-from pyg_sage_ext.kernels.interface import Epilogue
+from pyg_sage_ext.kernels.interface import KeyedTail
 from pyg_sage_ext.kernels.numba import gemm, launchers, outer_sums, products
 from pyg_sage_ext.ops.edge_list import EdgeList
 
@@ -12,13 +12,13 @@ from pyg_sage_ext.ops.edge_list import EdgeList
 def test_every_float16_is_widened_and_narrowed_exactly():
     """Also in software, which CI's run on a generic processor reaches."""
     halves = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16).view(-1, 64)
-    launchers.finish(halves, None, Epilogue(), out=(wide := torch.empty(halves.shape)))
+    launchers.finish(halves, None, KeyedTail(), out=(wide := torch.empty(halves.shape)))
     torch.testing.assert_close(wide, halves.float(), rtol=0, atol=0, equal_nan=True)
     ties = (wide + wide.roll(1)) / 2
     wide = torch.cat(
         [wide, ties, ties * (1 + 2**-23), ties * (1 - 2**-23), wide * 1.0003, wide * 9]
     )
-    launchers.finish(wide, None, Epilogue(), out=(narrow := torch.empty_like(wide).half()))
+    launchers.finish(wide, None, KeyedTail(), out=(narrow := torch.empty_like(wide).half()))
     torch.testing.assert_close(narrow, wide.half(), rtol=0, atol=0, equal_nan=True)
 
 

@@ -6,8 +6,8 @@ from torch_geometric.data import Data
 
 from pyg_sage_ext import NeighborLoader, aggregate, use_backend
 from pyg_sage_ext.kernels import scatter
-from pyg_sage_ext.kernels.interface import Epilogue, LayerNorm
-from pyg_sage_ext.kernels.numba import adjacency, aggregation, epilogue, launchers, outer_sums
+from pyg_sage_ext.kernels.interface import KeyedTail, LayerNorm
+from pyg_sage_ext.kernels.numba import adjacency, aggregation, launchers, outer_sums, tail
 from pyg_sage_ext.kernels.numba import threads as module
 from pyg_sage_ext.ops.adjacency import Adjacency
 
@@ -99,9 +99,9 @@ def test_survey_sees_one_step_down_between_two_chunks(threads):
         assert launchers.survey(target, target).tolist() == [0, 1, 0, 1, 1]
 
 
-def test_epilogue_and_its_gradient(threads):
+def test_tail_and_its_gradient(threads):
     h, (bias, *norm) = torch.randn(20_001, 47).double(), torch.randn(3, 47).double()
-    steps = Epilogue(LayerNorm(*norm, 1e-5), "relu", dropout=0.5, key=3)
+    steps = KeyedTail(LayerNorm(*norm, 1e-5), "relu", dropout=0.5, key=3)
 
     def run(side):
         side.finish(out := h.clone(), bias, steps)
@@ -129,12 +129,12 @@ def test_every_split_of_a_large_layer_has_64_parts(threads, monkeypatch):
     watch(adjacency, "_place", lambda _keys, _shift, _values, places, *_: len(places), True)
     watch(adjacency, "_sort_buckets", lambda buckets, *_: len(buckets[0]) - 1, True)
     watch(aggregation, "_gather_wins", lambda _, edges, *__: len(edges[0]) - 1)
-    watch(epilogue, "_finish_backward", lambda _grad, _h, _grad_h, slabs, *_: len(slabs))
+    watch(tail, "_finish_backward", lambda _grad, _h, _grad_h, slabs, *_: len(slabs))
     watch(outer_sums, "_outer_sums", lambda _grad, _x, sums, *_: len(sums))
     rowptr, col = torch.arange(2**17 + 1) * 16, torch.randint(2**20, (2**21,), dtype=torch.int32)
     h = torch.zeros(2**17, 64)
     launchers.spread_winners(h, rowptr, col, 2**20, None, h.view(torch.int32))
     piece = h[: launchers.piece_rows(h)]
-    launchers.finish_backward(piece, piece, None, Epilogue(act="relu"))
+    launchers.finish_backward(piece, piece, None, KeyedTail(act="relu"))
     launchers.matmul(piece.t(), piece, None)
     assert len(seen) == 5 and min(seen.values()) >= 64, seen

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from pyg_sage_ext import use_backend
 from pyg_sage_ext.kernels import scatter
-from pyg_sage_ext.kernels.interface import Epilogue
+from pyg_sage_ext.kernels.interface import KeyedTail
 from pyg_sage_ext.kernels.numba import launchers
 from pyg_sage_ext.ops import dense as module
 from pyg_sage_ext.ops.dense import LayerNorm, Tail, apply_tail, dense, fused_tail, keys_from
@@ -51,7 +51,7 @@ def tail_of(steps, weight, shift, residual):
 def by_torch(h, tail, key):
     """The tail by torch's operations, with our mask in place of torch's."""
     out = apply_tail(h, tail._replace(dropout=0.0, residual=None))
-    mask = scatter.kept(out.shape, Epilogue(dropout=tail.dropout, key=key), out.device)
+    mask = scatter.kept(out.shape, KeyedTail(dropout=tail.dropout, key=key), out.device)
     out = out * mask / (1 - tail.dropout)
     return out if tail.residual is None else out + tail.residual
 

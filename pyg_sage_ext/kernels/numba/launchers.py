@@ -16,11 +16,11 @@ from pyg_sage_ext.kernels.numba.aggregation import (
     spread_winners,
 )
 from pyg_sage_ext.kernels.numba.edge_list import reduce_edges
-from pyg_sage_ext.kernels.numba.epilogue import finish, finish_backward
 from pyg_sage_ext.kernels.numba.lstm import lstm_backward, lstm_forward
 from pyg_sage_ext.kernels.numba.memory import empty
 from pyg_sage_ext.kernels.numba.moments import column_moments, column_products
 from pyg_sage_ext.kernels.numba.products import matmul, piece_rows
+from pyg_sage_ext.kernels.numba.tail import finish, finish_backward
 
 __all__ = [
     "adopt",
@@ -53,5 +53,5 @@ offers = Offers(
     lstm=True,
     pieces=True,
     self_edges=True,
-    small_epilogues=False,
+    small_tails=False,
 )

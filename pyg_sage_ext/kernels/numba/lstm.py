@@ -98,7 +98,7 @@ def lstm_forward(
     bias: Tensor,
     keep: bool,
 ) -> tuple[Tensor, LSTMStates]:
-    """Each target's last state. Unless the states is to be kept, all steps share its rows."""
+    """Each target's last state. Unless the states are kept, all steps share their rows."""
     width, dtype = weight_hh.size(1), projected.dtype
     count, later = (len(col), len(col) - sizes[0]) if keep else (sizes[0], sizes[0])
     shapes = ((count, 4 * width), (count, width), (later, width))

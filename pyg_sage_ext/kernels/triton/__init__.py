@@ -10,9 +10,9 @@ from pyg_sage_ext.kernels.scatter import (
 )  # torch's will do
 from pyg_sage_ext.kernels.triton.adjacency import compress, prepend, transpose, with_self
 from pyg_sage_ext.kernels.triton.dots import edge_dots
-from pyg_sage_ext.kernels.triton.epilogue import finish, finish_backward
 from pyg_sage_ext.kernels.triton.gather import gather_rows
 from pyg_sage_ext.kernels.triton.rows import reduce_rows, spread_rows
+from pyg_sage_ext.kernels.triton.tail import finish, finish_backward
 
 __all__ = [
     "column_moments",

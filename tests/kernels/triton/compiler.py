@@ -20,7 +20,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from pyg_sage_ext.kernels import triton as kernels
-from pyg_sage_ext.kernels.interface import Epilogue, LayerNorm, accumulator
+from pyg_sage_ext.kernels.interface import KeyedTail, LayerNorm, accumulator
 from pyg_sage_ext.kernels.triton import sampling, tiles
 from pyg_sage_ext.kernels.triton.adjacency import with_self
 from pyg_sage_ext.kernels.triton.gather import gather_rows
@@ -56,23 +56,23 @@ def aggregate(dtype, width, reduce, size, weighted=False, index=torch.int32, ste
 def finish(dtype, width, normalize, size):
     dropout = 0.0 if normalize else 1 / (size + 1)
     h = torch.zeros(size, width, dtype=dtype)
-    epilogue = Epilogue(None, "relu", normalize, dropout, 9**size % 2**63)
-    kernels.finish(h, h[0], epilogue)
-    kernels.finish_backward(h, h, h[0], epilogue)
+    tail = KeyedTail(None, "relu", normalize, dropout, 9**size % 2**63)
+    kernels.finish(h, h[0], tail)
+    kernels.finish_backward(h, h, h[0], tail)
 
 
-def tail(dtype, width, act, size, normalize=False):
+def whole_tail(dtype, width, act, size, normalize=False):
     """As under autocast and in a CUDA graph: a wider output, and the key in memory."""
     h = torch.zeros(size, width, dtype=dtype)
     out = h.to(accumulator(dtype))
     norm, key = LayerNorm(out[0], out[0], 1 / size), torch.arange(size + 1)[size:]
-    epilogue = Epilogue(norm, act, normalize, 1 / (size + 1), key)
-    kernels.finish(h, h[0], epilogue, out, out)
-    kernels.finish_backward(out, h, h[0], epilogue)
+    tail = KeyedTail(norm, act, normalize, 1 / (size + 1), key)
+    kernels.finish(h, h[0], tail, out, out)
+    kernels.finish_backward(out, h, h[0], tail)
     if act == "relu":  # as after a batch norm
-        epilogue = epilogue._replace(norm=norm._replace(eps=None))
-        kernels.finish(h, h[0], epilogue)
-        kernels.finish_backward(h, h, h[0], epilogue)
+        tail = tail._replace(norm=norm._replace(eps=None))
+        kernels.finish(h, h[0], tail)
+        kernels.finish_backward(h, h, h[0], tail)
 
 
 def build(index, size):
@@ -121,8 +121,8 @@ def float_cases(dtype):
     yield "mean cast", 16, partial(aggregate, dtype, 128, "mean", out=other)
     yield "normalize 256", 16, partial(finish, dtype, 256, True)
     yield "normalize 1025", None, partial(finish, dtype, 1025, True)
-    yield "tail 256", 16, partial(tail, dtype, 256, "gelu")
-    yield "tail 1025", None, partial(tail, dtype, 1025, "gelu_tanh", normalize=True)
+    yield "tail 256", 16, partial(whole_tail, dtype, 256, "gelu")
+    yield "tail 1025", None, partial(whole_tail, dtype, 1025, "gelu_tanh", normalize=True)
 
 
 def index_cases():
@@ -134,7 +134,7 @@ def index_cases():
 def one_of_each():
     yield "mean 100", 16, partial(aggregate, torch.float32, 100, "mean", weighted=True)
     yield "dropout 256", 16, partial(finish, torch.float32, 256, False)
-    yield "tail 256", 16, partial(tail, torch.float32, 256, "relu")
+    yield "tail 256", 16, partial(whole_tail, torch.float32, 256, "relu")
     yield from list(index_cases())[:2]
 
 

@@ -7,7 +7,7 @@ from torch_geometric.data import Data
 from pyg_sage_ext import GraphSAGE, NeighborLoader, aggregate, use_backend
 from pyg_sage_ext.kernels import scatter
 from pyg_sage_ext.kernels import triton as kernels
-from pyg_sage_ext.kernels.interface import Epilogue
+from pyg_sage_ext.kernels.interface import KeyedTail
 from pyg_sage_ext.ops.features import take_rows
 from tests.kernels.triton.graphs import (
     DEVICE,
@@ -34,13 +34,13 @@ def test_many_programs_at_once_match_the_oracle(width, reduce):
 
 @pytest.mark.parametrize("width", [3, 256])
 def test_finishing_in_place_matches_the_oracle(width):
-    h, epilogue = whole_numbers(NODES, width), Epilogue(act="relu", normalize=True)
+    h, tail = whole_numbers(NODES, width), KeyedTail(act="relu", normalize=True)
     bias, expected = h[0].clone(), h.clone()
-    kernels.finish(h, bias, epilogue)
-    scatter.finish(expected, bias, epilogue)
+    kernels.finish(h, bias, tail)
+    scatter.finish(expected, bias, tail)
     torch.testing.assert_close(h, expected)
     assert_like_oracle(
-        "finish_backward", whole_numbers(NODES, width), h, None, Epilogue(act="relu")
+        "finish_backward", whole_numbers(NODES, width), h, None, KeyedTail(act="relu")
     )
 
 
@@ -117,9 +117,9 @@ def test_more_than_2_to_the_31_elements_are_written():
     col = (rowptr[:-1] % 3).int()
     out, _ = kernels.reduce_rows(x, rowptr, col, None, "sum", x.dtype, False)
     assert torch.equal(out[-16:], x[col[-16:]])
-    kernels.finish(out, None, Epilogue(act="relu"))
+    kernels.finish(out, None, KeyedTail(act="relu"))
     assert torch.equal(out[-16:], x[col[-16:]].relu())
-    grad, _ = kernels.finish_backward(out, out, None, Epilogue(act="relu"))
+    grad, _ = kernels.finish_backward(out, out, None, KeyedTail(act="relu"))
     assert torch.equal(grad[-16:], out[-16:])
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.kernels.interface import NORM_FLOOR, Epilogue, accumulator
+from pyg_sage_ext.kernels.interface import NORM_FLOOR, KeyedTail, accumulator
 from pyg_sage_ext.kernels.numba.activations import gelu
 from pyg_sage_ext.kernels.numba.jit import inline
 from pyg_sage_ext.kernels.numba.memory import array, empty, rows
@@ -205,9 +205,9 @@ def _finish_backward(
                     _add(sums, _BIAS, start, values)
 
 
-def _settings(h: Tensor, bias: Tensor | None, epilogue: Epilogue) -> tuple[Any, ...]:
+def _settings(h: Tensor, bias: Tensor | None, tail: KeyedTail) -> tuple[Any, ...]:
     """The arguments of both kernels, from `vectors` on."""
-    norm, act, dtype = epilogue.norm, epilogue.act, accumulator(h.dtype)
+    norm, act, dtype = tail.norm, tail.act, accumulator(h.dtype)
     given = [bias] if norm is None else [bias, norm.weight, norm.bias]
     vectors = np.empty((len(given), h.size(1)), f"f{dtype.itemsize}")
     for row, vector in enumerate(given):
@@ -217,8 +217,8 @@ def _settings(h: Tensor, bias: Tensor | None, epilogue: Epilogue) -> tuple[Any, 
         None if norm is None or norm.eps is None else float(norm.eps),
         act == "relu",
         None if act in (None, "relu") else act == "gelu_tanh",
-        NORM_FLOOR if epilogue.normalize else None,
-        (int(epilogue.key), dropout_threshold(epilogue.dropout), 1 / (1 - epilogue.dropout)),
+        NORM_FLOOR if tail.normalize else None,
+        (int(tail.key), dropout_threshold(tail.dropout), 1 / (1 - tail.dropout)),
         lanes_for(1, h.element_size()),
     )
 
@@ -226,19 +226,19 @@ def _settings(h: Tensor, bias: Tensor | None, epilogue: Epilogue) -> tuple[Any, 
 def finish(
     h: Tensor,
     bias: Tensor | None,
-    epilogue: Epilogue,
+    tail: KeyedTail,
     residual: Tensor | None = None,
     out: Tensor | None = None,
 ) -> None:
     given, added = array(h), None if residual is None else rows(residual)
     target = given if out is None else array(out)
-    _finish(h.numel(), given, added, target, *_settings(h, bias, epilogue))
+    _finish(h.numel(), given, added, target, *_settings(h, bias, tail))
 
 
 def finish_backward(
-    grad: Tensor, h: Tensor, bias: Tensor | None, epilogue: Epilogue
+    grad: Tensor, h: Tensor, bias: Tensor | None, tail: KeyedTail
 ) -> tuple[Tensor, Tensor]:
-    grad_h, settings = empty(h.shape, h.dtype), _settings(h, bias, epilogue)
+    grad_h, settings = empty(h.shape, h.dtype), _settings(h, bias, tail)
     shape = (-(-h.size(0) // _SLAB), *settings[0].shape)
     slabs = np.zeros(shape, settings[0].dtype)
     _finish_backward(h.numel(), rows(grad), rows(h), array(grad_h), slabs, *settings)

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pyg_sage_ext.kernels.interface import NORM_FLOOR, Epilogue, accumulator
+from pyg_sage_ext.kernels.interface import NORM_FLOOR, KeyedTail, accumulator
 from pyg_sage_ext.kernels.scatter import GELU_CUBIC, GELU_LINEAR, dropout_threshold
 from pyg_sage_ext.kernels.triton.launch import (
     blocks,
@@ -40,32 +40,32 @@ _ROOT_HALF, _BELL = tl.constexpr(math.sqrt(0.5)), tl.constexpr(math.sqrt(0.5 / m
 def finish(
     h: Tensor,
     bias: Tensor | None,
-    epilogue: Epilogue,
+    tail: KeyedTail,
     residual: Tensor | None = None,
     out: Tensor | None = None,
 ) -> None:
-    if epilogue.is_empty and residual is None and out is None:
+    if tail.is_empty and residual is None and out is None:
         if bias is not None:
             h += bias  # torch launches in less time
         return
-    settings, constants = _settings(h, bias, epilogue)
+    settings, constants = _settings(h, bias, tail)
     matrices = (h, _contiguous(residual), h if out is None else out)
     launch(finish_rows, blocks(h.size(0), constants["ROWS"]), *matrices, *settings, **constants)
 
 
 def finish_backward(
-    grad: Tensor, h: Tensor, bias: Tensor | None, epilogue: Epilogue
+    grad: Tensor, h: Tensor, bias: Tensor | None, tail: KeyedTail
 ) -> tuple[Tensor, Tensor]:
-    if epilogue.is_empty:
+    if tail.is_empty:
         return grad.to(h.dtype), grad.sum(0, keepdim=True, dtype=accumulator(h.dtype))
     grad, h = grad.contiguous(), h.contiguous()
-    (num_rows, width), (settings, constants) = h.shape, _settings(h, bias, epilogue)
+    (num_rows, width), (settings, constants) = h.shape, _settings(h, bias, tail)
     strips = min(blocks(num_rows, constants["ROWS"]), _STRIPS)
     grad_h = torch.empty_like(h)
-    shape = (strips, 1 if epilogue.norm is None else 3, width)
+    shape = (strips, 1 if tail.norm is None else 3, width)
     sums = h.new_empty(shape, dtype=accumulator(h.dtype))
     programs = strips * blocks(width, constants["COLUMNS"])
-    constants["SCALED"] = epilogue.norm is not None
+    constants["SCALED"] = tail.norm is not None
     launch(unfinish_rows, programs, grad, h, grad_h, sums, strips, *settings, **constants)
     return grad_h, sums.sum(0)
 
@@ -80,11 +80,11 @@ def _bits(number: float) -> int:
 
 
 def _settings(
-    h: Tensor, bias: Tensor | None, epilogue: Epilogue
+    h: Tensor, bias: Tensor | None, tail: KeyedTail
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The arguments of both kernels from `bias` on, and their constants."""
-    weight, shift, eps = epilogue.norm or (None, None, None)
-    key, dropout, vector = epilogue.key, epilogue.dropout, vector_length(h)
+    weight, shift, eps = tail.norm or (None, None, None)
+    key, dropout, vector = tail.key, tail.dropout, vector_length(h)
     tile = _DOUBLE_TILE if h.dtype == torch.float64 else _TILE
     columns = min(1 << max(h.size(1) - 1, 7).bit_length(), tile)
     settings = (
@@ -98,8 +98,8 @@ def _settings(
     )
     return settings, {
         "NORM": eps is not None,
-        "ACT": epilogue.act or "",
-        "NORMALIZE": epilogue.normalize,
+        "ACT": tail.act or "",
+        "NORMALIZE": tail.normalize,
         "DROPOUT": dropout > 0,
         "SUM": sum_type(h.dtype),
         "VECTOR": vector,
