@@ -26,7 +26,7 @@ def reduce_rows(
         return adjacency.reduce(x, reduce)
     dtype, sums = dtype or x.dtype, accumulator(x.dtype)
     if accumulator(dtype) != sums:
-        return reduce_rows(x, adjacency, reduce).to(dtype)
+        return reduce_rows(x, adjacency, reduce, sums).to(dtype)
     weight = None if adjacency.weight is None else adjacency.weight.to(sums).contiguous()
     backend = backend_name(x.device)
     learns = torch.is_grad_enabled() and (
