@@ -16,6 +16,7 @@ from pyg_sage_ext.ops.backend import backend_name, is_mapped, kernels
 from pyg_sage_ext.ops.dense import Tail
 from pyg_sage_ext.ops.features import take_rows
 from pyg_sage_ext.ops.pending import Pending
+from pyg_sage_ext.ops.reduce import GATHER_COST
 
 _SAMPLE = 32  # rows that give a rough centre, which keeps a large mean out of the products
 _MOST_CANCELLED = 16  # a variance may be this many times smaller than its terms: four bits lost
@@ -102,8 +103,10 @@ class Leaves(NamedTuple):
         """
         weight = self.weight
         size = len(self.x) - self.start if self.picked is None else len(self.picked)
-        learns = self.x.requires_grad and torch.is_grad_enabled()
-        if weight.size(1) > weight.size(0) * (2 if learns else 3) or size < weight.size(1):
+        (after, before), learns = weight.shape, self.x.requires_grad and torch.is_grad_enabled()
+        # In multiply-adds: half the products, then three multiplications in float64.
+        cost = before * before * (size * (0.6 + learns) + 6 * after)
+        if cost > size * after * (before * (2 + learns) + 2 * GATHER_COST):
             return None
         mean, covariance, squares = _Covariance.apply(self.x, self.start, self.picked)
         wide = weight.double()

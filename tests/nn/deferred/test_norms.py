@@ -182,13 +182,53 @@ def test_node_types_that_reach_no_seed_keep_their_running_statistics(covariances
 
 
 @pytest.mark.parametrize("name", ["batch", "PyG's layer", "frozen"])
-def test_second_derivatives(name, backend, device):
-    batch, net = batch_of(graph(), [3, 3, 3]).to(device), stack(3, NORMS[name]).to(device)
+def test_second_derivatives(name):
+    batch, net = batch_of(graph(), [3, 3, 3]), stack(3, NORMS[name])
     x, found = batch.x.requires_grad_(), []
     for out in ext.to_minibatch(net)(batch), net(x, batch.edge_index)[:SEEDS]:
         (slope,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
         weights = [x, *net.convs.parameters(), *net.norms.parameters()]
         found.append(torch.autograd.grad(slope.square().sum(), weights))
+    torch.testing.assert_close(*found)
+
+
+def test_batch_norm_runs_on_every_backend(backend, device):
+    assert_as_plain(stack(2, NORMS["batch"]).to(device), batch_of(graph(), (2, 2)).to(device))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_running_statistics_are_updated_without_gradients(mode):
+    net, batch = stack(3, NORMS["batch"]), batch_of(graph(), [3, 3, 3])
+    twin = copy.deepcopy(net)
+    with mode():
+        found, expected = ext.to_minibatch(net)(batch), twin(batch.x, batch.edge_index)[:SEEDS]
+    torch.testing.assert_close((found, net.state_dict()), (expected, twin.state_dict()))
+
+
+@pytest.mark.parametrize("form", ["bfloat16", "float32", "sparse", "learnt", "wide"])
+def test_features_in_any_form_give_the_same_statistics(form):
+    data, net = graph(), stack(3, NORMS["batch"])
+    if form == "wide":  # where the leaves' outputs cost less than their inputs' covariance
+        data.x, net.convs[0] = data.x.repeat(1, 20), pyg.SAGEConv(20 * W, W).double()
+    data.x = data.x.relu().bfloat16().double()
+    batch, x = batch_of(data, [3, 3, 3]), data.x.clone()
+    if form in ("bfloat16", "float32"):
+        x = x.to(getattr(torch, form))
+    x = x.to_sparse_csr() if form == "sparse" else x.requires_grad_(form == "learnt")
+    batch.x.requires_grad_(form == "learnt")
+    assert_as_plain(net, batch, x)
+    if form == "learnt":
+        torch.testing.assert_close(x.grad[batch.n_id], batch.x.grad)
+
+
+def test_stored_input_of_a_norm_has_its_whole_gradient():
+    def step(net, conv, norm, x, edges):
+        net.hidden = conv(x, edges)
+        return norm(net.hidden).relu()
+
+    net, batch, found = stack(2, NORMS["batch"], step), batch_of(graph()), []
+    for call in ext.to_minibatch(net), lambda batch: net(batch.x, batch.edge_index)[:SEEDS]:
+        found.append(torch.autograd.grad(call(batch).square().sum(), net.hidden))
     torch.testing.assert_close(*found)
 
 

@@ -201,14 +201,55 @@ def test_pygs_own_models(model):
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=label)
-def test_second_derivatives(kind, backend, device):
-    batch = batch_of(looped_graph()).to(device)
-    net = two_layers(kind, {}, None, batch).to(device)
+def test_second_derivatives(kind):
+    batch = batch_of(looped_graph())
+    net = two_layers(kind, {}, None, batch)
     x, found = batch.x.requires_grad_(), []
     for out in ext.to_minibatch(net)(batch), net(x, batch.edge_index)[:SEEDS]:
         (slope,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
         found.append(torch.autograd.grad(slope.square().sum(), [x, *net.parameters()]))
     torch.testing.assert_close(*found)
+
+
+def test_attention_runs_on_every_backend(backend, device):
+    batch = batch_of(looped_graph(), (2,)).to(device)
+    net = Net(lambda net, x, edges: net.conv(x, edges), conv=made(pyg.GATConv, {}))
+    assert_as_plain(net.to(device), batch)
+
+
+@pytest.mark.parametrize("kind", [pyg.GCNConv, pyg.GATConv, pyg.TransformerConv], ids=label)
+def test_sparse_features_are_read_in_place(kind):
+    data = looped_graph()
+    data.x = data.x.relu()
+    batch = batch_of(data)
+    net = two_layers(kind, {}, None, batch)
+    assert_trimmed(assert_as_plain(net, batch, data.x.to_sparse_csr()), batch)
+
+
+def test_each_relation_has_its_own_edge_features():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            kinds = {WRITES: pyg.GINEConv, WRITTEN: pyg.TransformerConv, CITES: pyg.GATv2Conv}
+            self.convs = nn.ModuleList(
+                pyg.HeteroConv({name: made(kind, {"edge_dim": 3}) for name, kind in kinds.items()})
+                for _ in range(2)
+            )
+
+        def forward(self, x_dict, edge_index_dict, edge_attr_dict):
+            for conv in self.convs:
+                x_dict = conv(x_dict, edge_index_dict, edge_attr_dict)
+            return x_dict
+
+    def plain(model, batch):
+        out = model(batch.x_dict, batch.edge_index_dict, batch.edge_attr_dict)
+        return {"paper": out["paper"][:SEEDS]}
+
+    data = typed_graph([WRITES, WRITTEN, CITES])
+    for store in data.edge_stores:
+        store.edge_attr = torch.randn(store.num_edges, 3, dtype=F64)
+    fast = assert_as_plain(Model(), batch_of(data), data.x_dict, plain=plain)
+    assert str(fast).count(f": {SEEDS} of") == 2
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=label)
