@@ -20,7 +20,7 @@ from pyg_sage_ext.kernels.numba.sampling.draws import (
 )
 from pyg_sage_ext.ops.blocks import EdgeType, NodeType
 from pyg_sage_ext.sampling.drawn import Drawn, Edges
-from pyg_sage_ext.sampling.hidden import Gaps
+from pyg_sage_ext.sampling.hidden import HiddenEdges
 from pyg_sage_ext.sampling.keys import derive
 from pyg_sage_ext.sampling.limits import check_batch
 from pyg_sage_ext.sampling.relation import Relation
@@ -71,10 +71,10 @@ def expand(
     seed_time: NDArray | None,
     plan: Plan,
     key: int,
-    gaps: dict[EdgeType, Gaps],
+    hidden: dict[EdgeType, HiddenEdges],
     earlier: dict[EdgeType, NDArray],
 ) -> Drawn:
-    """Sample around checked `seeds`, as if the edges in `gaps` did not exist.
+    """Sample around checked `seeds`, as if the edges in `hidden` did not exist.
 
     `seed_time` runs over the seeds of all types, in order. `earlier` has a count for each of the
     first seeds of a relation's target type: the seed draws from that many of its first edges.
@@ -100,14 +100,14 @@ def expand(
             if name in earlier and first == 0:
                 some = degree[: len(earlier[name])]
                 np.minimum(some, earlier[name], out=some)
-            if name in gaps:
-                start, degree = gaps[name].close(start, degree)
+            if name in hidden:
+                start, degree = hidden[name].skip(start, degree)
             if plan.latest and relation.time is not None and fanout > 0:
                 older = np.maximum(degree - fanout, 0)
                 start, degree = start + older, degree - older
             hop_key = derive(key, hop * len(edges) + number)
             draw = (start, degree, first, fanout, plan.replace, hop_key)
-            source, target = _draw(relation, gaps.get(name), edges[name], *draw)
+            source, target = _draw(relation, hidden.get(name), edges[name], *draw)
             if plan.disjoint:
                 rows[relation.source].renumber(source, targets.subgraph[target])
             else:
@@ -119,8 +119,8 @@ def expand(
         for name, relation in topology.relations.items():
             start, degree = relation.spans(rows[relation.target].nodes)
             within = rows[relation.source].edges_within(start, degree, relation.col.numpy())
-            if name in gaps:
-                within = within.compress(~np.isin(within[2], gaps[name].positions), axis=1)
+            if name in hidden:
+                within = within.compress(~np.isin(within[2], hidden[name].positions), axis=1)
             edges[name].source, edges[name].target, edges[name].position = within
 
     drawn = Drawn(
@@ -149,7 +149,7 @@ def _first_rows(
 
 def _draw(
     relation: Relation,
-    gaps: Gaps | None,
+    hidden: HiddenEdges | None,
     edges: _Edges,
     start: NDArray,
     degree: NDArray,
@@ -167,15 +167,15 @@ def _draw(
     col = relation.col.numpy()
     if relation.weight is None:
         draw_uniform((start, *draw), longest, col, hop)
-        if gaps is None:
+        if hidden is None:
             return source, target
-        gaps.open(position)
-    elif gaps is None:
+        hidden.restore(position)
+    elif hidden is None:
         draw_weighted((start, *draw), longest, array(relation.weight), hop)
     else:
         packed = np.cumsum(degree) - degree  # the kernel reads each row's weights side by side
         kept = np.repeat(start - packed, degree) + np.arange(degree.sum())
-        gaps.open(kept)
+        hidden.restore(kept)
         draw_weighted((packed, *draw), longest, array(relation.weight)[kept], hop)
         position[:] = kept[position]
     gather(col, position, source)

@@ -53,11 +53,11 @@ def both_directions(
     return {name: torch.cat(parts, dim=1) for name, parts in pairs.items()}
 
 
-class Gaps:
+class HiddenEdges:
     """Every edge of a relation that joins one of the checked `pairs`, repeats included.
 
-    With the gaps closed, the other edges have the positions that they would have in a graph
-    without those. So the draws are exactly that graph's.
+    The sampler draws among the positions that the other edges would have in a graph without these.
+    So the draws are exactly that graph's.
     """
 
     def __init__(self, topology: Topology, name: EdgeType, pairs: Tensor) -> None:
@@ -68,12 +68,12 @@ class Gaps:
         places = np.repeat(first + count - np.cumsum(count), count) + np.arange(count.sum())
         self.positions = np.unique(position[places]).astype(np.int64)
 
-    def close(self, start: NDArray, degree: NDArray) -> tuple[NDArray, NDArray]:
-        """The same spans of positions, with the gaps closed."""
+    def skip(self, start: NDArray, degree: NDArray) -> tuple[NDArray, NDArray]:
+        """The same spans of positions, in the graph without these edges."""
         bounds = np.stack([start, start + degree], axis=1)
         add_counts(self.positions + 1, -1, bounds.reshape(-1))
         return bounds[:, 0].copy(), bounds[:, 1] - bounds[:, 0]
 
-    def open(self, position: NDArray) -> None:
-        """Turn positions with the gaps closed into true ones, in place."""
+    def restore(self, position: NDArray) -> None:
+        """Turn positions in the graph without these edges into true ones, in place."""
         add_counts(self.positions - np.arange(len(self.positions)), 1, position)

@@ -13,7 +13,7 @@ from pyg_sage_ext.ops.backend import index_backend
 from pyg_sage_ext.ops.blocks import EdgeType, MiniBatch, NodeType
 from pyg_sage_ext.sampling.drawn import Drawn
 from pyg_sage_ext.sampling.expand import Plan, expand
-from pyg_sage_ext.sampling.hidden import Gaps, both_directions
+from pyg_sage_ext.sampling.hidden import HiddenEdges, both_directions
 from pyg_sage_ext.sampling.limits import check_batch, checked_fanouts
 from pyg_sage_ext.sampling.topology import Topology
 
@@ -98,10 +98,10 @@ class Sampler:
         earlier: dict[EdgeType, Tensor] | None = None,
     ) -> Drawn:
         check_batch(sum(map(len, seeds.values())), "seeds")
-        gaps = {name: Gaps(self.topology, name, pairs) for name, pairs in without.items()}
+        hidden = {name: HiddenEdges(self.topology, name, pairs) for name, pairs in without.items()}
         arrays = {kind: array(nodes) for kind, nodes in seeds.items()}
         counts = {name: array(each) for name, each in (earlier or {}).items()}
-        return expand(self.topology, arrays, seed_time, self.plan, key, gaps, counts)
+        return expand(self.topology, arrays, seed_time, self.plan, key, hidden, counts)
 
     @property
     def on_device(self) -> "DeviceSampler | None":
