@@ -22,7 +22,7 @@ from pyg_sage_ext.io.lists import read_nodes, read_pairs
 from pyg_sage_ext.io.messages import counted
 from pyg_sage_ext.model.inference import Scorer
 from pyg_sage_ext.model.network import View
-from pyg_sage_ext.model.recommend import linker_of, pair_scores, recommended
+from pyg_sage_ext.model.recommend import Recommender, linker_of
 from pyg_sage_ext.model.trained import TrainedModel
 from pyg_sage_ext.ops.blocks import NodeType, ends
 from pyg_sage_ext.train.ranks import Ranks
@@ -41,7 +41,11 @@ class Job:
             self.out, out = os.devnull, None
         embeds = arguments.command == "embed"
         self.files = [] if out is None else write.result_files(out, embeddings=embeds)
-        given = (arguments.model, arguments.nodes, getattr(arguments, "pairs", None))
+        given = (
+            arguments.model,
+            arguments.nodes,
+            *map(vars(arguments).get, ("pairs", "candidates")),
+        )
         inputs = [Path(path).expanduser() for path in given if path]
         check_outputs(self.files, [*inputs, *source.files()], settings)
         check_id_list(self.files)
@@ -71,28 +75,39 @@ class Job:
                 write.write_embeddings(self.out, ids, found[kind])
 
     def recommend(self) -> None:
-        source, target = ends(linker_of(self.network).relation)
+        source = linker_of(self.network).node_type
         self._read()
         nodes, _ = self._asked(source)
+        recommender, listed = Recommender(self.network, self.graph), self.arguments.candidates
+        offered = None if listed is None else read_nodes(listed, recommender.targets)
         with self._working(counted(len(nodes), "node")) as (scorer, view):
-            runs = recommended(scorer, view, self.graph, nodes, self.arguments.top)
+            runs = recommender.best(scorer, view, nodes, self.arguments.top, offered)
             chunks = ((self._ids(source, run.sources), run.targets, run.scores) for run in runs)
-            write.write_recommendations(self.out, chunks, self._ids(target))
+            write.write_recommendations(self.out, chunks, recommender.targets.ids_at())
 
     def score_pairs(self) -> None:
         relation = linker_of(self.network).relation
         source, target = ends(relation)
         self._read()
-        pairs = read_pairs(self.arguments.pairs, self.graph, relation, self.list_options)
+        recommender = Recommender(self.network, self.graph)
+        known = replace(self.graph, nodes=self.graph.nodes | {target: recommender.targets})
+        pairs = read_pairs(self.arguments.pairs, known, relation, self.list_options)
+        if source == target and (pairs[0] >= self.graph.num_nodes[source]).any():
+            name = known.nodes[source].called(int(pairs[0].max()))
+            raise ValueError(
+                f"{name} is a source in {self.arguments.pairs}, but is not in the graph."
+            )
         with self._working(counted(pairs.size(1), "pair")) as (scorer, view):
-            runs = pair_scores(scorer, view, pairs)
-            chunks = ((self._ids(source, a), self._ids(target, b), out) for (a, b), out in runs)
+            runs = recommender.scores(scorer, view, pairs)
+            chunks = (
+                (self._ids(source, a), recommender.targets.ids_at(b), out) for (a, b), out in runs
+            )
             write.write_scores(self.out, chunks)
 
     def _read(self) -> None:
         self.graph = self.ranks.once(lambda: _as_in_training(self.source, self.network.schema))
         with self._naming_files():
-            self.network.schema.check(self.graph)
+            self.graph = self.network.checked(self.graph)
 
     def _ids(self, kind: NodeType, nodes: Tensor | None = None) -> Sequence[Any]:
         return self.graph.nodes[kind].ids_at(nodes)

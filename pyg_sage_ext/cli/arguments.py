@@ -106,6 +106,12 @@ def parser() -> argparse.ArgumentParser:
             results.add_argument(
                 "--top", type=int, default=10, metavar="K", help="links per node (default: 10)"
             )
+            results.add_argument(
+                "--candidates",
+                type=file_argument,
+                metavar="FILE",
+                help="offer only these targets, one on each line (default: all)",
+            )
         else:
             results.add_argument(
                 "--node-type", metavar="TYPE", help="of several, which (default: the predicted one)"

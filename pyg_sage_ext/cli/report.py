@@ -26,9 +26,18 @@ _BASELINES = {
     "majority": "majority class",
     "mean": "training mean",
     "common_neighbors": "common neighbours",
+    "item_knn": "item-kNN",
+    "own_items": "own most frequent",
     "untrained": "untrained model",
     "constant": "constant embedding",
 }
+_SPLITS = {
+    "given": ", as the split says",
+    "time": ", by one cut in time",
+    "latest": ", the latest held out",
+    "random": ", at random",
+}
+_MANY_REPEATS = 0.1
 _COUNTS = {
     "repeated_edges": "repeated edge",
     "incomplete_edges": "incomplete edge",
@@ -147,8 +156,15 @@ def score_lines(report: dict[str, Any]) -> list[str]:
     if links := report.get("links"):
         lines.append(
             f"Links: {links['train']:,} training, {links['val']:,} validation, {links['test']:,} "
-            "test." + " The model was then trained anew on all of them." * report["refitted"]
+            f"test{_SPLITS.get(report.get('split', ''), '')}."
+            + " The model then trained on all of them."
+            * report["refitted"]
         )
+        if report.get("repeated", 0) >= _MANY_REPEATS and not settings.get("repeats"):
+            lines.append(
+                f"{report['repeated']:.0%} of the links repeat an earlier one. To score and "
+                "recommend the targets that a source already has, add --repeats."
+            )
     model = f"GraphSAGE ({settings['variant']})"
     if nodes["train"] or not settings["unsupervised"]:
         suffix = f"@{report['k']}" if links else " of a probe" * settings["unsupervised"]

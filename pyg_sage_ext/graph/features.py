@@ -29,6 +29,7 @@ class Features:
     scale: Tensor | None = None
     offset: Tensor | None = None  # int64 or float64, so that it is taken off before rounding
     origin: Tensor | None = None  # the user's matrix, if `x` was worked out from it
+    blank: bool = False  # whether all is known to be zero
 
     @staticmethod
     def of(x: Tensor) -> "Features":
@@ -42,6 +43,11 @@ class Features:
     def learned(self) -> bool:
         """Whether `x` is the network's own node table."""
         return self.x.requires_grad
+
+    @property
+    def given(self) -> "Features | None":
+        """The part that is not learned."""
+        return None if self.learned else self
 
     @property
     def row_size(self) -> int:

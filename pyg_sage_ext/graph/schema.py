@@ -39,10 +39,16 @@ class NodeSchema:
     encoder: Encoder | None = None
     offset: Tensor | None = None  # see `Scaling`
     structure: Structure | None = None
+    row_width: int = 0  # of learned rows that the features add to; see `RowsAndFeatures`
+    projected: Tensor | None = None  # what the training graph's features added to those rows
 
     @property
     def width(self) -> int:
-        return self.num_features + (self.structure.width if self.structure else 0)
+        return self.row_width or self.num_features + (self.structure.width if self.structure else 0)
+
+    @property
+    def has_table(self) -> bool:
+        return self.inputs == "table" or self.row_width > 0
 
     @property
     def follows_edges(self) -> bool:
@@ -55,7 +61,9 @@ class NodeSchema:
         if self.inputs == "degree":
             return degree_features(graph, node_type)
         if self.inputs == "constant":
-            return Features(torch.zeros(nodes.count, self.num_features, device=graph.device))
+            return Features(
+                torch.zeros(nodes.count, self.num_features, device=graph.device), blank=True
+            )
         if self.encoder is not None:
             return Features(self.encoder.encode(nodes))
         x, names = (nodes.x, nodes.feature_names) if nodes.x is not None else _as_matrix(nodes)

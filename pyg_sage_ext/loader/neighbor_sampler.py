@@ -137,7 +137,7 @@ class NeighborSampler(pyg.NeighborSampler):
             seeds = {kind: np.arange(min(size, 1)) for kind, size in self._graph.num_nodes.items()}
             plan, times = sampler.plan, np.zeros(len(seeds), np.int64)
             small = dataclasses.replace(plan, fanouts={name: [1] for name in plan.fanouts}, hops=1)
-            self._with_edge_ids(to_pyg(expand(self._graph, seeds, times, small, 0, {}, {}), plan))
+            self._with_edge_ids(to_pyg(expand(self._graph, seeds, times, small, 0, {}), plan))
 
     def _set_pyg_attributes(self) -> None:
         graph = self._graph

@@ -9,16 +9,19 @@ import numpy as np
 from torch import Tensor
 
 from pyg_sage_ext.graph.graph import of_type
+from pyg_sage_ext.graph.links import negative_name
 from pyg_sage_ext.model.growing_edges import GrowingEdges
 from pyg_sage_ext.model.growing_nodes import GrowingNodes, Name
 from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
+from pyg_sage_ext.tasks.linker import Linker
 
 _LARGEST = float(np.finfo(np.float32).max)
 
 
 class Additions(NamedTuple):
     nodes: list[tuple[NodeType, Name, Tensor]]  # each with its row, in the order of their places
-    edges: dict[tuple[EdgeType, int, int], float]  # a weight for each relation, source and target
+    # A weight for each relation, source, target and, where a pair may repeat, place in the call.
+    edges: dict[tuple[EdgeType, int, int, int], float]
 
 
 class Rules(NamedTuple):
@@ -27,6 +30,14 @@ class Rules(NamedTuple):
     units: dict[EdgeType, float | None]  # of each relation's weights; None if it has none
     mirrors: dict[EdgeType, list[EdgeType]]  # the relations that get an edge's reverse
     default: list[EdgeType]  # those that a plain list of edges might be meant for
+    linker: Linker | None = None
+
+    def repeats(self, name: EdgeType) -> bool:
+        """Whether an edge that is there already counts again."""
+        head = self.linker
+        if head is None or head.repeat_weight is None:
+            return False
+        return name in (head.relation, negative_name(head.relation))
 
 
 def checked_additions(
@@ -53,12 +64,15 @@ def checked_additions(
         known = nodes[kind].place(node)
         return places[kind][node] if known is None else known
 
-    for name, *pair, weight in given:
+    for number, (name, *pair, weight) in enumerate(given, 1):
         source, target = map(place_of, ends(name), pair)
-        for edge in (name, source, target), *((m, target, source) for m in rules.mirrors[name]):
+        event = number * rules.repeats(name)
+        turned = [(other, target, source, event) for other in rules.mirrors[name]]
+        for edge in (name, source, target, event), *turned:
             unit = rules.units[edge[0]]
             scaled = 1.0 if unit is None else weight / unit
-            before = added.edges.get(edge, incoming[edge[0]].weight(edge[2], edge[1]))
+            before = None if event else incoming[edge[0]].weight(edge[2], edge[1])
+            before = added.edges.get(edge, before)
             if before is None:
                 added.edges[edge] = scaled
             elif not math.isclose(before, scaled, rel_tol=1e-6):
@@ -81,14 +95,24 @@ def _edges(edges: Any, rules: Rules, nodes: dict[NodeType, GrowingNodes]) -> Ite
             continue
         name = relation_of(key, list(rules.units), rules.default)
         weighted, (source, target) = rules.units[name] is not None, ends(name)
+        head = rules.linker
+        may_say_no = head is not None and head.reads_no and name == head.relation
+        labelled = may_say_no and negative_name(name) in rules.units
         for edge in listed:
-            if not isinstance(edge, tuple | list) or len(edge) != 2 + weighted:
+            if not isinstance(edge, tuple | list) or len(edge) not in (
+                2 + weighted,
+                2 + (weighted or labelled),
+            ):
                 form = "(source, target, weight)" if weighted else "(source, target)"
                 raise ValueError(f"An edge{of_type(name)} must be {form}, not {edge!r}.")
-            weight = edge[2] if weighted else 1.0
+            weight = edge[2] if len(edge) == 3 else 1.0
             if not isinstance(weight, numbers.Real) or not abs(float(weight)) <= _LARGEST:
                 raise ValueError(f"The weight of the edge {edge!r} must be a finite number.")
-            yield name, nodes[source].name(edge[0]), nodes[target].name(edge[1]), float(weight)
+            says_no = may_say_no and float(weight) <= 0
+            if head and says_no and not labelled:
+                raise head.unknown_negatives()
+            pair = nodes[source].name(edge[0]), nodes[target].name(edge[1])
+            yield negative_name(name) if says_no else name, *pair, float(weight)
 
 
 def relation_of(key: Any, relations: list[EdgeType], default: list[EdgeType]) -> EdgeType:

@@ -34,7 +34,10 @@ class Architecture:
         """Of the model and the node tables, without taking memory for any."""
         with torch.device("meta"):
             model = self.build(schema, head)
-        tables = sum(node.table_rows * node.num_features for node in schema.nodes.values())
+        tables = sum(
+            node.table_rows * node.width + node.row_width * node.num_features
+            for node in schema.nodes.values()
+        )
         return tables + sum(weight.numel() for weight in model.parameters())
 
     def build(self, schema: Schema, head: Head) -> Model:
@@ -44,10 +47,12 @@ class Architecture:
             options[_INNER_WIDTHS[self.variant]] = self.hidden_channels
         build = (
             self._for_one_type
-            if None in schema.nodes and not schema.timing
+            if list(schema.relations) == [None] and not schema.timing
             else self._for_several_types
         )
         model = build(schema, head, options)
+        if head.linear:
+            model.act = torch.nn.Identity()
         if (start := head.first_outputs()) is not None and not schema.timing:
             with torch.no_grad():
                 _output_bias(model).add_(start)
@@ -76,7 +81,7 @@ class Architecture:
             raise ValueError(f"The recipe {self.recipe!r} is for one node type. Drop `recipe`.")
         if self.linear_head:
             raise ValueError("`linear_head` is for one node type. Drop it.")
-        if self.variant == "gcn":
+        if self.variant == "gcn" and len(schema.nodes) > 1:
             raise ValueError(
                 "The variant 'gcn' averages a node with its neighbours, so it is for one node "
                 "type. Choose another `variant`, such as mean."

@@ -33,15 +33,15 @@ class GrowingEdges:
     def __init__(self, pointers: Tensor, others: Tensor, weights: Tensor | None = None) -> None:
         self._pointers, self._others = pointers.numpy(), others.numpy()
         self._weights = None if weights is None else weights.clone().numpy()
-        self._later: dict[int, dict[int, float]] = {}
+        self._later: dict[int, dict[int, list[float]]] = {}
 
     def add(self, node: int, other: int, weight: float) -> None:
-        self._later.setdefault(node, {})[other] = weight
+        self._later.setdefault(node, {}).setdefault(other, []).append(weight)
 
     def weight(self, node: int, other: int) -> float | None:
         """That of the edge between the two, which is 1 without weights. None if there is none."""
         if other in self._later.get(node, ()):
-            return self._later[node][other]
+            return self._later[node][other][0]
         if node + 1 >= len(self._pointers):
             return None
         start, stop = self._pointers[node : node + 2].tolist()
@@ -61,7 +61,8 @@ class GrowingEdges:
             (row, other, weight)
             for row, node in enumerate(nodes.tolist())
             if node in self._later
-            for other, weight in self._later[node].items()
+            for other, repeats in self._later[node].items()
+            for weight in repeats
         ]
         if later:
             rows, more, their_weights = map(np.array, zip(*later, strict=True))

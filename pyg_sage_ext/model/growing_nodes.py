@@ -63,14 +63,18 @@ class GrowingNodes:
             for end in (0, 1)
             if self.follows_edges and ends(name)[end] == kind
         }
-        if schema.inputs == "table":
-            self._mean_row = network.tensor("table", kind).detach().mean(0, keepdim=True).cpu()
+        if schema.has_table:
+            self._new_row = network.new_row(kind).detach().cpu()
             trained = enumerate(schema.table_ids or ())
             self._absent = {name: row for row, name in trained if name not in self._places}
 
     @property
     def ids(self) -> Sequence[Any]:
         return range(self.size) if self._ids is None else self._ids
+
+    @property
+    def has_ids(self) -> bool:
+        return self._ids is not None
 
     def positions(self, nodes: Nodes) -> Tensor:
         """As `TrainedModel` reads its `nodes`, but without a pass over all ids."""
@@ -114,6 +118,8 @@ class GrowingNodes:
             if schema.inputs == "table":
                 return self._table_row(name, place)
             return torch.zeros(1, schema.num_features)  # Degrees are looked up in `features`.
+        if values is None and schema.projected is not None and name in self._absent:
+            return self._table_row(name, place) + schema.projected[self._absent[str(name)]]
         if values is None:
             raise ValueError(f"{self._called(name)} is new, so it needs an entry in `features`.")
         try:
@@ -123,6 +129,9 @@ class GrowingNodes:
             raise ValueError(f"{self._called(name)}: {error}") from None
         if not row.isfinite().all():
             raise ValueError(f"{self._called(name)} has a feature that is NaN or infinite.")
+        if schema.row_width:
+            projection = self._network.tensor("projection", self._kind).detach().cpu()
+            return self._table_row(name, place) + row @ projection.T
         return to_csr(row.to_sparse()) if self._sparse else row
 
     def append(self, name: Name, row: Tensor) -> None:
@@ -177,7 +186,10 @@ class GrowingNodes:
             raise ValueError(f"the features have no names, so give {schema.num_features} numbers.")
         given = {str(name): value for name, value in values.items()}
         # A sparse row lists only what occurs, which may be a word that training never met.
-        if not self._features.sparse and given.keys() != self._columns.keys():
+        if (
+            not (self._features.given or self._features).sparse
+            and given.keys() != self._columns.keys()
+        ):
             raise ValueError(
                 f"its features are {quoted([*given])}, but the model's are "
                 f"{quoted([*self._columns])}."
@@ -201,7 +213,7 @@ class GrowingNodes:
                 f"{self._called(name)} is new to the model. A node table covers only the nodes it "
                 "was trained on; train again without it."
             )
-        return self._mean_row
+        return self._new_row
 
 
 def _stacked(parts: list[Tensor]) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from pyg_sage_ext.graph.features import Features
 from pyg_sage_ext.graph.graph import Graph, of_type
 from pyg_sage_ext.graph.randomness import Initialising
+from pyg_sage_ext.graph.rows_and_features import RowsAndFeatures
 from pyg_sage_ext.graph.schema import Schema
 from pyg_sage_ext.model.architecture import Architecture
 from pyg_sage_ext.model.readout import OWN, Readout
@@ -38,7 +39,7 @@ class View:
     def not_finite(self, what: str) -> FloatingPointError:
         """The error for a NaN or infinite `what`, with its cause."""
         for kind, features in self.features.items():
-            if not features.learned and (cell := features.first_not_finite()):
+            if features.given and (cell := features.given.first_not_finite()):
                 return FloatingPointError(
                     f"{what} is not finite, because {cell} in the features{of_type(kind)}. Fill "
                     "in that cell."
@@ -64,9 +65,12 @@ class Network(torch.nn.Module):
                 if node.standardized:
                     self.register_buffer(self._name("mean", kind), torch.zeros(width))
                     self.register_buffer(self._name("scale", kind), torch.ones(width))
-                if node.inputs == "table":
-                    table = torch.randn(node.table_rows, width) / width**0.5
+                if node.has_table:
+                    table = torch.randn(node.table_rows, node.width) / node.width**0.5
                     self.register_parameter(self._name("table", kind), torch.nn.Parameter(table))
+                if node.row_width:  # At first the features say nothing, as if there were none.
+                    weight = torch.nn.Parameter(torch.zeros(node.row_width, width))
+                    self.register_parameter(self._name("projection", kind), weight)
         self.head = head
         self.float()
 
@@ -82,7 +86,7 @@ class Network(torch.nn.Module):
         return max(architecture.num_layers - (plain and self.head.out_channels is not None), 1)
 
     def tensor(self, name: str, node_type: NodeType) -> Any:
-        """A node type's "mean", "scale" or "table"."""
+        """A node type's "mean", "scale", "table" or "projection"."""
         return getattr(self, self._name(name, node_type))
 
     def scaled(self, features: Features, node_type: NodeType) -> Features:
@@ -95,12 +99,28 @@ class Network(torch.nn.Module):
     def own_features(self, graph: Graph, node_type: NodeType) -> Features:
         """A type's inputs without those of its `Structure`."""
         node = self.schema.nodes[node_type]
-        if node.inputs != "table":
+        if not node.has_table:
             return self.scaled(node.features(graph, node_type), node_type)
         table = self.tensor("table", node_type)
         if (order := node.table_order(graph.nodes[node_type])) is not None:
-            table = torch.cat([table, table.mean(0, keepdim=True)])[order.to(table.device)]
-        return Features(table)
+            table = torch.cat([table, self.new_row(node_type)])[order.to(table.device)]
+        if not node.row_width:
+            return Features(table)
+        features = self.scaled(node.features(graph, node_type), node_type)
+        return RowsAndFeatures(
+            table, features=features, projection=self.tensor("projection", node_type)
+        )
+
+    def new_row(self, node_type: NodeType) -> torch.Tensor:
+        """The row [1, width] of a node that the table lacks. One with features needs none."""
+        mean = self.tensor("table", node_type).mean(0, keepdim=True)
+        return torch.zeros_like(mean) if self.schema.nodes[node_type].row_width else mean
+
+    def checked(self, graph: Graph) -> Graph:
+        """A user's `graph` with the relations that the model reads, if it can read it."""
+        graph = self.head.arranged(graph, self.schema.relations)
+        self.schema.check(graph)
+        return graph
 
     def features(self, graph: Graph, node_type: NodeType) -> Features:
         """What the first layer reads for one node type."""
@@ -121,10 +141,10 @@ class Network(torch.nn.Module):
             if like is not None and not node.follows_edges:
                 features[kind] = like.features[kind]
             else:
-                features[kind] = make() if node.inputs == "table" else once(make)
+                features[kind] = make() if node.has_table else once(make)
         return View(once(partial(self.topology, graph)), features)
 
-    def topology(self, graph: Graph) -> Topology:
+    def topology(self, graph: Graph, timed: bool = False) -> Topology:
         """With the edges' features, unless a `History` reads those."""
         schema = self.schema
         attrs = {
@@ -132,7 +152,7 @@ class Network(torch.nn.Module):
             for name, edges in graph.edges.items()
             if schema.edge_width(name) and not schema.timing
         }
-        return graph.topology(schema.relations, attrs=attrs)
+        return graph.topology(schema.relations, timed, attrs=attrs)
 
     def forward(self, minibatch: MiniBatch, x: ByType) -> ByType:
         """The seeds' outputs. `x` is a type's whole matrix if the batch has its `rows`."""

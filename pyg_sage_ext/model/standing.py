@@ -8,19 +8,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.graph.graph import Graph
-from pyg_sage_ext.graph.links import mirrors
-from pyg_sage_ext.graph.nodes import Nodes
+from pyg_sage_ext.graph.graph import Graph, NodeTable
+from pyg_sage_ext.graph.links import mirrors, negative_name
+from pyg_sage_ext.graph.nodes import Nodes, positions
 from pyg_sage_ext.model.additions import Additions, Rules, checked_additions
 from pyg_sage_ext.model.growing_edges import GrowingEdges, neighbourhood, spread
 from pyg_sage_ext.model.growing_nodes import GrowingNodes
 from pyg_sage_ext.model.inference import Scorer
 from pyg_sage_ext.model.network import View
-from pyg_sage_ext.model.recommend import Recommendation, checked_k, linker_of, to_unit_length
+from pyg_sage_ext.model.recommend import (
+    Recommendation,
+    Unlisted,
+    checked_k,
+    linker_of,
+    mask_of,
+    to_unit_length,
+)
 from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
 from pyg_sage_ext.ops.transfer import host_by_default
-from pyg_sage_ext.tasks.link import Linker
-from pyg_sage_ext.tasks.ranking import best_targets
+from pyg_sage_ext.tasks.linker import Linker
+from pyg_sage_ext.tasks.ranking import Offsets, best_targets
 
 if TYPE_CHECKING:
     from pyg_sage_ext.model.trained import TrainedModel
@@ -61,6 +68,7 @@ class StandingGraph:
             network.schema.relations,
             {name: mirrors(graph, name) for name in graph.edges},
             [head.relation] if isinstance(head, Linker) else graph.given_relations,
+            head if isinstance(head, Linker) else None,
         )
         # For recommendations: the edges by source, and every target's vector. The vectors within
         # reach of the `touched` nodes are out of date.
@@ -76,7 +84,10 @@ class StandingGraph:
             with torch.no_grad():
                 view = View(topology, {kind: network.features(graph, kind) for kind in graph.nodes})
             out = view.finite(self._scorer(view, everyone))
-            self._targets = to_unit_length(out[head.target_type])
+            self._targets = to_unit_length(head.as_targets(out[head.target_type]))
+            unlisted = Unlisted.of(network, graph.nodes[head.target_type])
+            self._unlisted = {name: row for row, name in enumerate(unlisted.ids)}
+            self._more = unlisted.vectors(self._scorer, view) if unlisted.ids else self._targets[:0]
 
     @host_by_default()
     def add(
@@ -87,13 +98,15 @@ class StandingGraph:
         """Add edges, and the nodes that are new among their ends or in `features`.
 
         An edge gets its reverse if the graph's edges of that relation have theirs. An edge that
-        is there already is not added again. If anything is refused, nothing is added.
+        is there already is not added again, unless the model was trained with ``repeats``. If
+        anything is refused, nothing is added.
 
         Args:
             edges: ``(source, target)`` pairs, or ``(source, target, weight)`` if the model was
                 trained with weights. Nodes are ids or, in a graph without ``node_ids``, positions,
                 where a new node takes the next one. With several relations, a dict of such lists
-                by edge type or by the relation's name; a plain list is of the predicted links.
+                by edge type or by the relation's name; a plain list is of the predicted links. If
+                some of those said no in training, a third value of 0 says no here too.
             features: The values of each new node whose type has features: ``{node: values}``, or
                 for a `HeteroData` ``{type: {node: values}}``. Values are a dict by column, as raw
                 as in the training files, or a row of ``x``.
@@ -153,7 +166,9 @@ class StandingGraph:
         return self._embeddings(kind, *around)
 
     @host_by_default()
-    def recommend(self, nodes: Nodes = None, k: int = 10) -> Recommendation:
+    def recommend(
+        self, nodes: Nodes = None, k: int = 10, *, candidates: Nodes = None
+    ) -> Recommendation:
         """What `TrainedModel.recommend` gives for the sources `nodes`: their best `k` targets.
 
         The targets' embeddings are kept, and only those that an `add` may have changed are computed
@@ -162,6 +177,7 @@ class StandingGraph:
         Args:
             nodes: The sources: ids, a tensor of positions, or a mask. By default, all.
             k: The most targets for each source.
+            candidates: The only targets to offer, such as those in stock, given as `nodes` are.
 
         Example:
             >>> from torch_geometric.datasets import KarateClub
@@ -172,24 +188,32 @@ class StandingGraph:
             3
         """
         head, k = linker_of(self._scorer.network), checked_k(k)
-        kind, known = head.node_type, self._outgoing[head.relation].lists
+        kind, targets = head.node_type, self._nodes[head.target_type]
         with self._lock:
             sources = self._nodes[kind].positions(nodes)
-            vectors = to_unit_length(self._embeddings(kind, *self._around(kind, sources)))
-            runs = best_targets(sources, vectors, self._current(head), known, k, head.one_type)
+            allowed = None if candidates is None else self._offered(targets, candidates)
+            vectors = head.as_sources(self._embeddings(kind, *self._around(kind, sources)))
+            both = [self._current(head), self._more]
+            runs = best_targets(sources, to_unit_length(vectors), both, self._offsets, k, allowed)
             ids = self._ids(kind, sources)
-            return Recommendation.of(ids, runs, self._nodes[head.target_type].ids)
+            return Recommendation.of(ids, runs, targets.ids, list(self._unlisted))
 
     def __repr__(self) -> str:
         count = sum(nodes.size for nodes in self._nodes.values())
         return f"StandingGraph({count:,} nodes, {self._trained!r})"
 
     def _take(self, additions: Additions) -> None:
-        touched = []
+        touched, listed = [], set()
         for kind, node, row in additions.nodes:
             touched.append((kind, self._nodes[kind].size))
             self._nodes[kind].append(node, row)
-        for (name, source, target), weight in additions.edges.items():
+            if (head := self._rules.linker) and kind == head.target_type and node in self._unlisted:
+                listed.add(node)
+        if listed:
+            rest = {name: row for name, row in self._unlisted.items() if name not in listed}
+            self._more = self._more[list(rest.values())]
+            self._unlisted = {name: row for row, name in enumerate(rest)}
+        for (name, source, target, _), weight in additions.edges.items():
             self._incoming[name].add(target, source, weight)
             if self._outgoing and not self._rules.mirrors[name]:
                 self._outgoing[name].add(source, target, weight)
@@ -215,6 +239,23 @@ class StandingGraph:
     def _embeddings(self, kind: NodeType, view: View, places: Tensor) -> Tensor:
         return view.finite(self._scorer(view, {kind: places}, embed=True))[kind]
 
+    def _offsets(self, sources: Tensor) -> Offsets:
+        head = linker_of(self._scorer.network)
+        refused = self._outgoing.get(negative_name(head.relation))
+        links = self._outgoing[head.relation].lists(sources)
+        negatives = None if refused is None else refused.lists(sources)
+        return head.offsets(sources, links, negatives, head.repeat_weight)
+
+    def _offered(self, targets: GrowingNodes, candidates: Nodes) -> Tensor:
+        """Their mask among the graph's targets and, after those, the unlisted ones."""
+        count = targets.size + len(self._unlisted)
+        if not targets.has_ids or isinstance(candidates, Tensor | str | bytes):
+            return mask_of(positions(candidates, NodeTable(count)), count)
+        names: list[Any] = list(candidates)  # type: ignore[arg-type]
+        more = [targets.size + self._unlisted[name] for name in names if name in self._unlisted]
+        own = targets.positions([name for name in names if name not in self._unlisted])
+        return mask_of(torch.cat([own, torch.tensor(more, dtype=torch.int64)]), count)
+
     def _current(self, head: Linker) -> Tensor:
         """The vector of every target, brought up to date."""
         kind = head.target_type
@@ -226,7 +267,8 @@ class StandingGraph:
             for _ in range(self._scorer.network.architecture.num_layers - 1 + early):
                 stale = spread(self._outgoing, stale, forwards=True)[0]
             nodes = torch.from_numpy(stale[kind])
-            vectors = to_unit_length(self._embeddings(kind, *self._around(kind, nodes)))
+            vectors = self._embeddings(kind, *self._around(kind, nodes))
+            vectors = to_unit_length(head.as_targets(vectors))
             # A buffer that was made in inference mode can be written only in that mode.
             with torch.inference_mode():
                 if size > len(self._targets):  # With room to spare, so that this is seldom done.

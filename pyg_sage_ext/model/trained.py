@@ -21,13 +21,13 @@ from pyg_sage_ext.model.history import History, Queries
 from pyg_sage_ext.model.inference import Scorer
 from pyg_sage_ext.model.migrations import version1
 from pyg_sage_ext.model.network import Network, View
-from pyg_sage_ext.model.recommend import Recommendation, checked_k, linker_of, recommended
+from pyg_sage_ext.model.recommend import Recommendation, Recommender, checked_k, linker_of
 from pyg_sage_ext.model.standing import StandingGraph
 from pyg_sage_ext.model.standing_log import StandingLog
 from pyg_sage_ext.nn.typed_model import TypedGraphSAGE
-from pyg_sage_ext.ops.blocks import NodeType, ends
+from pyg_sage_ext.ops.blocks import NodeType
 from pyg_sage_ext.ops.transfer import host_by_default
-from pyg_sage_ext.tasks.link import Linker
+from pyg_sage_ext.tasks.linker import Linker
 from pyg_sage_ext.tasks.nodes import NodeHead
 
 Folder = str | os.PathLike[str] | None
@@ -131,18 +131,27 @@ class TrainedModel:
 
     @host_by_default()
     def recommend(
-        self, data: AnyData, nodes: Nodes = None, k: int = 10, *, scratch: Folder = None
+        self,
+        data: AnyData,
+        nodes: Nodes = None,
+        k: int = 10,
+        *,
+        candidates: Nodes = None,
+        scratch: Folder = None,
     ) -> Recommendation:
         """Each source's exact best `k` targets, among those that `data` does not link it to.
 
         The model must come from ``fit(task="link")``. A score is the cosine between the embeddings
-        of a source and a target. A source that training never saw is known by its links.
+        of a source and a target. A source that training never saw is known by its links, and a
+        target that training saw is offered even if `data` lacks it. A model that was trained with
+        ``repeats=True`` also offers a source's own targets, and adds to their scores.
 
         Args:
             data: The training graph or any other with the same types and features.
             nodes: The sources: ids from ``node_ids``, a tensor of positions, or a mask. By default,
                 all.
             k: The most targets for each source.
+            candidates: The only targets to offer, such as those in stock, given as `nodes` are.
             scratch: A folder in which activations and embeddings live, in place of memory.
 
         Returns:
@@ -158,10 +167,11 @@ class TrainedModel:
             ([5], 3)
         """
         head, k, graph = linker_of(self._network), checked_k(k), self._graph(data)
-        of_sources, of_targets = (graph.nodes[kind] for kind in ends(head.relation))
-        sources, view = positions(nodes, of_sources), self._network.view(graph)
-        runs = recommended(Scorer(self._network, scratch), view, graph, sources, k)
-        return Recommendation.of(of_sources.ids_at(sources), runs, of_targets.ids_at())
+        recommender, table = Recommender(self._network, graph), graph.nodes[head.node_type]
+        sources, view = positions(nodes, table), self._network.view(graph)
+        offered = None if candidates is None else positions(candidates, recommender.targets)
+        runs = recommender.best(Scorer(self._network, scratch), view, sources, k, offered)
+        return Recommendation.of(table.ids_at(sources), runs, recommender.targets.ids_at())
 
     @host_by_default()
     def bind(self, data: AnyData) -> StandingGraph | StandingLog:
@@ -293,9 +303,7 @@ class TrainedModel:
 
     def _graph(self, data: AnyData) -> Graph:
         """`data`, if it is a graph that the model can read."""
-        graph = from_pyg(data)
-        self._network.schema.check(graph)
-        return graph
+        return self._network.checked(from_pyg(data))
 
     def _predict(
         self, graph: Graph, nodes: Any, scratch: Folder = None, at: Any = None, prepared: Any = None

@@ -72,12 +72,10 @@ def expand(
     plan: Plan,
     key: int,
     hidden: dict[EdgeType, HiddenEdges],
-    earlier: dict[EdgeType, NDArray],
 ) -> Drawn:
     """Sample around checked `seeds`, as if the edges in `hidden` did not exist.
 
-    `seed_time` runs over the seeds of all types, in order. `earlier` has a count for each of the
-    first seeds of a relation's target type: the seed draws from that many of its first edges.
+    `seed_time` runs over the seeds of all types, in order.
     """
     rows = _first_rows(topology, seeds, plan.disjoint)
     edges = {name: _Edges() for name in topology.relations}
@@ -97,9 +95,6 @@ def expand(
                 assert seed_time is not None
                 limit = seed_time[targets.subgraph[frontier]]
                 drop_later(array(relation.time), start, degree, limit)
-            if name in earlier and first == 0:
-                some = degree[: len(earlier[name])]
-                np.minimum(some, earlier[name], out=some)
             if name in hidden:
                 start, degree = hidden[name].skip(start, degree)
             if plan.latest and relation.time is not None and fanout > 0:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pyg_sage_ext.kernels.numba.sampling.draws import add_counts, find_links
-from pyg_sage_ext.ops.blocks import EdgeType
+from pyg_sage_ext.ops.blocks import EdgeType, ends
 from pyg_sage_ext.sampling.topology import Topology
 
 
@@ -22,22 +22,24 @@ def reverses(name: EdgeType, relations: Collection[EdgeType]) -> list[EdgeType]:
     That is its partner under the prefix ``rev_``. Without one, it is every relation in the other
     direction that has no partner either. A relation within one type may also hold its own.
     """
-    if name is None:
-        return [None]
-    source, _, target = name
+    source, target = ends(name)
     found = _partners(name, relations) or [
         other
         for other in relations
-        if other and (other[0], other[2]) == (target, source) and not _partners(other, relations)
+        if name and ends(other) == (target, source) and not _partners(other, relations)
     ]
     own = [name] if source == target and name in relations else []
     return list(dict.fromkeys([*own, *found]))
 
 
-def _partners(name: tuple[str, str, str], relations: Collection[EdgeType]) -> list[EdgeType]:
-    source, verb, target = name
-    verbs = {f"rev_{verb}", verb.removeprefix("rev_")} - {verb}
-    return [(target, each, source) for each in verbs if (target, each, source) in relations]
+def reverse_name(name: EdgeType) -> EdgeType:
+    """Of a reverse that is added. That of a homogeneous graph's edges has None at both ends."""
+    source, target = ends(name)
+    return target, f"rev_{name[1] if name else 'to'}", source  # type: ignore[return-value]
+
+
+def _partners(name: EdgeType, relations: Collection[EdgeType]) -> list[EdgeType]:
+    return [each for each in relations if each == reverse_name(name) or reverse_name(each) == name]
 
 
 def both_directions(

@@ -47,21 +47,19 @@ class Sampler:
         seeds: dict[NodeType, Tensor],
         key: int,
         hidden: dict[EdgeType, Tensor] | None = None,
-        earlier: dict[EdgeType, Tensor] | None = None,
         time: Tensor | None = None,
     ) -> MiniBatch:
         """Sample around `seeds`, which are checked, int64 and on the host, and may repeat.
 
-        The links in `hidden`, [2, L] for a relation, carry no message in either direction. With
-        `earlier`, seed i draws only from its first `earlier[name][i]` edges of that relation.
+        The links in `hidden`, [2, L] for a relation, carry no message in either direction.
         A `disjoint` plan on a topology with times takes a `time` for the seeds of all types, in
         order. Each seed then draws, at every hop, only from the edges that are no later.
         """
-        if not (hidden or earlier) and self.on_device is not None:
+        if not hidden and self.on_device is not None:
             return self.on_device.sample(seeds[None], key)
         without = both_directions(hidden or {}, self.topology.relations)
         limits = None if time is None else array(time)
-        drawn = self._draw_on_host(seeds, key, without, limits, earlier)
+        drawn = self._draw_on_host(seeds, key, without, limits)
         attrs = {
             name: attr.index_select(0, edges.position)
             for name, edges in drawn.edges.items()
@@ -95,19 +93,23 @@ class Sampler:
         key: int,
         without: dict[EdgeType, Tensor],
         seed_time: NDArray | None,
-        earlier: dict[EdgeType, Tensor] | None = None,
     ) -> Drawn:
         check_batch(sum(map(len, seeds.values())), "seeds")
         hidden = {name: HiddenEdges(self.topology, name, pairs) for name, pairs in without.items()}
         arrays = {kind: array(nodes) for kind, nodes in seeds.items()}
-        counts = {name: array(each) for name, each in (earlier or {}).items()}
-        return expand(self.topology, arrays, seed_time, self.plan, key, hidden, counts)
+        return expand(self.topology, arrays, seed_time, self.plan, key, hidden)
 
     @property
     def on_device(self) -> "DeviceSampler | None":
         """What draws these batches on the topology's device, unless the host has to."""
         only, plan = self.topology.relations.get(None), self.plan
-        if only is None or only.weight is not None or plan.disjoint or plan.induced:
+        if (
+            only is None
+            or len(plan.fanouts) > 1
+            or only.weight is not None
+            or plan.disjoint
+            or plan.induced
+        ):
             return None
         if only.edge_attr is not None:
             return None

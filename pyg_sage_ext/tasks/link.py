@@ -1,25 +1,35 @@
-"""Link prediction: a pair's score is the cosine between the embeddings of its two ends."""
+"""Link prediction: each source's list of all targets is scored on the links that were held out."""
 
 import copy
-import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple, cast
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy, normalize
+from torch.nn.functional import normalize
 
 from pyg_sage_ext.graph.examples import PARTS, Examples
-from pyg_sage_ext.graph.graph import Graph, of_type
-from pyg_sage_ext.graph.links import Lists, Timeline, distinct_links, hold_out, predicted_relation
+from pyg_sage_ext.graph.graph import Graph
+from pyg_sage_ext.graph.link_split import TEST, VAL, LinkSplit, Visible
+from pyg_sage_ext.graph.links import (
+    Lists,
+    mirrors,
+    negative_name,
+    predicted_relation,
+    with_negatives_apart,
+    with_reverses,
+)
 from pyg_sage_ext.graph.randomness import at_most, generator, subkey
-from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
+from pyg_sage_ext.graph.revealing import Revealing
+from pyg_sage_ext.ops.blocks import NodeType, ends
 from pyg_sage_ext.sampling.topology import Topology
-from pyg_sage_ext.tasks.ranking import best_targets, most_common_neighbours, ranking_scores
+from pyg_sage_ext.tasks import link_baselines as classic
+from pyg_sage_ext.tasks.link_steps import LinkSteps
+from pyg_sage_ext.tasks.linker import Linker
+from pyg_sage_ext.tasks.ranking import Offsets, best_targets, ranking_scores
 from pyg_sage_ext.tasks.task import (
     ByType,
-    Head,
     Metric,
     Outputs,
     Report,
@@ -27,48 +37,15 @@ from pyg_sage_ext.tasks.task import (
     Share,
     Task,
     TaskSettings,
+    TimedOutputs,
     chosen_metric,
 )
 
 K = 20  # the length of the lists that are scored
 _METRICS = [Metric("ndcg"), Metric("recall"), Metric("mrr")]
-_SHARPNESS = 8  # what the softmax multiplies a cosine by
-_DRAWN = 512  # uniform negatives of a step, beside the targets of its other links
 _MOST_SOURCES = 4096  # that are scored, since each is ranked against all targets
-_SMALL_TYPE = 1000  # nodes
 _MOST_LINKS = 1024  # in the validation loss
-
-
-class Linker(Head):
-    """Knows the relation whose links the model predicts. `node_type` is its sources' type."""
-
-    kind = "link"
-
-    def __init__(self, relation: Sequence[str] | None) -> None:
-        self.relation: EdgeType = None if relation is None else (*relation,)  # type: ignore[assignment]
-        source, self.target_type = ends(self.relation)
-        super().__init__(source)
-
-    @property
-    def one_type(self) -> bool:
-        return self.node_type == self.target_type
-
-    @property
-    def seed_types(self) -> list[NodeType]:
-        return list(dict.fromkeys(ends(self.relation)))
-
-    def arguments(self) -> dict[str, Any]:
-        return {"relation": self.relation and list(self.relation)}
-
-    def seeds(self, sources: Tensor, targets: Tensor) -> ByType:
-        if self.one_type:
-            return {self.node_type: torch.cat([sources, targets])}
-        return {self.node_type: sources, self.target_type: targets}
-
-    def ends(self, out: ByType, num_sources: int) -> tuple[Tensor, Tensor]:
-        """The outputs of `seeds`, as those of the sources and those of the targets."""
-        first = num_sources if self.one_type else 0
-        return out[self.node_type][:num_sources], out[self.target_type][first:]
+_REPEAT_WEIGHTS = (0.0, 0.05, 0.1, 0.2, 0.4, 0.8)  # from no say to more than a cosine has
 
 
 class _HeldOut(NamedTuple):
@@ -76,126 +53,104 @@ class _HeldOut(NamedTuple):
 
     sources: Tensor
     truth: Lists  # for each of `sources`
-    known: Lists  # for every node: the earlier links, which are no candidates
+    visible: Visible
+    known: Lists  # for every node: its links so far
+    negatives: Lists | None  # likewise
 
 
 class Link(Task):
-    """Each link of a step competes in a softmax with the step's other targets and with uniform
-    negatives. The step's links are taken out of the graph that its neighbours are drawn from.
-
-    With times, a link's source also reads only its earlier links. That is how the model is used:
-    from what a source has done, it is to say what comes next.
-    """
+    """`LinkSplit` says what each part may see, and `LinkSteps` what a step compares."""
 
     head: Linker
     updates_rows = True
 
     def __init__(self, graph: Graph, examples: Examples | None, settings: TaskSettings) -> None:
-        super().__init__(graph, examples, settings)
         relation = predicted_relation(graph)
-        self.head = Linker(relation)
+        directed = len(set(ends(relation))) == 1 and relation not in mirrors(graph, relation)
+        graph = with_negatives_apart(graph, relation)
+        if settings.recipe == "pyg":  # The others are published for one relation.
+            graph = with_reverses(graph)
+        linear = (settings.recipe, settings.variant) == ("pyg", "mean")
+        self.head = Linker(relation, directed, True, linear, 0.0 if settings.repeats else None)
         self.metric = chosen_metric(settings.metric, _METRICS, "link prediction")
-        self.sizes = [graph.num_nodes[kind] for kind in ends(relation)]
-        if not any(ends(name)[1] == self.head.node_type for name in graph.edges):
-            raise ValueError(
-                f"No edge leads into the type {self.head.node_type!r}, so the model could not see "
-                "a source's links. Read the graph without `directed`."
-            )
-        self._columns = np.full(self.sizes[1], -1, np.int32)  # of a step's candidates, or -1
+        self.sizes = graph.num_nodes[self.head.node_type], graph.num_nodes[self.head.target_type]
         self.key = subkey(settings.seed_of_split, "held-out links")
-        rest, self.examples = hold_out(graph, relation, self.key)
-        train, val, test = (self.examples.part(name).T.contiguous() for name in PARTS)
-        self._timeline = Timeline(graph, relation, self.key)
-        self.edges_in_order = bool(self._timeline.relations)
-        self._train_on(rest, train)
-        if not self.links.size(1):
-            raise ValueError(
-                f"The graph has no link{of_type(relation)} between two different nodes."
+        self.split = split = LinkSplit(
+            graph, relation, self.key, settings.repeats, settings.split_by is not None
+        )
+        super().__init__(split.graph, examples, settings)
+        self.timed_seeds = split.examples.time is not None
+        self.counts = {part: int(mask.sum()) for part, mask in split.examples.split.items()}
+        if not self.counts["train"]:
+            raise ValueError("The split leaves no link to train on. Put some rows in `train`.")
+        rest, visible = split.visible(VAL)
+        self.val, self.test = self._held_out(VAL, visible), self._held_out(TEST)
+        self._train_on(rest, split.examples.split["train"], visible.graph)
+
+    def _train_on(self, graph: Graph, rows: Tensor, past: Graph) -> None:
+        """On those `rows` of the links, and on the explicit negatives in `past`."""
+        self.train_graph, examples = graph, replace(self.split.examples.take(rows), split={})
+        if (name := negative_name(self.head.relation)) in past.edges:
+            pairs, time = past.edges[name].index.cpu().long().T, examples.time
+            examples = Examples(
+                examples.node_type,
+                torch.cat([examples.nodes, pairs]),
+                torch.cat([pairs.new_ones(len(examples)), pairs.new_zeros(len(pairs))]),
+                time=None if time is None else torch.cat([time, past.edge_times(name)]),
             )
-        self.val = self._held_out(val, self.known)
-        before_test = Lists.by_source(torch.cat([self.links, val], 1), *self.sizes)
-        self.test = self._held_out(test, before_test)
-        parts = {"train": self.links, "val": val, "test": test}
-        self.counts = {part: links.size(1) for part, links in parts.items()}
+        self.examples = examples
+        self._steps = LinkSteps(graph, examples, self.head, self.split.revealing)
+        self.links = self._steps.links
 
-    def _train_on(self, graph: Graph, links: Tensor) -> None:
-        self.train_graph = self._timeline.sorted(graph)
-        self.links = links
-        self._earlier = self._timeline.earlier(self.train_graph, self.links)
-        self.known = Lists.by_source(self.links, *self.sizes)
-        self.popularity = torch.bincount(self.links[1], minlength=self.sizes[1])
-
-    def _held_out(self, links: Tensor, known: Lists) -> _HeldOut | None:
-        if not links.size(1):
+    def _held_out(self, part: int, visible: Visible | None = None) -> _HeldOut | None:
+        if not self.counts[PARTS[part]]:
             return None
+        visible = visible or self.split.visible(part)[1]
+        links, edges = self.split.examples.part(PARTS[part]).T.unique(dim=1), visible.graph.edges
         sources = at_most(links[0].unique(), _MOST_SOURCES, self.key)
-        return _HeldOut(sources, Lists.by_source(links, *self.sizes).take(sources), known)
+        known = (
+            edges[self.head.relation].index if self.settings.repeats else self.split.before(part)
+        )
+        refused = edges.get(negative_name(self.head.relation))
+        return _HeldOut(
+            sources,
+            Lists.by_source(links, *self.sizes).take(sources),
+            visible,
+            Lists.by_source(known, *self.sizes),
+            None if refused is None else Lists.by_source(refused.index, *self.sizes),
+        )
 
     def featureless(self, node_type: NodeType) -> str:
         # A source is known by its links alone, so one that training never saw needs nothing more.
         if node_type in self.head.seed_types:
             return "table" if node_type == self.head.target_type else "constant"
-        return "table" if 0 < self.graph.num_nodes[node_type] <= _SMALL_TYPE else "degree"
+        private = node_type in self.split.revealing.private or not self.graph.num_nodes[node_type]
+        return "constant" if private else "table"
+
+    def keeps_rows(self, node_type: NodeType) -> bool:
+        return self.featureless(node_type) == "table"
 
     def fingerprint(self) -> list[Tensor]:
-        return [self.links, *self._earlier.values()]
+        return [self.examples.nodes, *self.split.examples.split.values()]
 
     def refit(self) -> "Link | None":
         if self.val is None and self.test is None:
             return None
-        task = copy.copy(self)
-        task._train_on(self.graph, distinct_links(self.graph, self.head.relation))
+        task, masks = copy.copy(self), self.split.examples.split
+        task._train_on(self.graph, masks["train"] | masks["val"] | masks["test"], self.graph)
         task.val = task.test = None
         return task
 
     def steps(self, batch_size: int) -> int:
-        return math.ceil(self.links.size(1) / batch_size)
+        return self._steps.count(batch_size)
 
     def seeds(self, topology: Topology, batch_size: int, key: int, share: Share) -> Iterator[Seeds]:
-        draws = generator(subkey(key, "links"))
-        for places in torch.randperm(self.links.size(1), generator=draws).split(batch_size):
-            mine, weight = share(places)
-            links = self.links[:, mine]
-            candidates, offsets = self._candidates(links, draws)
-            seeds = self.head.seeds(links[0], candidates)
-            earlier = {name: counts[mine] for name, counts in self._earlier.items()}
-            yield Seeds(seeds, offsets, weight, {self.head.relation: links}, earlier=earlier)
-
-    def _candidates(self, links: Tensor, draws: torch.Generator) -> tuple[Tensor, Tensor]:
-        """The targets that `links` choose among, their own first, and what to add to each logit.
-
-        Popular targets are candidates more often. Taking off the logarithm of that chance makes
-        the softmax an estimate of the one over all targets. No negative counts twice, and none is
-        a source's own link.
-        """
-        count, size = links.size(1), self.sizes[1]
-        candidates = torch.cat([links[1], torch.randint(size, (_DRAWN,), generator=draws)])
-        expected = self.popularity[candidates] * (count / self.links.size(1)) + _DRAWN / size
-        own = -np.log(-np.expm1(-expected.numpy()))
-        distinct, first = np.unique(candidates.numpy(), return_index=True)
-        once = np.full(len(own), -np.inf, np.float32)
-        once[first] = own[first]
-        offsets = np.tile(once, (count, 1))
-
-        known = self.known.take(links[0])
-        rows, nodes = known.owners().numpy(), known.nodes.numpy()
-        if self.head.one_type:
-            rows, nodes = np.append(rows, np.arange(count)), np.append(nodes, links[0].numpy())
-        self._columns[distinct] = first
-        columns = self._columns[nodes]
-        self._columns[distinct] = -1
-        found = np.flatnonzero(columns >= 0)
-        offsets[rows[found], columns[found]] = -np.inf
-        offsets[np.arange(count), np.arange(count)] = own[:count]
-        return candidates, torch.from_numpy(offsets)
+        return self._steps.seeds(batch_size, key, share)
 
     def loss(self, out: ByType, truth: Tensor | None) -> Tensor:
         assert truth is not None
-        return self._loss(*self.head.ends(_at_unit_length(out), len(truth)), truth)
-
-    def _loss(self, sources: Tensor, candidates: Tensor, offsets: Tensor) -> Tensor:
-        logits = torch.addmm(offsets, sources, candidates.T, alpha=_SHARPNESS)
-        return cross_entropy(logits, torch.arange(len(logits), device=logits.device))
+        sources, targets = map(_at_unit_length, self.head.ends(out, len(truth)))
+        return self._steps.loss(sources, targets, truth)
 
     def validate(self, outputs: Outputs) -> tuple[float, float] | None:
         if (val := self.val) is None:
@@ -204,46 +159,96 @@ class Link(Task):
         some = at_most(torch.arange(len(val.truth.nodes)), _MOST_LINKS, self.key)
         rows = val.truth.owners()[some]
         links = torch.stack([val.sources[rows], val.truth.nodes[some]])
-        candidates, offsets = self._candidates(links, generator(self.key))
-        loss = self._loss(sources[rows], targets[candidates], offsets)
-        return self._measure(val, sources, targets)[self.metric.name], float(loss)
+        candidates, truth = self._steps.candidates(links, generator(self.key))
+        loss = self._steps.loss(sources[rows], targets[candidates], truth)
+        return self._best(val, sources, targets)[1][self.metric.name], float(loss)
 
     def scores(self, outputs: Outputs) -> Report:
-        scores = {
-            part: self._measure(held, *self._vectors(outputs, held)) if held else {}
-            for part, held in (("val", self.val), ("test", self.test))
-        }
+        scores: dict[str, dict[str, float]] = {"val": {}, "test": {}}
+        if val := self.val:
+            self.head.repeat_weight, scores["val"] = self._best(val, *self._vectors(outputs, val))
+        if test := self.test:
+            past = self._past(test, self.head.repeat_weight)
+            scores["test"] = self._measure(test, *self._vectors(outputs, test), past)
         own = {part: found.get(self.metric.name) for part, found in scores.items()}
-        about = {"k": K, "links": self.counts, "refitted": False}
+        about = {"k": K, "links": self.counts, "split": self.split.by, "refitted": False}
+        about["repeated"] = self.split.repeated
         return {"metric": self.metric.name, **own, "scores": scores, **about}
 
     def baselines(self, outputs: Outputs, untrained: Outputs | None) -> Report:
+        """Like the model, they learn from the training links and read what a source may see."""
         if (test := self.test) is None:
             return {}
-        # Ties are broken at random: the order of a file may well follow popularity or time.
-        ties = torch.rand(self.sizes[1], generator=generator(self.key), dtype=torch.float64)
-        ones = ties.new_ones(len(test.sources), 1)
-        found = {"popularity": self._measure(test, ones, (self.popularity + ties)[:, None])}
+        seen, key = test.visible.graph.edges[self.head.relation].index, self.key
+        links, history = (classic.matrix(each, self.sizes) for each in (self.links, seen))
+        methods = {"item_knn": classic.item_knn(links, history, test.sources, key)}
         if self.head.one_type:
-            edges = torch.cat([self.links, self.links.flip(0)], 1)
-            keys = (edges[0] * len(ties) + edges[1]).unique()
-            both_ways = torch.stack([keys // len(ties), keys % len(ties)])
-            neighbours = Lists.by_source(both_ways, *self.sizes)
-            ranked = most_common_neighbours(test.sources, neighbours, test.known, K, ties)
-            found["common_neighbors"] = ranking_scores(ranked, test.truth)
+            methods["common_neighbors"] = classic.common_neighbors(history, test.sources, key)
+        if self.settings.repeats:
+            methods["own_items"] = classic.own_items(classic.matrix(seen, self.sizes, counts=True))
+        # Popularity breaks their ties, and chance its own: a file's order may well follow time.
+        ties = torch.rand(self.sizes[1], generator=generator(key), dtype=torch.float64)
+        popular, ones = (
+            (self._steps.popularity + ties)[:, None],
+            ties.new_ones(len(test.sources), 1),
+        )
+        popular *= 1e-7 / popular.max()
+        past = self._past(test, 0.0 if self.settings.repeats else None)
+        found = {"popularity": self._measure(test, ones, popular, past)}
+        for name, method in methods.items():
+            found[name] = self._measure(test, ones, popular, past, method)
         own = {name: scores[self.metric.name] for name, scores in found.items()}
         return {"baselines": own, "baseline_scores": found}
 
     def _vectors(self, outputs: Outputs, held: _HeldOut) -> tuple[Tensor, Tensor]:
         """Of the sources that are scored, and of all targets."""
-        seeds = self.head.seeds(held.sources, torch.arange(self.sizes[1]))
-        out = outputs(self.train_graph, seeds, exact=True)
-        return self.head.ends(_at_unit_length(out), len(held.sources))
+        head, (graph, of_targets, cuts) = self.head, held.visible
+        kind, everyone = head.node_type, {head.target_type: torch.arange(self.sizes[1])}
+        if cuts is not None and self.timed_seeds and self.settings.num_layers > 1:
+            # No one graph ends at each source's own time beyond the first hop.
+            time = cuts[held.sources].nextafter(cuts.new_tensor(-torch.inf))
+            sources = cast(TimedOutputs, outputs).as_of(graph, kind, held.sources, time)
+        else:
+            sources = outputs(graph, {kind: held.sources}, exact=True)[kind]
+        targets = outputs(of_targets, everyone, exact=True)[head.target_type]
+        return _at_unit_length(head.as_sources(sources)), _at_unit_length(head.as_targets(targets))
 
-    def _measure(self, held: _HeldOut, sources: Tensor, targets: Tensor) -> dict[str, float]:
-        runs = best_targets(held.sources, sources, targets, held.known.take, K, self.head.one_type)
+    def _best(
+        self, held: _HeldOut, sources: Tensor, targets: Tensor
+    ) -> tuple[float | None, dict[str, float]]:
+        """The `repeat_weight` that suits these vectors, and the scores under it."""
+        found = [
+            (weight, self._measure(held, sources, targets, self._past(held, weight)))
+            for weight in (_REPEAT_WEIGHTS if self.settings.repeats else [None])
+        ]
+        return max(found, key=lambda each: each[1][self.metric.name])
+
+    def _past(self, held: _HeldOut, weight: float | None) -> Callable[[Tensor], Offsets]:
+        def offsets(run: Tensor) -> Offsets:
+            negatives = None if held.negatives is None else held.negatives.take(run)
+            return self.head.offsets(run, held.known.take(run), negatives, weight)
+
+        return offsets
+
+    def _measure(
+        self, held: _HeldOut, sources: Tensor, targets: Tensor, *added: Callable[[Tensor], Offsets]
+    ) -> dict[str, float]:
+        def offsets(run: Tensor) -> Offsets:
+            return Offsets.joined(*(each(run) for each in added))
+
+        runs = best_targets(held.sources, sources, [targets], offsets, K)
         return ranking_scores(torch.cat([run.targets for run in runs]), held.truth)
 
 
-def _at_unit_length(out: ByType) -> ByType:
-    return {kind: normalize(rows.float()) for kind, rows in out.items()}
+def needs_two_hops(graph: Graph) -> bool:
+    """Whether a source has neighbours that are known only by their own edges: other sources, such
+    as friends, or nodes that belong to it, such as orders."""
+    relation = predicted_relation(graph)
+    source, target = ends(relation)
+    joined = {pair for name in graph.edges for pair in (ends(name), ends(name)[::-1])}
+    between = {kind for kind in Revealing(graph, relation).private if (kind, target) in joined}
+    return any((source, kind) in joined for kind in between | ({source} - {target}))
+
+
+def _at_unit_length(rows: Tensor) -> Tensor:
+    return normalize(rows.float())

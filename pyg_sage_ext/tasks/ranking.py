@@ -1,10 +1,9 @@
 """Each source's best targets, and how good such lists are."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,58 +21,58 @@ class Ranked(NamedTuple):
     scores: Tensor
 
 
+class Offsets(NamedTuple):
+    """What to add to some scores of a run of sources. Minus infinity leaves a target out."""
+
+    rows: Tensor  # places in the run
+    targets: Tensor
+    values: Tensor
+
+    @staticmethod
+    def of(lists: Lists, values: Tensor | float = -math.inf) -> "Offsets":
+        return Offsets(
+            lists.owners(), lists.nodes, torch.as_tensor(values).expand(len(lists.nodes))
+        )
+
+    @staticmethod
+    def joined(*parts: "Offsets") -> "Offsets":
+        return Offsets(*map(torch.cat, zip(*parts, strict=True)))
+
+
 def best_targets(
     sources: Tensor,
     vectors: Tensor,
-    targets: Tensor,
-    known: Callable[[Tensor], Lists],
+    targets: Sequence[Tensor],
+    offsets: Callable[[Tensor], Offsets],
     k: int,
-    one_type: bool,
+    allowed: Tensor | None = None,
 ) -> Iterator[Ranked]:
-    """The exact top `k` by dot product, for a run of `sources` at a time.
+    """The exact top `k` by dot product plus `offsets`, for a run of `sources` at a time.
 
-    `vectors` has a row for each of `sources`, and `targets` one for each node of its type. Left out
-    are the `known` targets of a source and, on `one_type`, the source itself.
+    `vectors` has a row for each of `sources`. The matrices `targets`, one after the other, have one
+    for each target, as has the mask `allowed`.
     """
     for run, rows in zip(
         *(each.split(_SOURCES_AT_ONCE) for each in (sources, vectors)), strict=True
     ):
-        lists = known(run)
-        owner, left_out = lists.owners(), lists.nodes
-        if one_type:
-            owner, left_out = torch.cat([owner, torch.arange(len(run))]), torch.cat([left_out, run])
+        added, start = offsets(run), 0
         best, places = rows.new_empty(len(run), 0), run.new_empty(len(run), 0)
         step = _SCORES_AT_ONCE // max(len(run), 1)
-        for start in range(0, len(targets), step):
+        for part in (part for matrix in targets for part in matrix.split(step)):
             with torch.autocast("cpu", enabled=False):
-                scores = rows @ targets[start : start + step].T
-            here = (left_out >= start) & (left_out < start + step)
-            scores[owner[here], left_out[here] - start] = -math.inf
-            scores, found = scores.topk(min(k, scores.size(1)))
+                scores = rows @ part.T
+            here = (added.targets >= start) & (added.targets < start + len(part))
+            cells = added.rows[here] * len(part) + added.targets[here] - start
+            scores.view(-1).index_add_(0, cells, added.values[here].to(scores.dtype))
+            if allowed is not None:
+                scores.masked_fill_(~allowed[start : start + len(part)], -math.inf)
+            scores, found = scores.topk(min(k, len(part)))
             best, order = torch.cat([best, scores], 1).sort(descending=True, stable=True)
-            best, places = (
-                best[:, :k],
-                torch.cat([places, found + start], 1).gather(1, order[:, :k]),
-            )
+            best = best[:, :k]
+            places = torch.cat([places, found + start], 1).gather(1, order[:, :k])
+            start += len(part)
         none = best == -math.inf
         yield Ranked(run, places.masked_fill(none, -1), best.masked_fill(none, math.nan))
-
-
-def most_common_neighbours(
-    sources: Tensor, neighbours: Lists, known: Lists, k: int, ties: Tensor
-) -> Tensor:
-    """For each source, the `k` nodes that share the most neighbours with it, and then -1.
-
-    `ties` has a number below 1 for each node, which decides between equal counts.
-    """
-    found = np.full((len(sources), k), -1)
-    for row, source in enumerate(sources.split(1)):
-        reached = neighbours.take(neighbours.take(source).nodes).nodes.numpy()
-        nodes, counts = np.unique(reached, return_counts=True)
-        new = ~np.isin(nodes, torch.cat([source, known.take(source).nodes]).numpy())
-        best = nodes[new][np.argsort(-counts[new] - ties.numpy()[nodes[new]])[:k]]
-        found[row, : len(best)] = best
-    return torch.from_numpy(found)
 
 
 def ranking_scores(ranked: Tensor, truth: Lists) -> dict[str, float]:

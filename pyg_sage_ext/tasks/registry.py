@@ -4,7 +4,8 @@ from pyg_sage_ext.graph.examples import Examples
 from pyg_sage_ext.graph.graph import Graph
 from pyg_sage_ext.graph.split import with_node_times
 from pyg_sage_ext.tasks.classification import Classification, Classifier
-from pyg_sage_ext.tasks.link import Link, Linker
+from pyg_sage_ext.tasks.link import Link
+from pyg_sage_ext.tasks.linker import Linker
 from pyg_sage_ext.tasks.nodes import NodeTask
 from pyg_sage_ext.tasks.regression import Regression, Regressor
 from pyg_sage_ext.tasks.task import Head, Task, TaskSettings

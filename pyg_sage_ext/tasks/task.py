@@ -1,7 +1,7 @@
 """What a task is: a `Task` for the run that trains it, and a `Head` that stays with the model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -37,6 +37,10 @@ class TaskSettings:
     walk_length: int
     walks_per_node: int
     negatives: int
+    repeats: bool
+    recipe: str
+    variant: str
+    num_layers: int
 
     @property
     def seed_of_split(self) -> int:
@@ -56,7 +60,6 @@ class Seeds(NamedTuple):
     share: float = 1.0  # the weight of the mean loss
     hidden: dict[EdgeType, Tensor] | None = None  # links [2, L] that must carry no message
     total: int = 0  # the seeds of all processes, which a task with `fixed_shapes` must give
-    earlier: dict[EdgeType, Tensor] | None = None  # how many of its first edges each seed may read
     time: Tensor | None = None  # the latest that each seed may see, over all types in order
 
 
@@ -70,11 +73,19 @@ class Outputs(Protocol):
         """A type's own inputs, as the first layer reads them."""
 
 
+class TimedOutputs(Outputs, Protocol):
+    """What a task with `timed_seeds` gets."""
+
+    def as_of(self, graph: Graph, node_type: NodeType, nodes: Tensor, time: Tensor) -> Tensor:
+        """Each node's output from samples of the edges that are no later than its `time`."""
+
+
 class Head(torch.nn.Module):
     """What a task leaves in the model. This plain one belongs to a model that only embeds."""
 
     kind: ClassVar[str] = "embedding"  # its name in the model file
     out_channels: int | None = None  # of the last layer; None if that gives embeddings
+    linear = False  # whether no activation stands between the layers
 
     def __init__(self, node_type: NodeType = None) -> None:
         super().__init__()
@@ -88,6 +99,10 @@ class Head(torch.nn.Module):
     def first_outputs(self) -> Tensor | None:
         """What an untrained model's outputs should lie around, if not zero."""
         return None
+
+    def arranged(self, graph: Graph, relations: Collection[EdgeType]) -> Graph:
+        """A user's graph, with those of the model's `relations` that the task made from others."""
+        return graph
 
     def arguments(self) -> dict[str, Any]:
         """The JSON values that build this head again. Its tensors are in the state dict."""
@@ -111,7 +126,7 @@ class Task(ABC):
     metric: Metric
     as_of = False  # whether each example reads a `History`, and seeds are rows of `examples`
     fixed_shapes = False  # whether steps with equally many seeds compute the same shapes in `loss`
-    edges_in_order = False  # whether `seeds` rely on the order of each node's edges
+    timed_seeds = False  # whether each of `seeds` has a time, and sees no later edge
     updates_rows = False  # whether a step may leave alone the unread rows of a large node table
 
     def __init__(self, graph: Graph, examples: Examples | None, settings: TaskSettings) -> None:
@@ -126,6 +141,10 @@ class Task(ABC):
         """The inputs of a type without features: "table", "degree" or "constant"."""
         # Another type's degrees would mostly name its nodes. It gets them if they are relevant.
         return "degree" if node_type == self.head.node_type else "constant"
+
+    def keeps_rows(self, node_type: NodeType) -> bool:
+        """Whether a type with features also gets a learned row for each node."""
+        return False
 
     def fingerprint(self) -> list[Tensor]:
         """What a checkpoint must find unchanged, besides the edges and the features."""
@@ -157,7 +176,7 @@ class Task(ABC):
         """The report's baselines. Only an unsupervised run keeps its `untrained` network."""
 
     def refit(self) -> "Task | None":
-        """The task on which the saved model is trained anew, for the best number of epochs."""
+        """The task on which the scored model trains a little more before it is saved."""
         return None
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from pyg_sage_ext.graph.pinned import Pinned, pinning
 from pyg_sage_ext.graph.shards import ShardedFeatures
 from pyg_sage_ext.model.network import View
-from pyg_sage_ext.ops.blocks import MiniBatch, NodeType
+from pyg_sage_ext.ops.blocks import EdgeType, MiniBatch, NodeType, ends
 from pyg_sage_ext.ops.exchange import Fetch
 from pyg_sage_ext.sampling.sampler import Sampler
 from pyg_sage_ext.tasks.task import ByType, Seeds
@@ -36,7 +36,9 @@ class Batch(NamedTuple):
 class Batches:
     """`in_place` holds the matrices that a model on `device` reads as they are."""
 
-    def __init__(self, view: View, settings: Settings, device: torch.device) -> None:
+    def __init__(
+        self, view: View, settings: Settings, device: torch.device, timed: bool = False
+    ) -> None:
         self.view, self.device = view, device
         self.pinned: dict[NodeType, Pinned] = {}
         matrices = {kind: each.in_place(device) for kind, each in view.features.items()}
@@ -44,10 +46,11 @@ class Batches:
         self.sharded = {k: f for k, f in view.features.items() if isinstance(f, ShardedFeatures)}
         self.sampler = Sampler(
             view.topology,
-            list(settings.num_neighbors),
+            {name: _fanouts(name, view, settings) for name in view.topology.relations},
             # The paper's draws have a fixed size; a table has done that filling already.
             replace=settings.resample and not settings.neighbor_table,
             resample=settings.resample,
+            disjoint=timed,
         )
 
     def draw(self, seeds: Seeds, key: int) -> Batch:
@@ -57,10 +60,12 @@ class Batches:
 
     def sampled(self, seeds: Seeds, key: int) -> Batch:
         """Without the rows of sharded features, so that any thread may call it."""
-        minibatch = self.sampler.sample(seeds.nodes, key, seeds.hidden, seeds.earlier)
+        minibatch = self.sampler.sample(seeds.nodes, key, seeds.hidden, seeds.time)
         rows, x = dict(minibatch.rows), {}
         for kind in minibatch.rows:
-            if kind not in self.in_place and kind not in self.sharded:
+            # A step reads learned rows itself, since it may follow others after this draw.
+            later = self.view.features[kind].learned and torch.is_grad_enabled()
+            if not (later or kind in self.in_place or kind in self.sharded):
                 x[kind] = self._rows(kind, rows.pop(kind))
         return Batch(replace(minibatch, rows=rows), x, seeds.truth, seeds.share)
 
@@ -113,3 +118,11 @@ class Batches:
         if kind in self.pinned and nodes.is_cuda:
             return self.pinned[kind].rows(nodes)
         return self.view.features[kind].rows(nodes, pinned=self.device.type == "cuda")
+
+
+def _fanouts(name: EdgeType, view: View, settings: Settings) -> list[int]:
+    """The mean of any number of zeros is zero, so the last hop need not draw blank nodes."""
+    *inner, last = settings.num_neighbors
+    is_plain = view.topology.relations[name].edge_attr is None
+    is_zero = view.features[ends(name)[0]].blank and settings.variant == "mean" and is_plain
+    return [*inner, 0 if is_zero and settings.task == "link" else last]

@@ -40,7 +40,7 @@ class Checkpoint:
         try:
             schema.check(task.graph)
             for node_type, node in schema.nodes.items():
-                if node.inputs == "table" and node.table_rows != task.graph.num_nodes[node_type]:
+                if node.has_table and node.table_rows != task.graph.num_nodes[node_type]:
                     raise self._other_data()
         except ValueError as error:
             raise self._other_data() from error

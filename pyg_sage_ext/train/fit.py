@@ -1,6 +1,7 @@
 """From a graph to a trained model and its report."""
 
 import copy
+import math
 import sys
 import threading
 import time
@@ -17,9 +18,12 @@ from pyg_sage_ext.graph.graph import Graph
 from pyg_sage_ext.graph.labels import usual_task
 from pyg_sage_ext.graph.pyg import AnyData, examples_of, from_pyg
 from pyg_sage_ext.io.keywords import keywords_of
+from pyg_sage_ext.model.network import Network
+from pyg_sage_ext.model.recommend import remember_targets
 from pyg_sage_ext.model.trained import TrainedModel
 from pyg_sage_ext.ops.backend import backend_name
 from pyg_sage_ext.ops.transfer import host_by_default
+from pyg_sage_ext.tasks.link import needs_two_hops
 from pyg_sage_ext.tasks.registry import make_task
 from pyg_sage_ext.tasks.task import Task, TaskSettings
 from pyg_sage_ext.train.checkpoint import Checkpoint
@@ -31,6 +35,8 @@ from pyg_sage_ext.train.run import Run
 from pyg_sage_ext.train.settings import Settings
 from pyg_sage_ext.train.setup import new_network
 from pyg_sage_ext.train.timing import for_history
+
+_REFIT_SHARE = 1 / 3  # of the best number of epochs
 
 
 @keywords_of(Settings)
@@ -122,6 +128,7 @@ def fit_task(
             trained = TrainedModel(run.network, report, writes=ranks.rank == 0)
             if not interrupted and (final := ranks.once(task.refit, task.graph, writable=True)):
                 _refit(trained, final, settings, ranks, stop)
+            remember_targets(trained._network, task.graph)
             keep(trained)
             if settings.baselines and not ranks.any(stop.is_set()):
                 if not run.quiet:
@@ -148,18 +155,24 @@ def _as_read(given: Settings, graph: Graph, examples: Examples | None) -> Settin
     read = graph.read_options
     task = given.task or read.get("task") or usual_task(examples)
     given = replace(given, task=task, split_by=given.split_by or read.get("split_by"))
+    if task == "link" and not (given.num_layers or given.num_neighbors) and needs_two_hops(graph):
+        given = replace(given, num_neighbors=[15, 10])
     if task == "link" or examples is None or (examples.time is None and examples.nodes.dim() == 1):
         return given
     return for_history(given, graph, examples)
 
 
 def _prepared(
-    task: Task, given: Settings, ranks: Ranks, name: str
+    task: Task, given: Settings, ranks: Ranks, name: str, start: Network | None = None
 ) -> tuple[Run, Checkpoint | None]:
+    """With a new network, or a copy of `start`."""
     folder = given.checkpoint
     checkpoint = None if folder is None else Checkpoint(folder, name, given.resume, ranks)
     schema = checkpoint.schema(task) if checkpoint else None
-    network, settings = new_network(task, given, schema, ranks)
+    if start is None:
+        network, settings = new_network(task, given, schema, ranks)
+    else:
+        network, settings = copy.deepcopy(start), given
     if checkpoint:
         checkpoint.restore_scales(network)
     return (HistoryRun if task.as_of else Run)(
@@ -170,10 +183,10 @@ def _prepared(
 def _refit(
     trained: TrainedModel, task: Task, settings: Settings, ranks: Ranks, stop: threading.Event
 ) -> None:
-    """Gives `trained` a network trained anew on `task`, unless that is interrupted."""
-    epochs = trained.report["best_epoch"]
+    """Gives `trained` its network after a few epochs on `task`, unless those are interrupted."""
+    epochs = math.ceil(trained.report["best_epoch"] * _REFIT_SHARE)
     settings = replace(settings, epochs=epochs, patience=0)
-    run, checkpoint = _prepared(task, settings, ranks, "refit")
+    run, checkpoint = _prepared(task, settings, ranks, "refit", trained._network)
     _, trained.report["interrupted"] = train(run, checkpoint, stop)
     if not trained.report["interrupted"]:
         trained._network, trained.report["refitted"] = run.network, True

@@ -24,6 +24,8 @@ from pyg_sage_ext.train.batches import Batches
 from pyg_sage_ext.train.ranks import Ranks
 from pyg_sage_ext.train.settings import Settings
 
+_DRAWS = 4  # samples whose mean stands for a whole neighbourhood
+
 
 class Run:
     """Each of the task's graphs is compressed once, for sampling, walks and inference alike."""
@@ -64,7 +66,10 @@ class Run:
                 )
                 topology = self.ranks.once(lambda: self.network.topology(table()), graph)
                 view = self.placement.apply(View(topology, view.features))
-            self._batches[graph] = Batches(view, settings, self.ranks.device)
+            elif self.task.timed_seeds:
+                timed = partial(self.network.topology, graph, timed=True)
+                view = self.placement.apply(View(self.ranks.once(timed, graph), view.features))
+            self._batches[graph] = Batches(view, settings, self.ranks.device, self.task.timed_seeds)
         return self._batches[graph]
 
     def placed(self, batches: Batches) -> Report:
@@ -102,8 +107,8 @@ class Run:
         relations = self.view(graph).topology.relations.values()
         yield from (each.edge_attr for each in relations if each.edge_attr is not None)
         for node_type, features in self.view(graph).features.items():
-            if not features.learned:
-                for _, rows in features.chunks(torch.arange(graph.num_nodes[node_type])):
+            if features.given:
+                for _, rows in features.given.chunks(torch.arange(graph.num_nodes[node_type])):
                     if rows.is_sparse_csr:
                         yield from (rows.crow_indices(), rows.col_indices(), rows.values())
                     else:
@@ -136,6 +141,13 @@ class _Outputs:
             )
         return view.finite(out)  # After the gather, so that every rank raises the same error.
 
+    def as_of(self, graph: Graph, node_type: NodeType, nodes: Tensor, time: Tensor) -> Tensor:
+        ranks = self.run.ranks
+        with serving(self.run.view(graph).features.values()):
+            mine = graph, node_type, ranks.shard(nodes), ranks.shard(time)
+            out = torch.stack([self._sampled(*mine, draw) for draw in range(_DRAWS)]).mean(0)
+        return ranks.gathered(out, len(nodes))
+
     def features(self, graph: Graph, node_type: NodeType) -> Features:
         if self.network.schema.nodes[node_type].structure is not None:
             own = self.network.own_features(graph, node_type)
@@ -143,11 +155,19 @@ class _Outputs:
         return self.run.view(graph).features[node_type]
 
     @torch.no_grad()
-    def _sampled(self, graph: Graph, node_type: NodeType, nodes: Tensor) -> Tensor:
+    def _sampled(
+        self,
+        graph: Graph,
+        node_type: NodeType,
+        nodes: Tensor,
+        time: Tensor | None = None,
+        draw: int = 0,
+    ) -> Tensor:
         """Each node's output from one sample, which is the same every time."""
         batches, settings, out = self.run.batches(graph), self.run.settings, []
-        for number, seeds in enumerate(nodes.split(settings.batch_size)):
-            key = _sample_key(settings.seed, "scores", number)
-            batch = batches.draw(Seeds({node_type: seeds}), key).to(self.network.device)
+        for number, rows in enumerate(torch.arange(len(nodes)).split(settings.batch_size)):
+            key = _sample_key(settings.seed + draw, "scores", number)
+            seeds = Seeds({node_type: nodes[rows]}, time=None if time is None else time[rows])
+            batch = batches.draw(seeds, key).to(self.network.device)
             out.append(self.network(batch.minibatch, batches.in_place | batch.x)[node_type].cpu())
         return torch.cat(out)

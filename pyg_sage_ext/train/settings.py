@@ -47,8 +47,11 @@ class Settings:
     split_by: str | None = _setting(
         None,
         str,
-        "train on the earliest nodes by this column of dates or numbers, and test on the latest",
+        "train on the earliest nodes or links by this column of times, and test on the latest",
         metavar="COLUMN",
+    )
+    repeats: bool = _setting(
+        False, bool, "links: also score and recommend the targets that a source already has"
     )
     split_seed: int | None = _setting(
         None, int, "seed of a random split (default: the seed)", limits=(0, 2**63 - 1)
@@ -67,7 +70,7 @@ class Settings:
         choices=("pyg", "paper", "authors"),
     )
     hidden_channels: int = _setting(
-        None, int, "width of a layer's output (default: 128)", limits=(1, MAX_WIDTH)
+        None, int, "width of a layer's output (default: 128; for links 64)", limits=(1, MAX_WIDTH)
     )
     num_layers: int = _setting(
         None, int, "depth (default: one per fan-out, or 2; for links 1)", limits=(1, MAX_LAYERS)
@@ -192,9 +195,11 @@ class Settings:
             raise ValueError(f"class_weight needs classes, which a {self.task} has not. Drop it.")
         if self.linear_head and (self.recipe != "pyg" or self.unsupervised or self.task == "link"):
             raise ValueError("linear_head is for node labels under the default recipe. Drop it.")
+        if self.repeats and self.task not in (None, "link"):
+            raise ValueError("repeats is for links. Drop it, or add `task='link'`.")
         if self.resume and self.checkpoint is None:
             raise ValueError("resume needs `checkpoint`, the folder to go on from.")
-        for name in ("unsupervised", "inductive", "split_by"):
+        for name in ("unsupervised", "inductive"):
             if self.task == "link" and getattr(self, name):
                 raise ValueError(
                     f"{name} is for node labels, but this run holds out links. Drop it."
@@ -266,9 +271,9 @@ _TASKS: dict[str, dict[str, Any]] = {
         "num_neighbors": [15],
         "dropout": 0.0,
         "weight_decay": 0.0,
-        "lr": 0.005,
-        "epochs": 15,
-        "patience": 3,
+        "hidden_channels": 64,
+        "epochs": 10,
+        "patience": 2,
         "inductive": False,
     },
 }

@@ -14,8 +14,10 @@ from pyg_sage_ext.graph.scaling import Scaling, scaling
 from pyg_sage_ext.graph.schema import NodeSchema, Schema, weight_unit
 from pyg_sage_ext.graph.structure import Structure
 from pyg_sage_ext.model.architecture import Architecture
+from pyg_sage_ext.model.link_weights import start_as_filter
 from pyg_sage_ext.model.network import Network
 from pyg_sage_ext.ops.blocks import NodeType
+from pyg_sage_ext.tasks.linker import Linker
 from pyg_sage_ext.tasks.nodes import NodeTask
 from pyg_sage_ext.tasks.task import Task
 from pyg_sage_ext.train.ranks import Ranks
@@ -36,7 +38,7 @@ def new_network(
     settings = given.resolved()
     if settings.node_table and all(nodes.has_features for nodes in task.graph.nodes.values()):
         raise ValueError("`node_table` is for graphs without features. Drop it, or drop them.")
-    if settings.neighbor_table and task.edges_in_order:
+    if settings.neighbor_table and task.timed_seeds:
         raise ValueError(
             "A table of neighbours is drawn from all of a node's links, so it would show the model "
             "later ones. Set `neighbor_table` to 0, or drop the links' times."
@@ -48,7 +50,8 @@ def new_network(
         raise ValueError(
             "`shard_features` does not go with features on edges. Drop one of the two."
         )
-    if schema.edge_encoders and not given.variant:  # A mean could not join an edge with its source.
+    # A mean could not join an edge with its source.
+    if schema.edge_encoders and not (given.variant or task.head.linear):
         given = replace(given, variant="meanpool")
     settings = given.resolved(_is_tall_table(task, schema))
     architecture = settings.part(Architecture)
@@ -59,6 +62,8 @@ def new_network(
         "Lower `hidden_channels`, `num_layers` or `node_table`.",
     )
     network = Network(architecture, schema, task.head, subkey(settings.seed, "weights"))
+    if isinstance(task.head, Linker) and task.head.linear:
+        start_as_filter(network, task.head, task.graph)
     for node_type, (mean, scale, _) in scales.items():
         network.tensor("mean", node_type).copy_(mean)
         network.tensor("scale", node_type).copy_(scale)
@@ -69,6 +74,15 @@ def _schema(task: Task, settings: Settings, ranks: Ranks) -> tuple[Schema, dict[
     graph, scales = task.graph, {}
     nodes = {node_type: _inputs(task, node_type, settings) for node_type in graph.nodes}
     for node_type, node in nodes.items():
+        if (table := graph.nodes[node_type]).has_features and task.keeps_rows(node_type):
+            node = replace(
+                node,
+                table_rows=table.count,
+                table_ids=None if table.ids is None else list(table.ids),
+                takes_new_nodes=True,
+                row_width=settings.hidden_channels,
+            )
+            nodes[node_type] = node
         if found := _scaling(task, node_type, node, settings, ranks):
             nodes[node_type] = replace(node, standardized=True, offset=found.offset)
             scales[node_type] = found

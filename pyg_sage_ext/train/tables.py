@@ -1,4 +1,4 @@
-"""Steps on a large node table that read and write only their own rows of it."""
+"""What a step reads of the node tables, and updates that touch only those rows of a large one."""
 
 from dataclasses import replace
 
@@ -6,11 +6,14 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
+from pyg_sage_ext.graph.rows_and_features import RowsAndFeatures
 from pyg_sage_ext.ops.blocks import MiniBatch
+from pyg_sage_ext.ops.features import take_rows
 from pyg_sage_ext.tasks.task import ByType
 from pyg_sage_ext.train.run import Run
 
 _LARGE = 1 << 15  # rows; a step touches so much of a smaller table that Adam on all is as fast
+_WITHOUT_ROW = 0.1  # how often a node with features trains as a new one, which has those alone
 
 
 class RowUpdates:
@@ -29,18 +32,26 @@ class RowUpdates:
             for kind, node in run.network.schema.nodes.items()
             if wanted and node.table_rows > _LARGE
         }
+        features = run.view(run.task.train_graph).features
+        self._described = {k: f for k, f in features.items() if isinstance(f, RowsAndFeatures)}
         self._read: list[tuple[Tensor, Tensor, Tensor]] = []  # a table, some nodes, and their rows
 
     def narrowed(self, minibatch: MiniBatch, x: ByType) -> tuple[MiniBatch, ByType]:
-        """The same batch, reading a copy of its own rows in place of each large table."""
+        """The same batch, reading a copy of its own rows in place of each table that is large or
+        that features add to."""
         self._read = []
-        for kind, table in self._tables.items():
-            if kind in minibatch.rows:
-                nodes, places = minibatch.rows[kind].unique(return_inverse=True)
+        for kind in (k for k in minibatch.rows if k in self._tables or k in self._described):
+            nodes, places = minibatch.rows[kind].unique(return_inverse=True)
+            if (table := self._tables.get(kind)) is not None:
                 rows = table.detach().index_select(0, nodes).requires_grad_()
                 self._read.append((table, nodes, rows))
-                minibatch = replace(minibatch, rows=minibatch.rows | {kind: places})
-                x = x | {kind: rows}
+            else:
+                rows = take_rows(self._described[kind].x, nodes)
+            if kind in self._described:
+                kept = torch.rand(len(nodes), 1, device=rows.device) >= _WITHOUT_ROW
+                rows = rows * kept + self._described[kind].projected(nodes)
+            minibatch = replace(minibatch, rows=minibatch.rows | {kind: places})
+            x = x | {kind: rows}
         return minibatch, x
 
     @torch.no_grad()

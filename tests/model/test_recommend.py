@@ -2,13 +2,13 @@ import pytest
 import torch
 from torch.nn.functional import normalize
 
-from tests.tasks.link_graphs import BUYS, friends, link_fit, shop
+from tests.tasks.link_graphs import BUYS, friends, link_fit, log, picks, shop
 from tests.train.helpers import quick_fit, small_graph
 
 
 @pytest.fixture(scope="module")
 def trained():
-    return link_fit(shop(), epochs=6)
+    return link_fit(shop(), epochs=4)
 
 
 def test_recommendations_are_the_best_cosines_among_new_links(trained, tmp_path):
@@ -57,3 +57,37 @@ def test_requests_that_do_not_fit_are_named(trained):
         trained.predict(shop())
     with pytest.raises(ValueError, match="not trained to predict links"):
         quick_fit(small_graph(), epochs=1).recommend(small_graph())
+
+
+@pytest.mark.parametrize("featured", [False, True])
+def test_the_targets_that_the_model_knows_are_offered_though_the_log_lacks_them(featured):
+    whole, today = shop(), log(torch.tensor([[0, 0, 0], [0, 1, 2]]))
+    today["user"].node_ids, today["item"].node_ids = ["new"], ["i3", "i11", "i19"]
+    if featured:
+        whole["item"].x = torch.randn(240, 3)
+        today["item"].x = whole["item"].x[[3, 11, 19]]
+    trained = link_fit(whole, epochs=3)
+    live = trained.bind(whole)
+    live.add([("new", item) for item in today["item"].node_ids])
+    small = trained.bind(today)
+    for stock in None, ["i5", "i27", "i3", "i35"]:
+        expected = live.recommend(["new"], candidates=stock)
+        for found in trained.recommend(today, candidates=stock), small.recommend(candidates=stock):
+            assert found.targets == expected.targets
+    assert sorted(expected.targets[0]) == ["i27", "i35", "i5"]
+    for each in live, small:
+        each.add([("new", "i27")])
+    torch.testing.assert_close(small.recommend().scores, live.recommend(["new"]).scores)
+    for ask in small.recommend, lambda **given: trained.recommend(today, **given):
+        with pytest.raises(ValueError, match="'i999'"):
+            ask(candidates=["i5", "i999"])
+
+
+def test_a_no_is_refused_by_a_model_that_never_met_one():
+    data = log(picks(), edge_weight=torch.ones(1500))
+    trained = link_fit(data, epochs=1)
+    with pytest.raises(ValueError, match="says no"):
+        trained.bind(data).add([("u1", "i2", 0)])
+    data[BUYS].edge_weight[3] = -1
+    with pytest.raises(ValueError, match="says no"):
+        trained.recommend(data)

@@ -40,3 +40,29 @@ def link_fit(data, **options):
 
 def as_set(pairs):
     return set(zip(*pairs.tolist(), strict=True))
+
+
+def log(pairs, users=None, items=None, **attributes):
+    """A shop with these purchases, [2, L], and attributes such as `edge_time`."""
+    data = shop(users or int(pairs[0].max()) + 1, items or int(pairs[1].max()) + 1, 0)
+    data[BUYS].update({"edge_index": pairs, **attributes})
+    data.predict = BUYS
+    return data
+
+
+def picks(users=150, items=200, each=10, shift=0, seed=0):
+    """Distinct items for each user: of the group `shift` after the user's own, or any if None."""
+    scores = torch.rand(users, items, generator=torch.Generator().manual_seed(seed))
+    if shift is not None:
+        scores += (torch.arange(users)[:, None] + shift - torch.arange(items)) % GROUPS == 0
+    return torch.stack([torch.arange(users).repeat_interleave(each), scores.topk(each)[1].view(-1)])
+
+
+def share_of_group(found, shift=0):
+    """How much of the lists is of the group `shift` after their source's."""
+
+    def number(node):
+        return int(str(node).lstrip("ui"))
+
+    listed = [(a, b) for a, targets in zip(found.ids, found.targets, strict=True) for b in targets]
+    return sum((number(a) + shift - number(b)) % GROUPS == 0 for a, b in listed) / len(listed)

@@ -4,6 +4,7 @@ from torch_geometric.metrics import LinkPredMRR, LinkPredNDCG, LinkPredRecall
 
 from pyg_sage_ext.graph.links import Lists
 from pyg_sage_ext.tasks import ranking
+from pyg_sage_ext.tasks.linker import Linker
 
 
 @pytest.mark.parametrize("one_type", [False, True])
@@ -14,9 +15,14 @@ def test_chunks_give_the_top_of_the_whole_matrix(monkeypatch, k, one_type):
     z, sources = torch.randn(30, 5, dtype=torch.float64), torch.tensor([3, 29, 3, 0, 8, 17])
     linked = torch.rand(30, 30) < 0.3
     known = Lists.by_source(linked.nonzero().T, 30, 30)
-    runs = ranking.best_targets(sources, z[sources], z, known.take, k, one_type)
+    head, allowed = Linker(None if one_type else ("user", "buys", "item")), torch.rand(30) < 0.8
+
+    def offsets(run):
+        return head.offsets(run, known.take(run), None, None)
+
+    runs = ranking.best_targets(sources, z[sources], z.split([20, 10]), offsets, k, allowed)
     _, targets, scores = map(torch.cat, zip(*runs, strict=True))
-    whole = (z @ z.T).masked_fill(linked | (torch.eye(30).bool() & one_type), -torch.inf)
+    whole = (z @ z.T).masked_fill(linked | ~allowed | (torch.eye(30).bool() & one_type), -torch.inf)
     best, places = whole[sources].topk(min(k, 30))
     assert torch.equal(targets, places.masked_fill(best.isinf(), -1))
     torch.testing.assert_close(scores, best.masked_fill(best.isinf(), torch.nan), equal_nan=True)
@@ -36,13 +42,3 @@ def test_scores_are_those_of_pygs_metrics():
 def test_an_unfilled_rank_is_never_a_hit():
     truth = Lists.by_source(torch.tensor([[0, 1], [2, 0]]), 2, 3)
     assert ranking.ranking_scores(torch.tensor([[1, -1], [-1, -1]]), truth)["recall"] == 0
-
-
-def test_common_neighbours_rank_as_the_squared_matrix_does():
-    linked = (torch.rand(25, 25) < 0.12).triu(1)
-    linked, ties = linked | linked.T, torch.rand(25, dtype=torch.float64)
-    lists = Lists.by_source(linked.nonzero().T, 25, 25)
-    found = ranking.most_common_neighbours(torch.arange(25), lists, lists, 6, ties)
-    shared = (linked.double() @ linked.double()).masked_fill(linked, 0).fill_diagonal_(0)
-    best, places = (shared + ties).topk(6)
-    assert torch.equal(found, places.masked_fill(best < 1, -1))
