@@ -13,6 +13,9 @@ _MOST_ROWS = 100_000
 _LARGEST = 3.0  # a column's root mean square
 _ROW_RANGE = 8.0  # The least range of a column is this over their number, and at most 1.
 _SMALLEST_SHARE = 0.02  # of the widest column's range
+# The squared length of the mean row. A step moves all outputs alike in proportion to it, and a
+# model then spends hundreds of steps on undoing that.
+_LARGEST_MEAN = 16.0
 _LOSES_DIGITS = (torch.float64, torch.int64, torch.int32)  # as float32
 
 
@@ -25,12 +28,15 @@ class Scaling(NamedTuple):
     offset: Tensor | None
 
 
-def scaling(features: Features, nodes: Tensor, always: bool) -> Scaling | None:
+def scaling(
+    features: Features, nodes: Tensor, always: bool, centre: bool = False
+) -> Scaling | None:
     """How to bring each column to unit size, judged by `nodes`.
 
     With `always`, columns get mean 0 and variance 1. Otherwise a matrix in which every column is
     near unit size is left alone, so that it is read in place, and a column of mostly zeros keeps
-    them, since its variance would blow up a rare word. Sparse columns are never centred.
+    them, since its variance would blow up a rare word. With `centre`, dense rows that
+    share a large mean lose it all the same. Sparse columns are never centred.
     """
     nodes, x = at_most(nodes, _MOST_ROWS, key=0), features.x
     first = torch.zeros(features.width) if features.sparse else features.stored(nodes[:1])[0].cpu()
@@ -40,7 +46,9 @@ def scaling(features: Features, nodes: Tensor, always: bool) -> Scaling | None:
     mean = first + shift
     squares = variance + mean.square()
     if not (always or _far_from_unit_size(squares.sqrt(), extent)):
-        return None
+        mean = mean * (extent > 0)  # A constant column tells which nodes have neighbours.
+        is_off = centre and mean.square().sum() > _LARGEST_MEAN
+        return Scaling(mean.float(), torch.ones(len(mean)), None) if is_off else None
     scale = variance.sqrt()
     if not always:
         plain = (filled < 0.5) | features.sparse

@@ -12,6 +12,7 @@ from pyg_sage_ext.graph.shards import ShardedFeatures
 from pyg_sage_ext.model.network import Network, View
 from pyg_sage_ext.model.placement import buffers_fit
 from pyg_sage_ext.nn.inference import BATCH_SIZE, Allocate, ReadRows, allocator, infer_typed
+from pyg_sage_ext.nn.memo import Memo
 from pyg_sage_ext.nn.sharded_inference import Source, infer_sharded
 from pyg_sage_ext.ops.blocks import NodeType
 from pyg_sage_ext.ops.exchange import Peers
@@ -30,6 +31,7 @@ class Scorer:
     on_device: bool | None = None  # whether a GPU holds those matrices; by default, if they fit
     peers: Peers | None = None  # the ranks that all make the same calls, and share the work
     receives: bool = True  # False for one of them that only helps, and gets no rows
+    memo: Memo | None = None  # for calls that recur while only the weights change
 
     def __post_init__(self) -> None:
         if self.scratch is not None:
@@ -61,6 +63,7 @@ class Scorer:
             if self.peers is None or self.peers.size == 1:
                 x = {kind: each.x for kind, each in features.items()}
                 options |= {"allocate": allocate, "read_rows": readers}
+                options["memo"] = self.memo and self.memo.call(view, nodes)
                 out = infer_typed(model, x, edges, dict(nodes), **options)
             else:
                 sources = {kind: _source(each, network.device) for kind, each in features.items()}

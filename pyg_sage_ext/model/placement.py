@@ -11,6 +11,7 @@ from pyg_sage_ext.ops.blocks import NodeType
 from pyg_sage_ext.ops.transfer import free_memory
 
 _USABLE = 0.85  # of the free memory; the rest is for the libraries and for fragmentation
+_SMALL_BYTES = 1 << 27
 _GRAPHS = 2  # training may see another graph than scoring does
 _BYTES_PER_CELL = 20  # of a sparse matrix
 _PLANNING_BYTES_PER_EDGE = 40  # while inference collects the neighbourhoods of some nodes
@@ -56,12 +57,20 @@ class Placement:
 
     def apply(self, view: View) -> View:
         if self.device.type != "cuda":
-            return view
+            return View(view.topology, {k: _scaled_once(each) for k, each in view.features.items()})
         features = {
             kind: each.resident(self.device) if kind in self.features else each
             for kind, each in view.features.items()
         }
         return View(view.topology.to(self.device if self.edges else torch.device("cpu")), features)
+
+
+def _scaled_once(features: Features) -> Features:
+    """A small matrix is worth a scaled copy, which the steps then read in place."""
+    if type(features) is not Features or features.scale is None:
+        return features
+    is_small = 4 * len(features.x) * features.width <= _SMALL_BYTES
+    return features.resident(features.x.device) if is_small else features
 
 
 def buffers_fit(view: View, network: Network) -> bool:

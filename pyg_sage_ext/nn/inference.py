@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from tqdm import tqdm
 from pyg_sage_ext.nn.calls import call_on_block, is_direct, is_local
 from pyg_sage_ext.nn.fused import Fused, fused
 from pyg_sage_ext.nn.linear import applied
+from pyg_sage_ext.nn.memo import Call
 from pyg_sage_ext.nn.reductions import reduction
 from pyg_sage_ext.nn.stages import Finish, Inputs, Stack, Stage, mixing_norm, run
 from pyg_sage_ext.ops.adjacency import Adjacency
@@ -60,6 +62,7 @@ def infer_typed(
     allocate: Allocate | None = None,
     read_rows: dict[NodeType, ReadRows] | None = None,
     progress_bar: bool = False,
+    memo: Call | None = None,
 ) -> dict[NodeType, Tensor]:
     """The rows `nodes` of the model's output in evaluation mode, from their neighbourhoods alone.
 
@@ -73,6 +76,7 @@ def infer_typed(
         batch_size: The number of targets computed at a time.
         allocate: Gives each of those buffers, from its rows, width and dtype.
         read_rows: For some types, gives the features of some nodes in place of ``x[type][nodes]``.
+        memo: Holds what this very call found before, with other weights.
     """
     sizes = {kind: matrix.size(0) for kind, matrix in x.items()}
     wanted = {kind: None if rows is None else rows.long() for kind, rows in nodes.items()}
@@ -83,7 +87,8 @@ def infer_typed(
     with evaluated_stack(model, depth) as stack:
         is_narrowed = all(is_local(conv) for stage in stack.stages for conv in stage.convs.values())
         planned = wanted if is_narrowed else dict.fromkeys(wanted)
-        inputs, hops = neighborhoods(edges, sizes, planned, len(stack.stages))
+        find = partial(neighborhoods, edges, sizes, planned, len(stack.stages))
+        inputs, hops = memo.neighborhoods(find) if memo else find()
         features = {
             kind: Rows(to_csr(x[kind]) if is_sparse(x[kind]) else x[kind], rows)
             for kind, rows in inputs.items()
@@ -91,6 +96,7 @@ def infer_typed(
         with tqdm(total=len(hops), desc="Inference", disable=not progress_bar) as bar:
             weight = next(model.parameters())
             plan = _LayerWise(hops, weight, batch_size, allocate, read_rows, bar)
+            plan.memo = memo
             out = run(stack, features, plan)
     return out if is_narrowed else {kind: _taken(out[kind], wanted[kind]) for kind in out}
 
@@ -155,6 +161,9 @@ class RelationInChunks:
             return
         if steps.joins:
             steps.give_widths(sample, None, block.edge_attr)
+        if chunks.memo and (kept := self._first_aggregates(steps, sample, chunks.memo)) is not None:
+            self.messages, self.is_reduced = kept, True
+            return
         self.early = steps.projects_early(sample, block)
         if x is None or self.early or steps.pools() or is_sparse(x):
             self.early = self.early or (x is None and steps.is_linear())
@@ -192,6 +201,21 @@ class RelationInChunks:
             return part
         return self.steps.with_own(part, _listed(self.chunks.own_rows(number), part.col))
 
+    def _first_aggregates(self, steps: Fused, sample: Tensor, memo: Call) -> Tensor | None:
+        """Each target's aggregate of the features, where no weight has a part in it."""
+        source, block = self.source, self.block
+        is_fixed = not (steps.pools() or source.rows.matrix.requires_grad or is_sparse(sample))
+        if not (is_fixed and is_columnwise(self.conv)):
+            return None
+
+        def aggregates() -> Tensor:
+            pieces = map(source.fetch, _ranges(block.num_sources, self.chunks.batch_size))
+            x = _collected(pieces, block.num_sources, self.chunks.allocate)
+            return self._reduced_in_slices(steps, x)
+
+        rows = max(block.num_sources, block.num_targets)
+        return memo.kept(self.conv, rows * sample.size(1) * sample.element_size(), aggregates)
+
     def _room_for_messages(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         like = self.source.like
         fits = like.is_cuda and width <= _most_columns(rows, like)
@@ -201,7 +225,7 @@ class RelationInChunks:
         """Each target's aggregate, from as many columns at a time as the GPU has room for."""
         like, chunks, (size, width) = self.source.like, self.chunks, messages.shape
         out = chunks.allocate(self.block.num_targets, width, like.dtype)
-        for columns in _ranges(width, max(_most_columns(size, like), 1)):
+        for columns in _ranges(width, max(_most_columns(size, like), 1) if like.is_cuda else width):
             pieces = (messages[rows, columns] for rows in _ranges(size, chunks.batch_size))
             near = _collected(pieces, size, allocator(like.device))
             for number, rows in enumerate(chunks.ranges):
@@ -218,6 +242,7 @@ class Chunks(NamedTuple):
     own: Tensor | None  # each target's row in its type's input; None if that is its own number
     batch_size: int
     allocate: Allocate
+    memo: Call | None = None  # in the first layer
 
     def own_rows(self, number: int) -> Tensor | slice:
         return self.ranges[number] if self.own is None else self.own[self.ranges[number]]
@@ -228,6 +253,7 @@ class _LayerWise:
 
     has_own_masks = True
     norm_arguments: tuple[Any, ...] = ()
+    memo: Call | None = None
 
     def __init__(
         self,
@@ -256,7 +282,8 @@ class _LayerWise:
             if each not in inputs:
                 inputs[each] = Input(x[each], readers.get(each), self.like).near(self.batch_size)
         ranges = _ranges(size, self.batch_size if all(map(is_local, convs.values())) else size or 1)
-        chunks = Chunks(ranges, hop.own[kind], self.batch_size, self.allocate)
+        memo = None if index else self.memo
+        chunks = Chunks(ranges, hop.own[kind], self.batch_size, self.allocate, memo)
         relations = [
             RelationInChunks(
                 conv, inputs[ends(name)[0]], hop.blocks[name], chunks, ends(name)[0] == kind

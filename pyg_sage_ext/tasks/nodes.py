@@ -201,6 +201,12 @@ class NodeTask(Task):
         guesses, loss = self._guess(partial(self._outputs, outputs, self.visible["val"]), rows)
         return self.score(guesses, rows) or 0.0, loss
 
+    def chance_loss(self) -> float | None:
+        constant = self.constant()
+        if len(rows := self.split.val) == 0:
+            return None
+        return self._guess(lambda some: constant.expand(len(some), -1), rows)[1]
+
     def scores(self, outputs: Outputs) -> Report:
         probe = self._probe(outputs)
         if self.head.probe is not None:

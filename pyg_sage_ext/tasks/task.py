@@ -175,6 +175,10 @@ class Task(ABC):
     def baselines(self, outputs: Outputs, untrained: Outputs | None) -> Report:
         """The report's baselines. Only an unsupervised run keeps its `untrained` network."""
 
+    def chance_loss(self) -> float | None:
+        """The validation loss of a model that has learned nothing, if the task can tell."""
+        return None
+
     def refit(self) -> "Task | None":
         """The task on which the scored model trains a little more before it is saved."""
         return None

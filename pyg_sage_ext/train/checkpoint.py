@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,9 @@ from pyg_sage_ext.train.run import Run
 from pyg_sage_ext.train.settings import Settings
 from pyg_sage_ext.train.state import State
 
+# Their defaults follow the release or the other arguments. No task's split depends on them.
+_INHERITED = ("min_gain", "average", "passes", "lr", "dropout", "weight_decay")
+
 
 class Checkpoint:
     """The checkpoint of one run. Only rank 0 touches the folder, so hosts need not share it."""
@@ -26,6 +30,15 @@ class Checkpoint:
         self.path, self.resume = Path(folder, f"{name}.safetensors"), resume
         self.ranks = ranks
         self._saved = ranks.from_first(self._read)
+
+    def settings(self, given: Settings) -> Settings:
+        """`given`, with the saved run's values in place of today's defaults."""
+        if self._saved is None:
+            return given
+        saved = self._saved[1]["run"]
+        validates = saved["patience"] and given.resolved().patience
+        names = (*_INHERITED, "patience") if validates else _INHERITED
+        return replace(given, **{k: saved[k] for k in names if getattr(given, k) is None})
 
     def schema(self, task: Task) -> Schema | None:
         """That of the saved run, which goes on with the inputs that it began with."""
@@ -105,6 +118,7 @@ class Checkpoint:
                 "another folder."
             )
         version, header, tensors = read_archive(self.path, "checkpoint")
+        header["run"] = checkpoints.SETTINGS | header["run"]
         return version, header, version1.renamed(tensors) if version == 1 else tensors
 
 

@@ -168,6 +168,7 @@ def _prepared(
     """With a new network, or a copy of `start`."""
     folder = given.checkpoint
     checkpoint = None if folder is None else Checkpoint(folder, name, given.resume, ranks)
+    given = checkpoint.settings(given) if checkpoint else given
     schema = checkpoint.schema(task) if checkpoint else None
     if start is None:
         network, settings = new_network(task, given, schema, ranks)

@@ -3,13 +3,15 @@
 import threading
 import time
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from pyg_sage_ext.graph.randomness import subkey
+from pyg_sage_ext.train.average import Average
 from pyg_sage_ext.train.checkpoint import Checkpoint
+from pyg_sage_ext.train.progress import Progress
 from pyg_sage_ext.train.replay import make_steps
 from pyg_sage_ext.train.run import Run
 from pyg_sage_ext.train.state import State
@@ -21,24 +23,34 @@ def train(
     run: Run, checkpoint: Checkpoint | None, stop: threading.Event, on_epoch: OnEpoch | None = None
 ) -> tuple[State, bool]:
     """Trains the network and leaves its best epoch in it. Also returns whether `stop` ended it."""
-    network, settings, ranks = run.network, run.settings, run.ranks
+    network, settings, ranks, task = run.network, run.settings, run.ranks, run.task
     interrupted = enough = False
-    with make_steps(run) as steps, tqdm(total=run.steps, unit="step", disable=run.quiet) as bar:
-        state = State(network, steps.optimizer, settings, run.task.metric)
+    with (
+        make_steps(run) as steps,
+        closing(Progress(settings.epochs, run.steps, run.quiet)) as shown,
+    ):
+        average = Average(steps.weights() if settings.average else [])
+        state = State(network, steps.optimizer, average, settings, task.metric)
+        state.chance_loss = task.chance_loss() if settings.min_gain else None
         if checkpoint:
             checkpoint.start(state, run)
+        outputs = run.validation()
+
+        def after_step() -> None:
+            average.update()
+            shown.advance()
+
         while not (state.finished or interrupted or enough):
             epoch = len(state.history) + 1
-            bar.set_description(f"epoch {epoch}/{settings.epochs}", refresh=False)
-            bar.n = bar.last_print_n = 0
+            shown.begin(epoch)
             started = time.perf_counter()
             key = subkey(settings.seed, "epoch", epoch)
-            loss, broken_off = steps.epoch(epoch, key, stop, bar.update)
+            loss, broken_off = steps.epoch(epoch, key, stop, after_step)
             seconds = time.perf_counter() - started
             network.eval()
-            state.record(loss, run.task.validate(run.outputs()), seconds)
-            shown = {k: v for k in ("loss", "val") if (v := state.history[-1][k]) is not None}
-            bar.set_postfix(shown, refresh=False)
+            with average.applied():
+                state.record(loss, task.validate(outputs), seconds)
+            shown.end(state.history[-1])
             if checkpoint and not broken_off:  # A resumed run does that epoch again.
                 checkpoint.save(state)
             answer = on_epoch(dict(state.history[-1])) if on_epoch else None
@@ -47,5 +59,7 @@ def train(
             interrupted, enough = (wish > 0 for wish in wishes)
     if state.best_weights:
         network.load_state_dict(state.best_weights)
+    else:
+        average.swap()
     network.eval().zero_grad()
     return state, interrupted

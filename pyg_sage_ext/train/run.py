@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from pyg_sage_ext.graph.shards import serving
 from pyg_sage_ext.model.inference import Scorer
 from pyg_sage_ext.model.network import Network, View
 from pyg_sage_ext.model.placement import Placement
+from pyg_sage_ext.nn.memo import Memo
 from pyg_sage_ext.ops.blocks import NodeType
 from pyg_sage_ext.sampling.keys import derive
 from pyg_sage_ext.tasks.task import ByType, Outputs, Report, Seeds, Task
@@ -25,6 +26,7 @@ from pyg_sage_ext.train.ranks import Ranks
 from pyg_sage_ext.train.settings import Settings
 
 _DRAWS = 4  # samples whose mean stands for a whole neighbourhood
+_LEAST_MEMO = 1 << 27  # bytes
 
 
 class Run:
@@ -38,7 +40,7 @@ class Run:
         self._views = {task.graph: self.placement.apply(whole)}
         self._batches: dict[Graph, Batches] = {}
         self.quiet = not settings.progress or ranks.rank > 0
-        steps = task.steps(settings.batch_size * ranks.size)
+        steps = task.steps(settings.batch_size * ranks.size) * settings.passes
         self.steps = min(steps, settings.steps_per_epoch or steps)
 
     def _placement(self, whole: View) -> Placement:
@@ -89,13 +91,22 @@ class Run:
         """This rank's steps of the epoch with `key`, each with the key of its sample."""
         task, ranks = self.task, self.ranks
         topology, size = self.view(task.train_graph).topology, self.settings.batch_size * ranks.size
-        steps = islice(task.seeds(topology, size, key, ranks.share), self.steps)
-        for step, seeds in enumerate(steps):
+        keys = chain([key], (subkey(key, "pass", each) for each in range(1, self.settings.passes)))
+        steps = chain.from_iterable(task.seeds(topology, size, each, ranks.share) for each in keys)
+        for step, seeds in enumerate(islice(steps, self.steps)):
             yield seeds, _sample_key(subkey(key, step), "rank", ranks.rank)
 
     def outputs(self, network: Network | None = None) -> Outputs:
         """Of the run's network, or of a copy of it."""
         return _Outputs(self, network or self.network)
+
+    def validation(self) -> Outputs:
+        """The same, for asking about the same nodes after each epoch. It remembers up to as much
+        as two layers' activations take, unless a GPU's memory or `scratch` says that is scarce."""
+        if self.settings.scratch is not None or self.ranks.device.type == "cuda":
+            return self.outputs()
+        activations = sum(self.task.graph.num_nodes.values()) * self.settings.hidden_channels * 4
+        return _Outputs(self, self.network, Memo(max(_LEAST_MEMO, 2 * activations)))
 
     def fingerprint(self) -> Iterator[Tensor]:
         """The edges, the features, the labels and the split, some rows at a time."""
@@ -127,6 +138,7 @@ class _Outputs:
 
     run: Run
     network: Network
+    memo: Memo | None = None
 
     def __call__(self, graph: Graph, nodes: ByType, exact: bool = False) -> ByType:
         run, view = self.run, self.run.view(graph)
@@ -136,9 +148,8 @@ class _Outputs:
                 out = {k: self._sampled(graph, k, ranks.shard(some)) for k, some in nodes.items()}
             out = {kind: ranks.gathered(out[kind], len(some)) for kind, some in nodes.items()}
         else:
-            out = Scorer(self.network, run.settings.scratch, run.placement.buffers, ranks)(
-                view, nodes
-            )
+            where = run.settings.scratch, run.placement.buffers, ranks
+            out = Scorer(self.network, *where, memo=self.memo)(view, nodes)
         return view.finite(out)  # After the gather, so that every rank raises the same error.
 
     def as_of(self, graph: Graph, node_type: NodeType, nodes: Tensor, time: Tensor) -> Tensor:

@@ -11,6 +11,8 @@ T = TypeVar("T")
 
 MAX_WIDTH = 65_536
 MAX_LAYERS = 64
+_LEAST_STEPS = 3  # between two validations, each of which may cost as much as many steps
+_PATIENCE_STEPS, _LEAST_PATIENCE, _MIN_GAIN = 48, 3, 0.005
 
 
 def _setting(default: Any, kind: type, text: str, **metadata: Any) -> Any:
@@ -94,8 +96,25 @@ class Settings:
         None,
         int,
         "stop after this many epochs without a gain on validation, and keep the best epoch; "
-        "0 runs every epoch and keeps the last (default: 10; for a tall table 20)",
+        "0 runs every epoch and keeps the last (default: 48 steps' worth, and at least 3)",
         limits=(0, math.inf),
+    )
+    min_gain: float = _setting(
+        None,
+        float,
+        "the share by which those epochs must improve the validation score or loss (default: "
+        "0.005; 0 if patience is given)",
+        limits=(0, 1),
+    )
+    average: bool = _setting(
+        None, bool, "validate and keep a running average of the weights (default: for labels)"
+    )
+    passes: int = _setting(
+        None,
+        int,
+        "passes over the training set in an epoch (default: enough for 3 steps; 1 if epochs, "
+        "patience or steps per epoch are given)",
+        limits=(1, math.inf),
     )
     steps_per_epoch: int | None = _setting(
         None, int, "end each epoch after this many steps", limits=(1, math.inf)
@@ -216,25 +235,40 @@ class Settings:
                     f"{name} has no effect on supervised training. Add `unsupervised`."
                 )
 
-    def resolved(self, tall_table: bool = False) -> "Settings":
+    def resolved(self, tall_table: bool = False, steps: int = 1) -> "Settings":
         """These settings, with the recipe's value for each one that was not given. A `tall_table`
-        has many labelled rows for its few columns."""
+        has many labelled rows for its few columns, and one pass over them takes `steps`."""
         supervised, unsupervised = _RECIPES[self.recipe]
         own = _WALKS | unsupervised if self.unsupervised else _TASKS[self.task or "classification"]
         values = _COMMON | supervised | own
         if tall_table and self.recipe == "pyg":
             values |= _TALL_TABLE
+        if self.recipe == "pyg" and not self.unsupervised and self.task != "link":
+            values |= self._by_steps(steps)
         if self.node_table:
             values |= {"inductive": False, "standardize": False}
         if self.inductive and not self.unsupervised:
             # Choosing the epoch is the last way in which validation nodes could shape the weights.
-            values |= {"patience": 0, "epochs": min(values["epochs"], 30)}
+            values |= {"patience": 0, "epochs": min(values["epochs"], 30), "passes": 1}
         depth = self.num_layers or len(self.num_neighbors or values["num_neighbors"])
         values["num_layers"] = depth
         if depth != len(values["num_neighbors"]):
             deep = [15, 10] + [5] * (depth - 2)
             values["num_neighbors"] = [10, 25][-depth:] if depth < 3 else deep
         return replace(self, **{k: v for k, v in values.items() if getattr(self, k) is None})
+
+    def _by_steps(self, steps: int) -> dict[str, Any]:
+        """A model learns by the step, and an epoch may have one step or thousands. Whoever counts
+        in epochs gets epochs of one pass, and any gain counts."""
+        counts_epochs = (self.epochs, self.patience, self.steps_per_epoch) != (None,) * 3
+        passes = self.passes or (1 if counts_epochs else math.ceil(_LEAST_STEPS / steps))
+        steps = min(passes * steps, self.steps_per_epoch or passes * steps)
+        return {
+            "passes": passes,
+            "patience": max(math.ceil(_PATIENCE_STEPS / steps), _LEAST_PATIENCE),
+            "min_gain": _MIN_GAIN if self.patience is None else 0.0,
+            "average": True,
+        }
 
     def part(self, kind: type[T]) -> T:
         """The settings that the dataclass `kind` has fields for, as one of that kind."""
@@ -254,6 +288,9 @@ _COMMON: dict[str, Any] = {
     "dropout": 0.5,
     "epochs": 100,
     "patience": 10,
+    "min_gain": 0.0,
+    "average": False,
+    "passes": 1,
     "lr": 0.01,
     "weight_decay": 5e-4,
     "clip": 0.0,
@@ -284,7 +321,6 @@ _TALL_TABLE: dict[str, Any] = {
     "dropout": 0.3,
     "weight_decay": 0.0,
     "lr": 0.005,
-    "patience": 20,
 }
 _WALKS: dict[str, Any] = {"walk_length": 5, "walks_per_node": 1, "negatives": 1}
 _PAPER: dict[str, Any] = {

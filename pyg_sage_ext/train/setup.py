@@ -24,7 +24,7 @@ from pyg_sage_ext.train.ranks import Ranks
 from pyg_sage_ext.train.settings import Settings
 from pyg_sage_ext.train.timing import dates_of, with_timing
 
-_BYTES_PER_WEIGHT = 20  # itself, its gradient, Adam's two moments and the best epoch's copy
+_BYTES_PER_WEIGHT = 24  # itself, its gradient, Adam's two moments, its average and the best epoch's
 _TALL_ROWS, _ROWS_PER_INPUT = 1000, 20  # what a tall table has at least, of training nodes
 _EDGE_TOKENS = 64  # of each column, since the features of edges are dense
 _NARROW = 64  # A copy of so many columns is smaller than one layer's activations.
@@ -53,7 +53,8 @@ def new_network(
     # A mean could not join an edge with its source.
     if schema.edge_encoders and not (given.variant or task.head.linear):
         given = replace(given, variant="meanpool")
-    settings = given.resolved(_is_tall_table(task, schema))
+    steps = max(task.steps(settings.batch_size * ranks.size), 1)
+    settings = given.resolved(_is_tall_table(task, schema), steps)
     architecture = settings.part(Architecture)
     weights = architecture.count_weights(schema, task.head)
     check_fits(
@@ -142,7 +143,10 @@ def _scaling(
     if node.inputs not in scaled or not len(nodes := task.seen_nodes(node_type)):
         return None
     features = ranks.held(node.features(task.seen, node_type), task.graph.nodes[node_type].x)
-    return scaling(features, nodes, always=bool(settings.standardize))
+    # Without its mean, a row no longer tells the mean weight of the edges that it is sent along.
+    weighted = any(edges.weight is not None for edges in task.graph.edges.values())
+    centre = settings.recipe == "pyg" and not weighted
+    return scaling(features, nodes, always=bool(settings.standardize), centre=centre)
 
 
 def _structures(

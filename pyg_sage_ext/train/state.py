@@ -8,7 +8,12 @@ from torch import Tensor
 
 from pyg_sage_ext.model.network import Network
 from pyg_sage_ext.tasks.task import Metric
+from pyg_sage_ext.train.average import Average
 from pyg_sage_ext.train.settings import Settings
+
+# A model may take long to find what decides the label, and shows no gain until it has. So while its
+# loss is not clearly below a constant's, it gets several times the patience.
+_CLEARLY_BELOW, _PATIENCE_AT_CHANCE = 0.95, 4
 
 
 @dataclass
@@ -17,8 +22,10 @@ class State:
 
     network: Network
     optimizer: torch.optim.Optimizer
+    average: Average
     settings: Settings
     metric: Metric
+    chance_loss: float | None = None  # on validation, of a constant prediction
     history: list[dict[str, Any]] = field(default_factory=list)
     best_weights: dict[str, Tensor] = field(default_factory=dict)
 
@@ -33,17 +40,27 @@ class State:
         where validation does not choose."""
         if not self._selecting:
             return len(self.history)
-        sign = 1 if self.metric.higher_is_better else -1
-        return max(self.history, key=lambda each: (sign * each["val"], -each["val_loss"]))["epoch"]
+        return max(self.history, key=self._merit)["epoch"]
+
+    def _merit(self, record: dict[str, Any]) -> tuple[float, float]:
+        return (1 if self.metric.higher_is_better else -1) * record["val"], -record["val_loss"]
 
     @property
     def finished(self) -> bool:
-        settings, done = self.settings, len(self.history)
-        if not self._selecting:
-            return done >= settings.epochs
+        return len(self.history) >= self.settings.epochs or (self._selecting and self._on_plateau())
+
+    def _on_plateau(self) -> bool:
+        """Whether the last `patience` epochs gained no more than `min_gain` on those before."""
+        patience, share = self.settings.patience, self.settings.min_gain
+        losses = [record["val_loss"] for record in self.history]
+        if self.chance_loss is not None and min(losses) > _CLEARLY_BELOW * self.chance_loss:
+            patience *= _PATIENCE_AT_CHANCE
+        if len(losses) <= patience:
+            return False
+        score, tie = max(map(self._merit, self.history[:-patience]))
+        scored = max(map(self._merit, self.history[-patience:])) > (score + share * abs(score), tie)
         # A falling loss is a gain too: a score can sit at the majority class for many short epochs.
-        lowest = min(self.history, key=lambda record: record["val_loss"])["epoch"]
-        return done >= min(settings.epochs, max(self.best_epoch, lowest) + settings.patience)
+        return not scored and min(losses[-patience:]) >= (1 - share) * min(losses[:-patience])
 
     def record(self, loss: float, validation: tuple[float, float] | None, seconds: float) -> None:
         val, val_loss = validation or (None, None)
@@ -58,6 +75,7 @@ class State:
 
     def tensors(self) -> dict[str, Tensor]:
         groups = {"network": self.network.state_dict(), "best": self.best_weights}
+        groups["average"] = self.average.tensors()
         groups |= {str(i): moments for i, moments in self.optimizer.state_dict()["state"].items()}
         return {f"{g}/{name}": v for g, group in groups.items() for name, v in group.items()}
 
@@ -68,5 +86,6 @@ class State:
             groups.setdefault(group, {})[name] = value
         self.history, self.best_weights = history, groups.pop("best", {})
         self.network.load_state_dict(groups.pop("network"))
+        self.average.restore(groups.pop("average", {}))
         moments = {int(index): group for index, group in groups.items()}
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})

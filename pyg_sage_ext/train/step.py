@@ -28,6 +28,10 @@ class Steps:
         )
         self._rows = RowUpdates(run, self.optimizer)
 
+    def weights(self) -> list[Tensor]:
+        """Those that every step updates whole."""
+        return [each for each in self.run.network.parameters() if not self._rows.covers(each)]
+
     def epoch(
         self, number: int, key: int, stop: threading.Event, advance: Callable[[], object]
     ) -> tuple[float, bool]:

@@ -36,6 +36,9 @@ class RowUpdates:
         self._described = {k: f for k, f in features.items() if isinstance(f, RowsAndFeatures)}
         self._read: list[tuple[Tensor, Tensor, Tensor]] = []  # a table, some nodes, and their rows
 
+    def covers(self, weight: Tensor) -> bool:
+        return any(weight is table for table in self._tables.values())
+
     def narrowed(self, minibatch: MiniBatch, x: ByType) -> tuple[MiniBatch, ByType]:
         """The same batch, reading a copy of its own rows in place of each table that is large or
         that features add to."""

@@ -80,10 +80,10 @@ def test_fits_and_loads_in_threads_are_as_alone_and_leave_the_generator(options,
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's account of memory")
 @pytest.mark.parametrize(
     ("options", "needs"),
-    [  # 2, 4 and 13 square matrices, at 20 bytes a weight
-        ({"num_layers": 3}, "2.5"),
-        ({"variant": "maxpool", "linear_head": True}, "5.0"),
-        ({"variant": "lstm"}, "16.3"),
+    [  # 2, 4 and 13 square matrices, at 24 bytes a weight
+        ({"num_layers": 3}, "3.0"),
+        ({"variant": "maxpool", "linear_head": True}, "6.0"),
+        ({"variant": "lstm"}, "19.5"),
     ],
     ids=str,
 )

@@ -24,6 +24,8 @@ from pyg_sage_ext.tasks.task import Task
 from pyg_sage_ext.tasks.walks import Walks
 
 _SAMPLED_ROWS = 1024
+# How these formats' runs went, in the terms of settings that came later.
+SETTINGS = {"min_gain": 0.0, "average": False, "passes": 1}
 
 
 def schema(task: Task, header: dict[str, Any], tensors: dict[str, Tensor]) -> Schema:
