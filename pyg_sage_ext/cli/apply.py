@@ -13,6 +13,7 @@ from torch import Tensor
 
 from pyg_sage_ext.cli.console import say
 from pyg_sage_ext.cli.outputs import check_id_list, check_outputs
+from pyg_sage_ext.cli.requests import request
 from pyg_sage_ext.cli.sources import Source
 from pyg_sage_ext.graph.graph import Graph
 from pyg_sage_ext.graph.schema import Schema
@@ -20,6 +21,8 @@ from pyg_sage_ext.io import write
 from pyg_sage_ext.io.atomic import naming
 from pyg_sage_ext.io.lists import read_nodes, read_pairs
 from pyg_sage_ext.io.messages import counted
+from pyg_sage_ext.model.as_of import outputs_of
+from pyg_sage_ext.model.history import Queries
 from pyg_sage_ext.model.inference import Scorer
 from pyg_sage_ext.model.network import View
 from pyg_sage_ext.model.recommend import Recommender, linker_of
@@ -54,8 +57,20 @@ class Job:
         self.list_options = source.list_options(self.network.schema.read_options)
 
     def predict(self) -> None:
+        arguments, timing = self.arguments, self.trained._timing(self.arguments.at)
+        if arguments.pairs and not self.network.schema.pairs:
+            if arguments.probabilities:
+                raise ValueError("--pairs cannot go with --probabilities for links. Drop one.")
+            return self.score_pairs()
         head = self.trained._node_head()
         self._read()
+        if timing:
+            examples, keys = request(
+                arguments, self.graph, self.network, head.node_type, self.list_options
+            )
+            with self._writing(counted(len(keys), "row")):
+                runs = self.trained._results_as_of(self.trained._prepared(self.graph), examples)
+                return head.write(self.out, keys, runs, arguments.probabilities)
         nodes, ids = self._asked(head.node_type)
         with self._working(counted(len(ids), "node")) as (scorer, view):
             found = self.trained._results(scorer, view, nodes)
@@ -64,6 +79,17 @@ class Job:
     def embed(self) -> None:
         kind = self.trained._node_type(self.arguments.node_type)
         self._read()
+        if self.trained._timing(self.arguments.at):
+            examples, keys = request(
+                self.arguments, self.graph, self.network, kind, self.list_options
+            )
+            with self._writing(counted(len(keys), "row")):
+                history, queries = (
+                    self.trained._prepared(self.graph),
+                    Queries.of(examples, self.network.schema),
+                )
+                rows = outputs_of(self.network, history, queries, embed=True)
+                return write.write_embeddings(self.out, keys, rows)
         nodes, ids = self._asked(kind)
         if self.scratch is None and self.files and self.files[0].suffix:
             # Embeddings that are bound for a file need never be in memory.
@@ -121,9 +147,14 @@ class Job:
 
     @contextmanager
     def _working(self, what: str) -> Iterator[tuple[Scorer, View]]:
-        with naming(self.scratch), self._naming_files():
+        with self._writing(what):
             scorer = Scorer(self.network, self.scratch, peers=self.ranks)
             yield scorer, self.ranks.view(self.network, self.graph)
+
+    @contextmanager
+    def _writing(self, what: str) -> Iterator[None]:
+        with naming(self.scratch), self._naming_files():
+            yield
         if self.files:
             say(f"Wrote {what} to {' and '.join(map(str, self.files))}.")
 
@@ -143,7 +174,8 @@ def _as_in_training(source: Source, schema: Schema) -> Graph:
     if None in schema.relations:
         remembered["weighted"] = schema.relations[None] is not None
     vocabularies = {
-        kind: node.encoder.kinds if node.encoder else node.feature_names
+        kind: {name: how[0] for name, how in schema.node_columns(kind).items()}
+        or node.feature_names
         for kind, node in schema.nodes.items()
     }
     return source.load(remembered | schema.read_options, vocabularies.get(None, vocabularies))[0]

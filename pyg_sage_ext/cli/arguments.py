@@ -92,6 +92,10 @@ def parser() -> argparse.ArgumentParser:
             metavar="FILE",
             help="only these ids, one on each line (default: all)",
         )
+        if name != "recommend":
+            results.add_argument(
+                "--at", metavar="DATE", help="as of this date or number (default: the latest row)"
+            )
         if name == "predict":
             results.add_argument(
                 "--probabilities", action="store_true", help="add a column p_CLASS for each class"
@@ -100,7 +104,7 @@ def parser() -> argparse.ArgumentParser:
                 "--pairs",
                 type=file_argument,
                 metavar="FILE",
-                help="with a link model, score the sources and targets that this table lists",
+                help="with a model for links or edges, the sources and targets to predict",
             )
         elif name == "recommend":
             results.add_argument(

@@ -24,9 +24,11 @@ _NOT_SAVED = "The model is not saved; --out FILE saves it."
 def train(arguments: Namespace) -> int:
     settings, source = checked_settings(arguments), Source(arguments)
     out, plot = arguments.out, arguments.plot
-    lacks_labels = "edges" in source.options and "labels" not in source.options
+    lacks_labels = "edges" in source.options and not {"labels", "edge_label"} & set(source.options)
     if lacks_labels and not settings.get("unsupervised") and settings.get("task") != "link":
-        raise ValueError("Give --labels, or --unsupervised to learn from the edges alone.")
+        raise ValueError(
+            "Give --labels or --edge-label, or --unsupervised to learn from the edges alone."
+        )
     if out is not None or "checkpoint" in settings:
         require("safetensors", "A model file")
     if plot is not None:
@@ -92,10 +94,9 @@ class _Saver:
 
 
 def predict(arguments: Namespace) -> int:
-    if arguments.pairs and (arguments.nodes or arguments.probabilities):
-        other = "--nodes" if arguments.nodes else "--probabilities"
-        raise ValueError(f"--pairs cannot go with {other}. Drop one of the two.")
-    return _apply(arguments, "score_pairs" if arguments.pairs else "predict")
+    if arguments.pairs and arguments.nodes:
+        raise ValueError("--pairs cannot go with --nodes. Drop one of the two.")
+    return _apply(arguments, "predict")
 
 
 def recommend(arguments: Namespace) -> int:

@@ -29,6 +29,11 @@ def model_lines(trained: TrainedModel) -> list[str]:
         edges = {None: "as given", True: "directed", False: "undirected"}[schema.directed]
         edges = edges if name is None else " -> ".join(name)
         facts.append(("Edges", edges + ("" if unit is None else ", weighted")))
+    if timing := schema.timing:
+        what = " -> ".join(timing.pairs.relation or ["edges"]) if timing.pairs else "nodes"
+        facts.append(("Predicts", what + ", each as of its time" * timing.has_times))
+    for name, encoder in (schema.edge_encoders or {}).items():
+        facts.append(("Inputs", f"{' -> '.join(name or ['edges'])}: {quoted([*encoder.kinds])}"))
     if "names" in head:
         names = quoted(head["names"], 20) + ", any number to a node" * head.get("multilabel", 0)
         facts.append(("Classes" if "multilabel" in head else "Targets", names))

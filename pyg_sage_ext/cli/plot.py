@@ -11,9 +11,11 @@ from torch import Tensor
 from pyg_sage_ext.cli.report import number, title_of
 from pyg_sage_ext.graph.randomness import at_most
 from pyg_sage_ext.io.atomic import replacing
+from pyg_sage_ext.model.inference import Scorer
 from pyg_sage_ext.model.trained import TrainedModel
 from pyg_sage_ext.tasks.classification import Classification
 from pyg_sage_ext.tasks.metrics import ranked
+from pyg_sage_ext.tasks.nodes import NodeTask
 from pyg_sage_ext.tasks.regression import Regression
 from pyg_sage_ext.tasks.task import Task
 from pyg_sage_ext.tasks.walks import Walks
@@ -97,10 +99,18 @@ def _ranks_two_classes(report: dict[str, Any]) -> bool:
     return "positive_class" in report and report["scores"]["test"].get("ap") is not None
 
 
+def _results(trained: TrainedModel, task: NodeTask, rows: Tensor) -> Tensor:
+    """For some test examples, from what they may see."""
+    prepared, examples = trained._prepared(task.visible["test"]), task.examples.take(rows)
+    if task.as_of:
+        return torch.cat([*trained._results_as_of(prepared, examples)])
+    return torch.cat([*trained._results(Scorer(trained._network, None), prepared, examples.nodes)])
+
+
 def _draw_estimates(axes: Any, trained: TrainedModel, task: Regression) -> None:
     rows, names = at_most(task.split.test, _MOST_POINTS, key=0), task.head.names
-    nodes, truth = task.examples.nodes[rows], task.y[rows]
-    found, unit = trained._predict(task.graph, nodes).values.view_as(truth), ""
+    truth = task.y[rows]
+    found, unit = _results(trained, task, rows), ""
     if len(names) > 1:  # Their units differ.
         mean, scale = truth.new_tensor(task.head.mean), truth.new_tensor(task.head.scale)
         truth, found = (truth - mean) / scale, (found - mean) / scale
@@ -110,7 +120,9 @@ def _draw_estimates(axes: Any, trained: TrainedModel, task: Regression) -> None:
         for x, y, colour in zip(truth.T, found.T, _COLOURS, strict=False)
     ]
     axes.axline([float(truth.nanmean())] * 2, slope=1, color="0.4", linewidth=1)
-    axes.set(title=f"Prediction against truth, {len(nodes):,} test nodes")
+    axes.set(
+        title=f"Prediction against truth, {len(rows):,} test {'edges' if task.pairs else 'nodes'}"
+    )
     axes.set(xlabel=f"truth{unit}", ylabel=f"prediction{unit}")
     if len(names) > 1:
         shown = [str(name)[:24] for name in names[: len(handles)]]
@@ -118,8 +130,8 @@ def _draw_estimates(axes: Any, trained: TrainedModel, task: Regression) -> None:
 
 
 def _draw_precision(axes: Any, trained: TrainedModel, task: Classification) -> None:
-    nodes, head = task.examples.nodes[task.split.test], task.head
-    scores = trained._predict(task.graph, nodes).probabilities[:, head.positive]
+    head = task.head
+    scores = _results(trained, task, task.split.test)[:, head.positive]
     truth = task.y[task.split.test] == (head.positive or 0)
     values, hits, false = ranked(scores, truth)
     recall, precision = (hits / hits[-1]).numpy(), (hits / (hits + false)).numpy()
@@ -139,7 +151,7 @@ def _draw_map(axes: Any, trained: TrainedModel, task: Task) -> None:
     nodes = at_most(torch.arange(task.graph.num_nodes[task.head.node_type]), _MOST_POINTS, key=0)
     points = _two_dimensions(trained._embed(task.graph, task.head.node_type, nodes))
     colours, handles, names = [_COLOURS[0]] * len(nodes), [], []
-    if isinstance(task, Classification) and not task.head.multilabel:
+    if isinstance(task, Classification) and not task.head.multilabel and not task.as_of:
         y = task.examples.by_node(task.y, task.graph.num_nodes[task.node_type])[nodes]
         counts = torch.bincount(y[y >= 0])
         commonest = counts.argsort(descending=True, stable=True)[: len(_COLOURS)]

@@ -7,6 +7,7 @@ import torch
 from pyg_sage_ext.graph.examples import Examples
 from pyg_sage_ext.graph.graph import EdgeTable, Graph, NodeTable
 from pyg_sage_ext.io.messages import counted, quoted
+from pyg_sage_ext.ops.blocks import EdgeType, ends
 
 _TITLES = {
     "accuracy": "Accuracy",
@@ -38,6 +39,7 @@ _SPLITS = {
     "random": ", at random",
 }
 _MANY_REPEATS = 0.1
+_LABELLED = {"nodes": "Labelled nodes", "dated nodes": "Labels", "edges": "Labelled edges"}
 _COUNTS = {
     "repeated_edges": "repeated edge",
     "incomplete_edges": "incomplete edge",
@@ -77,7 +79,13 @@ def graph_lines(graph: Graph, examples: Examples | None) -> list[str]:
     if (nodes := graph.nodes.get(None)) is not None:
         edges = graph.edges[None]
         read = f"Read {counted(nodes.count, 'node')}, {_edges(edges)}, {_features(nodes)}."
-        return [read, *_labels(examples), *_counts(summary_of(graph)), *notes]
+        return [
+            read,
+            *_labels(examples),
+            *_edge_labels(graph, None),
+            *_counts(summary_of(graph)),
+            *notes,
+        ]
     lines = []
     for node_type, nodes in graph.nodes.items():
         lines.append(f"Read {node_type}: {counted(nodes.count, 'node')}, {_features(nodes)}.")
@@ -85,7 +93,11 @@ def graph_lines(graph: Graph, examples: Examples | None) -> list[str]:
         lines += _counts(nodes.summary)
     for name in graph.given_relations:
         edges = graph.edges[name]
-        lines += [f"Read {' -> '.join(name or ())}: {_edges(edges)}.", *_counts(edges.summary)]
+        lines += [
+            f"Read {' -> '.join(name or ())}: {_edges(edges)}.",
+            *_edge_labels(graph, name),
+            *_counts(edges.summary),
+        ]
     return lines + notes
 
 
@@ -108,13 +120,23 @@ def _labels(examples: Examples | None) -> list[str]:
         examples.target_names is not None,
         examples.target_names or examples.class_names,
     )
+    noun = "labelled node" if examples.time is None else "dated label"
+    noun = "labelled edge" if examples.nodes.dim() == 2 else noun
     count = len(names) if names else y.size(1) if y.dim() == 2 else int(y.max()) + 1
     return [
-        f"  {counted(int(examples.known().sum()), 'labelled node')}, "
+        f"  {counted(int(examples.known().sum()), noun)}, "
         + counted(count, "target" if amounts else "class")
         + (", any number to a node" if y.dim() == 2 and not amounts else "")
         + (f": {quoted(names)}" if names else "")
     ]
+
+
+def _edge_labels(graph: Graph, name: EdgeType) -> list[str]:
+    labels = graph.edges[name].labels
+    if labels is None or labels.target is None:
+        return []
+    both_ways = not graph.edges[name].directed and len(set(ends(name))) == 1
+    return _labels(labels.take(labels.nodes[:, 0] <= labels.nodes[:, 1]) if both_ways else labels)
 
 
 def _counts(summary: dict[str, Any]) -> list[str]:
@@ -149,7 +171,8 @@ def score_lines(report: dict[str, Any]) -> list[str]:
         lines += _gpu_lines(report)
     if nodes["train"]:
         lines.append(
-            f"Labelled nodes: {nodes['train']:,} training, {nodes['val']:,} validation, "
+            f"{_LABELLED[report.get('examples', 'nodes')]}: "
+            f"{nodes['train']:,} training, {nodes['val']:,} validation, "
             f"{nodes['test']:,} test"
             + (f", {report['unused_labels']:,} in no part." if "unused_labels" in report else ".")
         )
@@ -169,6 +192,11 @@ def score_lines(report: dict[str, Any]) -> list[str]:
     if nodes["train"] or not settings["unsupervised"]:
         suffix = f"@{report['k']}" if links else " of a probe" * settings["unsupervised"]
         lines += _tables(report, model, suffix)
+    if report.get("examples", "nodes") != "nodes" and "features" in report["baselines"]:
+        lines += [
+            "",
+            "The features baseline also has the counts and means of the earlier neighbours.",
+        ]
     if settings["unsupervised"]:
         val, baselines = None if nodes["train"] else report["val"], report["mrr_baselines"]
         lines += _table("MRR of held-out edges", model, val, report["mrr"], baselines)

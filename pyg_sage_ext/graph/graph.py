@@ -16,6 +16,8 @@ from pyg_sage_ext.graph.examples import Examples
 from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
 from pyg_sage_ext.sampling.topology import Topology
 
+_OTHER_UNIT = 300  # Times that are all so many times as large count something else.
+
 
 def of_type(name: NodeType | EdgeType) -> str:
     """Words that name a type in a message, and none for a homogeneous graph."""
@@ -147,9 +149,32 @@ class Graph:
         return replace(self, edges=edges)
 
     @property
+    def times(self) -> dict[NodeType | EdgeType, Tensor]:
+        """Those that each table has. A homogeneous graph has its nodes' under the key ""."""
+        of_nodes = {name or "": nodes.time for name, nodes in self.nodes.items()}
+        found: dict[Any, Any] = of_nodes | {name: edges.time for name, edges in self.edges.items()}
+        return {name: time[~time.isnan()] for name, time in found.items() if time is not None}
+
+    @property
     def has_times(self) -> bool:
-        tables: list[Any] = [*self.nodes.values(), *self.edges.values()]
-        return any(table.time is not None for table in tables)
+        return bool(self.times)
+
+    @property
+    def latest_time(self) -> float:
+        latest = max((float(time.max()) for time in self.times.values() if len(time)), default=0.0)
+        return latest if self.until is None else min(latest, self.until)
+
+    def check_unit(self, time: Tensor, what: str) -> None:
+        """Refuses times that are not of the tables' unit, such as years beside dates."""
+        for name, own in self.times.items():
+            if len(own) and len(time):
+                (small, large) = sorted((time.double(), own.double()), key=lambda t: float(t.max()))
+                if large.min() > _OTHER_UNIT * small.abs().max().clamp(min=1):
+                    raise ValueError(
+                        f"{what} holds {float(time[0]):.10g}, but the times{of_type(name or None)} "
+                        f"are like {float(own[0]):.10g}. Give both in one unit. A date counts as "
+                        "its seconds since 1970."
+                    )
 
     def edge_times(self, name: EdgeType) -> Tensor:
         """From when each edge exists: the latest of its own time and its ends', in float64 on the
@@ -215,6 +240,9 @@ class Graph:
 
     def ending_at(self, until: float) -> "Graph":
         """Without the edges that are later than `until`. Those with targets stay, as examples."""
+        if not self.has_times:
+            raise ValueError("`until` needs times. Name their column with `time_column`.")
+        self.check_unit(torch.tensor([until], dtype=torch.float64), "`until`")
         labelled = [k for k, edges in self.edges.items() if edges.has_targets]
         names = [
             k

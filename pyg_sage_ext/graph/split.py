@@ -86,7 +86,9 @@ def _latest(
 
 
 def check_existing(examples: Examples, graph: Graph) -> None:
-    """Refuses to predict a node as of a time before its own."""
+    """Refuses times in another unit, and to predict a node as of a time before its own."""
+    if examples.time is not None:
+        graph.check_unit(examples.time, "The time to predict at")
     nodes = graph.nodes[examples.node_type]
     if examples.time is None or nodes.time is None or examples.nodes.dim() == 2:
         return

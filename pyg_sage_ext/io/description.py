@@ -10,7 +10,7 @@ from typing import Any
 
 from pyg_sage_ext.io.messages import respelt
 from pyg_sage_ext.io.names import fold
-from pyg_sage_ext.io.options import FILES, NEEDS, SHARED, Options, Remembered
+from pyg_sage_ext.io.options import FILES, KINDS, NEEDS, SHARED, Options, Remembered
 from pyg_sage_ext.io.sources.paths import same_source
 
 Relation = tuple[str, str, str]
@@ -20,6 +20,7 @@ _FORMAT = ("header", "skip_rows", "delimiter", "encoding", "missing", "decimal")
 EDGE_KEYS = (
     *("edges", "source_type", "target_type", "directed", "weighted"),
     *("source_column", "target_column", "weight_column", "time_column", *_FORMAT),
+    *("edge_features", "edge_label", "split_column", *KINDS, *SHARED),
 )
 NODE_KEYS = (
     *("features", "labels", "id_column", "row_ids", *SHARED),
@@ -31,7 +32,7 @@ _TYPES: dict[str, Mapping[str, Any]] = {spec.name: spec.metadata for spec in fie
 }
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 # A HeteroData keeps its own attributes under the same keys as its node types.
-_RESERVED = ("summary", "directed", "predict", "read_options")
+_RESERVED = ("summary", "directed", "predict", "read_options", "until")
 
 
 @dataclass
@@ -76,9 +77,11 @@ class Description:
     nodes: dict[str | None, Entry] = field(default_factory=dict)
     edges: dict[Relation | None, Entry] = field(default_factory=dict)
     predict: Relation | None = None
+    references: list[Relation] = field(default_factory=list)  # each named after its key
 
     def types(self) -> list[Any]:
-        return list(dict.fromkeys(end for name in self.edges for end in (name or [None])[::2]))
+        names = [*self.edges, *self.references]
+        return list(dict.fromkeys(end for name in names for end in (name or [None])[::2]))
 
     def entries(self) -> dict[str, Entry]:
         """By the keys under which a model stores them."""
@@ -105,13 +108,22 @@ class Description:
                 raise ValueError(
                     f"`{key}` is missing. Give `edges`, `source_type` and `target_type`."
                 )
-            if key != "edges" and value in _RESERVED:
-                raise ValueError(f"`{key}` cannot be {value!r}. Give the type another name.")
+        relation = str(options.source_type), name, str(options.target_type)
+        self._add(relation, options)
+        self.edges[relation] = entry
+        return relation
+
+    def add_reference(self, relation: Relation) -> None:
+        self._add(relation, Options())
+        self.references.append(relation)
+
+    def _add(self, relation: Relation, options: Options) -> None:
         seen: dict[str, str] = {}
-        for end in map(str, (*self.types(), options.source_type, options.target_type)):
+        for end in map(str, (*self.types(), *relation[::2])):
+            if end in _RESERVED:
+                raise ValueError(f"a type cannot be {end!r}. Give the type another name.")
             if (first := seen.setdefault(fold(end), end)) != end:
                 raise ValueError(f"{first!r} and {end!r} may be one type. Give one name or two.")
-        relation = str(options.source_type), name, str(options.target_type)
         taken = {
             r for other, each in self.edges.items() if other for r in stored_as(other, each.options)
         }
@@ -119,9 +131,7 @@ class Description:
             raise ValueError(
                 f"another entry already gives the relation {min(clash)}. Give each its own `name`."
             )
-        self.edges[relation] = entry
         self.nodes |= {end: Entry() for end in relation[::2] if end not in self.nodes}
-        return relation
 
 
 def stored_as(relation: Relation, options: Options) -> list[Relation]:
@@ -132,7 +142,20 @@ def stored_as(relation: Relation, options: Options) -> list[Relation]:
 
 
 def subset(options: Options, keys: tuple[str, ...]) -> dict[str, Any]:
-    return {key: getattr(options, key) for key in keys}
+    """An option about the columns of features or of a split goes to the table that has them."""
+    values = {key: getattr(options, key) for key in keys}
+    for key in (*KINDS, "split_column"):
+        own = options.of_edges(key)
+        rest = (
+            [name for name in values[key] if name not in own]
+            if key in KINDS
+            else None
+            if own
+            else values[key]
+        )
+        values[key] = own if keys is EDGE_KEYS else rest
+    on_edges = options.edge_label or options.task == "link"
+    return values | ({} if bool(on_edges) == (keys is EDGE_KEYS) else {"split_by": None})
 
 
 def describe(options: Options) -> Description:
@@ -168,18 +191,22 @@ def read_description(options: Options) -> Description:
         )
     file = _File(options)
     top = file.mapping(file.root(), "the file", ("nodes", "edges"))
-    if "edges" not in top or top["edges"].id != "sequence" or not top["edges"].value:
+    description, types = Description(), file.mapping(top.get("nodes"), "`nodes`")
+    listed = top.get("edges")
+    for entry in listed.value if listed is not None and listed.id == "sequence" else ():
+        file.add_relation(description, entry)
+    for name, entry in types.items():
+        file.add_references(description, name, entry)
+    if not description.types() or not (description.edges or listed is None or not listed.value):
         raise file.error(
-            top.get("edges"),
+            listed,
             "`edges` must list the relations, each like "
             "`- {edges: wrote.csv, source_type: author, target_type: paper}`.",
         )
-    description = Description()
-    for entry in top["edges"].value:
-        file.add_relation(description, entry)
-    for name, entry in file.mapping(top.get("nodes"), "`nodes`").items():
+    for name, entry in types.items():
         file.add_type(description, name, entry)
-    if options.split_by and not any(each.options.labels for each in description.nodes.values()):
+    entries = [each.options for each in description.entries().values()]
+    if options.split_by and not any(each.split_by for each in entries):
         raise file.error(None, "`split_by` needs a node type with labels.")
     for relation, each in description.edges.items() if options.time_column else ():
         if description.predict not in (None, relation) and "time_column" not in each.found:
@@ -232,20 +259,32 @@ class _File:
         return found
 
     def add_relation(self, description: Description, entry: Any) -> None:
-        own = self._values(entry, "an entry of `edges`", (*EDGE_KEYS, "name", "predict"))
+        keys = tuple(key for key in (*EDGE_KEYS, "name", "predict") if key not in SHARED)
+        own = self._values(entry, "an entry of `edges`", keys)
         name, predict = own.pop("name", DEFAULT_NAME), own.pop("predict", False)
         try:
             if predict and description.predict:
                 raise ValueError(f"{description.predict} has `predict: true` too. Keep one.")
-            relation = description.add_relation(
-                Entry.of(subset(self.options, EDGE_KEYS), own), name
-            )
+            shared = subset(self.options, EDGE_KEYS)
+            if "edge_label" in own:
+                shared["split_by"] = self.options.split_by
+            relation = description.add_relation(Entry.of(shared, own), name)
         except ValueError as error:
             raise self.error(entry, str(error)) from None
         description.predict = relation if predict else description.predict
 
+    def add_references(self, description: Description, name: str, entry: Any) -> None:
+        keys = self.mapping(entry, f"the type {name!r}")
+        for column, node in self.mapping(keys.get("references"), "`references`").items():
+            try:
+                if "features" not in keys or node.id != "scalar" or _is_null(node):
+                    raise ValueError("`references` maps columns of the type's `features` to types.")
+                description.add_reference((name, column, node.value))
+            except ValueError as error:
+                raise self.error(node, str(error)) from None
+
     def add_type(self, description: Description, name: str, entry: Any) -> None:
-        keys = tuple(key for key in NODE_KEYS if key not in SHARED)
+        keys = tuple(k for k in (*NODE_KEYS, "time_column", "references") if k not in SHARED)
         own, types = self._values(entry, f"the type {name!r}", keys), description.types()
         labelled = [other for other, given in description.nodes.items() if given.options.labels]
         try:
@@ -269,7 +308,7 @@ class _File:
 
     def _values(self, entry: Any, what: str, keys: tuple[str, ...]) -> dict[str, Any]:
         given = self.mapping(entry, what, keys).items()
-        return {key: self._value(key, node) for key, node in given if not _is_null(node)}
+        return {k: self._value(k, node) for k, node in given if not _is_null(node) and k in _TYPES}
 
     def _value(self, key: str, node: Any) -> Any:
         many = "nargs" in _TYPES[key]

@@ -1,21 +1,26 @@
 """A table of edges into one relation."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from string import digits
+from typing import Any
 
 import numpy as np
 import torch
 
+from pyg_sage_ext.graph.column import Column
+from pyg_sage_ext.graph.examples import Examples
 from pyg_sage_ext.graph.graph import EdgeTable
 from pyg_sage_ext.io.cells.columns import read_numbers, read_times
 from pyg_sage_ext.io.cells.dates import is_date
 from pyg_sage_ext.io.cells.spelling import text_of
 from pyg_sage_ext.io.description import Entry
+from pyg_sage_ext.io.edge_values import EdgeValues
 from pyg_sage_ext.io.index import Index
 from pyg_sage_ext.io.messages import counted
 from pyg_sage_ext.io.names import usual
 from pyg_sage_ext.io.roles import ends as roles
-from pyg_sage_ext.io.roles.columns import SOURCE, TARGET, ask_about_marks, is_number
+from pyg_sage_ext.io.roles.columns import SOURCE, TARGET, ask_about_marks, find, is_number
 from pyg_sage_ext.io.sources.database import Database
 from pyg_sage_ext.io.sources.formats import load_table
 from pyg_sage_ext.io.sources.table import Ids
@@ -29,11 +34,11 @@ class EdgeReader:
         self.entry, self.options = entry, entry.options
         self.table = load_table(db, self.options.edges, "edges", self.options)
         self.types = self.options.source_type, self.options.target_type
-        self.summary: dict[str, int | list[str]] = {}
+        self.summary: dict[str, Any] = {}
 
     def find_ends(self, listed: Callable[[str | None], Index | None]) -> None:
         """`listed` gives the ids of a type, if a table has them all."""
-        table = self.table
+        table, self.values = self.table, EdgeValues(self.table, self.entry)
         named = roles.named_ends(table, self.options, self.entry.remembered.get("ends", ()))
         known = [listed(name) if None in named else None for name in self.types]
         self.ends = roles.end_columns(table, self.options, named, known)
@@ -83,8 +88,10 @@ class EdgeReader:
                 self.table, own, "may mean no node, as other ids are numbers.", "a node"
             )
 
-    def read(self, nodes: dict[str | None, Index], origins: dict[str | None, str]) -> EdgeTable:
-        """Each distinct edge once, sorted by source and then by target. Within one type, an
+    def read(
+        self, nodes: dict[str | None, Index], origins: dict[str | None, str], with_split: bool
+    ) -> EdgeTable:
+        """The edges, sorted by source and then by target. Within one type, an
         undirected edge is there once each way. `origins` are the tables that list the nodes."""
         options, one_type = self.options, self.types[0] == self.types[1]
         source, target = (
@@ -99,9 +106,16 @@ class EdgeReader:
             roles.check_one_type(
                 self.table, self.ends, np.flatnonzero(at_ends.all(0)), nodes[None].ids
             )
-        if both_ways := one_type and not options.directed:
+        turned = source > target if (both_ways := one_type and not options.directed) else None
+        if both_ways:
             source, target = np.minimum(source, target), np.maximum(source, target)
-        keys, values = self._distinct(source * count + target, both_ways)
+        values, labels, columns = self._values(with_split)
+        keys = source * count + target
+        if values or labels is not None or columns:
+            rows = self._kept(keys, values, labels, columns, turned)
+            keys = keys[rows]
+        else:  # Sorting the keys is several times as fast as finding their order.
+            rows, keys = None, distinct(keys)
         self.summary |= {"edges": len(keys), "repeated_edges": len(source) - len(keys)}
         if one_type:
             source, target = np.divmod(keys, count)
@@ -112,18 +126,19 @@ class EdgeReader:
             self.summary["isolated_nodes"] = count - int(touched.sum())
         if both_ways:
             keys = np.append(keys, target * count + source)
-            if values:
-                order = np.argsort(keys, kind="stable")
-                values = {name: np.append(v, v[apart])[order] for name, v in values.items()}
+            if rows is not None:
+                rows = np.append(rows, rows[apart])[np.argsort(keys, kind="stable")]
             keys.sort()
         index = np.empty((2, len(keys)), np.int64)
         np.divmod(keys, count, out=(index[0], index[1]))
-        weight, time = (
-            torch.from_numpy(values[k]) if k in values else None for k in ("weight", "time")
-        )
-        return EdgeTable(
-            torch.from_numpy(index), weight, time, options.directed, summary=self.summary
-        )
+        edges = EdgeTable(torch.from_numpy(index), directed=options.directed, summary=self.summary)
+        if rows is None:
+            return edges
+        if labels is not None:
+            labels = replace(labels.take(torch.from_numpy(rows)), nodes=edges.index.T)
+        numbers: Any = {name: torch.from_numpy(each[rows]) for name, each in values.items()}
+        columns = {name: column.take(rows) for name, column in columns.items()}
+        return replace(edges, **numbers, labels=labels, columns=columns)
 
     def _positions(self, name: str | None, nodes: Index, origin: str | None) -> list[np.ndarray]:
         table, columns = self.table, self.columns_of(name)
@@ -145,39 +160,78 @@ class EdgeReader:
                 )
         return found
 
-    def _distinct(
-        self, keys: np.ndarray, both_ways: bool
-    ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        """A row with the ends and the weight of another is one edge with it, at the earlier time.
-        With another weight it is a further edge, if anything else tells the two apart."""
-        table, (weight, time) = self.table, roles.value_columns(self.table, self.ends, self.options)
-        rest = [c for c in table.free if c not in (*self.ends, weight, time)]
+    def _values(
+        self, with_split: bool
+    ) -> tuple[dict[str, np.ndarray], Examples | None, dict[str, Column]]:
+        """Of each row: its time and its weight, its label and its part, and its features."""
+        table, options = self.table, self.options
+        weight, time = roles.value_columns(table, self.ends, options)
+        if options.split_by and options.edge_label and find(table, options.split_by) != time:
+            raise ValueError(
+                f"{table.origin}: for labels on edges, `split_by` is the `time_column`."
+            )
+        self._weight_column = weight
+        table.take(c for c in (*self.ends, weight, time) if c is not None)
         note = f"edges from {table.title(self.ends[0])} to {table.title(self.ends[1])}"
         values = {}
         if time is not None:
             times = table.parsed(time, read_times, "a number, or a date such as 2024-01-31")
             whole = not (times % 1).any() and np.abs(times).max() < 2**63
             values["time"] = times.astype(np.int64) if whole else times  # As PyG's samplers want.
+            self.summary["time_column"] = str(table.key(time))
             note += f", times in {table.title(time)}"
         if weight is not None:
             values["weight"] = self._weights(weight)
             note += f", weights in {table.title(weight)}"
-        table.note(note + (f"; left out {table.titles(rest)}" if rest else ""))
-        if not values:  # Sorting the keys is several times as fast as finding their order.
-            return distinct(keys), {}
+        labels, columns = self.values.read(with_split)
+        if self.values.labels:
+            self.summary["label_column"] = str(table.key(self.values.labels[0]))
+        table.note(note + (f"; left out {table.titles(table.free)}" if table.free else ""))
+        return values, labels, columns
 
-        order = np.lexsort([*values.values(), keys])
-        same_ends = np.append(False, np.diff(keys[order]) == 0)
-        reweighted = same_ends & np.append(False, np.diff(values.get("weight", keys)[order]) != 0)
-        if time is None and len(later := np.flatnonzero(reweighted)):
-            rows, others = order[later], order[later - 1]
-            for column in rest:
-                places = table.texts(column)[1]
-                rows, others = (each[places[rows] == places[others]] for each in (rows, others))
-            if len(rows):
-                self._ask_about_weights(int(np.maximum(rows, others).min()), weight, both_ways)
-        kept = order[~same_ends | reweighted]
-        return keys[kept], {name: value[kept] for name, value in values.items()}
+    def _kept(
+        self,
+        keys: np.ndarray,
+        values: dict[str, np.ndarray],
+        labels: Examples | None,
+        columns: dict[str, Column],
+        turned: np.ndarray | None,
+    ) -> np.ndarray:
+        """The rows that are edges, in order. With times, each is an event. Without, a row that
+        repeats another is one edge with it, and one with another weight or label is a further edge
+        if anything else tells the two apart.
+        `turned` marks the rows of undirected edges that were written the other way round."""
+        if "time" in values:
+            return np.lexsort([*values.values(), keys])
+        target = [] if labels is None or labels.target is None else [labels.target.numpy()]
+        parts = [mask.numpy() for mask in labels.split.values()] if labels else []
+        answers, others = (
+            _cells(each)
+            for each in (
+                [*values.values(), *target],
+                [*parts, *(c.values for c in columns.values())],
+            )
+        )
+        order = np.lexsort([*others, *answers, keys])
+
+        def differ(arrays: list[np.ndarray]) -> np.ndarray:
+            found = np.zeros(len(order), bool)
+            for each in arrays:
+                found[1:] |= each[order[1:]] != each[order[:-1]]
+            return found
+
+        same_ends, other_answer, other_value = ~differ([keys]), differ(answers), differ(others)
+        same_ends[0] = False
+        later = np.flatnonzero(same_ends & other_answer)
+        rows, earlier, alike = order[later], order[later - 1], ~other_value[later]
+        for column in self.table.free if len(later) else ():
+            places = self.table.texts(column)[1]
+            alike &= places[rows] == places[earlier]
+        if target and turned is not None:  # Who has rated whom would be lost.
+            alike |= turned[rows] != turned[earlier]
+        if alike.any():
+            self._ask_about_repeat(int(np.maximum(rows, earlier)[alike].min()), turned is not None)
+        return order[~same_ends | other_answer | other_value]
 
     def _weights(self, column: int) -> np.ndarray:
         table, options = self.table, self.options
@@ -191,13 +245,23 @@ class EdgeReader:
             roles.check_not_times(table, column, weights)
         return weights.astype(np.float32)
 
-    def _ask_about_weights(self, row: int, column: int | None, both_ways: bool) -> None:
-        table = self.table
+    def _ask_about_repeat(self, row: int, both_ways: bool) -> None:
+        table, column = self.table, self._weight_column
         first, second = (text_of(table.cells(end)[row]) for end in self.ends)
         readings: dict[str, dict[str, object]] = {"no weights": {"weighted": False}}
+        if self.values.labels:
+            question = f"the edge from {first!r} to {second!r} is listed above with another label."
+            readings = {"a label for each direction": {"directed": True}} if both_ways else {}
+            return table.ask(f"{question} If they are events, give `time_column`.", readings, row)
         if both_ways:
             readings["a weight for each direction"] = {"directed": True}
         if column is not None and not table.names:
             readings["times"] = {"time_column": table.key(column)}
         question = f"the edge from {first!r} to {second!r} is listed above with another weight."
         table.ask(f"{question} For their sum, add them up into one row.", readings, row)
+
+
+def _cells(arrays: list[np.ndarray]) -> list[np.ndarray]:
+    """The columns of `arrays`, in which two empty cells are equal."""
+    columns = (column for each in arrays for column in each.reshape(len(each), -1).T)
+    return [np.nan_to_num(column, nan=np.inf) for column in columns]

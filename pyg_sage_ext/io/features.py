@@ -72,6 +72,11 @@ class FeatureReader:
             table.note(f"gave {gift} to {counted(filled, 'node')} that it lacks")
         return features
 
+    def columns(self) -> dict[str, Column]:
+        """The table's free columns, whatever they look like."""
+        read = self._columns({}, self._stated_kinds())
+        return read.columns or {"#1": Column(VECTOR, read.x.numpy())}  # type: ignore[union-attr]
+
     def _known(self) -> dict[int, str]:
         """The column of each of a model's features, with the model's name for it."""
         table, wanted = self.table, list(self.vocabulary or ())

@@ -1,19 +1,23 @@
 """Lists of node ids (one on each line, or the id column of a table), and of pairs of them."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pyg_sage_ext.graph.column import CATEGORY, Column
+from pyg_sage_ext.graph.examples import Examples
 from pyg_sage_ext.graph.graph import Graph, NodeTable
+from pyg_sage_ext.io.cells.columns import read_times
+from pyg_sage_ext.io.cells.dates import is_date
 from pyg_sage_ext.io.cells.spelling import text_of
 from pyg_sage_ext.io.index import Index
 from pyg_sage_ext.io.options import Options
-from pyg_sage_ext.io.roles.columns import ANY_ID, ID, named
+from pyg_sage_ext.io.roles.columns import ANY_ID, ID, named, require, type_names
 from pyg_sage_ext.io.roles.ends import end_columns, named_ends
 from pyg_sage_ext.io.roles.header import find_headers
 from pyg_sage_ext.io.sources.database import Database, database
@@ -21,18 +25,22 @@ from pyg_sage_ext.io.sources.formats import load_table
 from pyg_sage_ext.io.sources.paths import origin_of
 from pyg_sage_ext.io.sources.table import Table, refusing
 from pyg_sage_ext.io.sources.text import TextTable
-from pyg_sage_ext.ops.blocks import EdgeType, ends
+from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
 
 
 def _id_list(
-    db: Database, source: Any, options: Options, is_header: Callable[[str, int], bool]
+    db: Database,
+    source: Any,
+    options: Options,
+    is_header: Callable[[str, int], bool],
+    words: Sequence[str] = (),
 ) -> tuple[Table, int]:
     """The table and its column of ids. `is_header` is asked about a usual name in the first row,
-    and gets the number of rows too."""
+    and gets the number of rows too. `words` are further names of the ids."""
     table = load_table(db, source, "ids", options)
     if isinstance(table, TextTable) and (top := table.top()):
         table.set_header(top[0], len(top[0]))
-        column = named(table, ANY_ID, table.columns)
+        column = named(table, [*words, *ANY_ID], table.columns)
         if column is not None and is_header(top[0][column], len(table)):
             table.drop(np.arange(len(table)) == 0)
         else:
@@ -41,7 +49,7 @@ def _id_list(
                 raise table.error(0, f"it has {len(top[0])} cells. Put one id on each line.")
     if table.questions or not len(table):
         raise ValueError("\n".join(table.questions) or f"{table.origin} lists no ids.")
-    return table, named(table, ID, table.columns) or 0
+    return table, named(table, [*ID, *words], table.columns) or 0
 
 
 def matrix_rows(db: Database, count: int, options: Options) -> Index:
@@ -63,15 +71,29 @@ def matrix_rows(db: Database, count: int, options: Options) -> Index:
     return Index(count, ids)
 
 
+class Asked(NamedTuple):
+    """The rows of a file, in its order."""
+
+    examples: Examples
+    times_as_written: np.ndarray | None
+
+
 def read_nodes(source: Any, nodes: NodeTable, options: Options | None = None) -> Tensor:
     """The positions of the nodes that `source` lists, in its order."""
+    return read_dated_nodes(source, None, nodes, options or Options(), []).examples.nodes
+
+
+def read_dated_nodes(
+    source: Any, node_type: NodeType, nodes: NodeTable, options: Options, time_names: list[str]
+) -> Asked:
+    """With their times, if the file has a column with one of `time_names`."""
     index = Index(nodes.count, nodes.ids)
     with database(source) as db:
-        table, column = _id_list(
-            db, source, options or Options(), lambda name, _: name not in index
-        )
+        words = type_names(node_type)
+        table, column = _id_list(db, source, options, lambda name, _: name not in index, words)
         advice = " If this is a header, name the column id."
-        return torch.from_numpy(_known(table, column, index, advice))
+        found = torch.from_numpy(_known(table, column, index, advice))
+        return _dated(table, Examples(node_type, found), time_names, [column])
 
 
 def read_pairs(
@@ -79,17 +101,52 @@ def read_pairs(
 ) -> Tensor:
     """The rows of a table of edges as positions [2, pairs], in order and with their repeats.
     In a graph of several types, they are pairs of that `relation`."""
+    return read_edges(source, graph, relation, options or Options(), [], []).examples.nodes.T
+
+
+def read_edges(
+    source: Any,
+    graph: Graph,
+    relation: EdgeType,
+    options: Options,
+    time_names: list[str],
+    features: list[str],
+) -> Asked:
+    """Pairs, with their times as in `read_dated_nodes`, and with the cells of their `features`."""
     types = ends(relation)
     indices = [Index(graph.nodes[name].count, graph.nodes[name].ids) for name in types]
-    options = replace(options or Options(), source_type=types[0], target_type=types[1])
+    options = replace(options, source_type=types[0], target_type=types[1], edge_features=features)
     with database(source) as db, refusing(tables := [load_table(db, source, "edges", options)]):
         [table] = tables
         find_headers([(table, options)], indices)
+        own = {name: require(table, name.removeprefix("#"), "edge_features") for name in features}
+        table.take([*own.values(), *(c for name in time_names for c in table.header.find(name))])
         stated = named_ends(table, options, graph.edges[relation].summary.get("ends", ()))
         columns = end_columns(table, options, stated, indices)
         advice = " If this is a header, name the columns source and target."
         pairs = [_known(table, *end, advice) for end in zip(columns, indices, strict=True)]
-    return torch.from_numpy(np.stack(pairs))
+        cells = {name: Column(CATEGORY, *table.texts(c)[::-1]) for name, c in own.items()}
+        examples = Examples(types[0], torch.from_numpy(np.stack(pairs, 1)), columns=cells)
+        return _dated(table, examples, time_names, [*columns, *own.values()])
+
+
+def _dated(table: Table, examples: Examples, names: list[str], used: list[int]) -> Asked:
+    """A column of dates under another name is refused, since it would seem to have been read."""
+    if (column := next((c for name in names for c in table.header.find(name)), None)) is not None:
+        time = table.parsed(column, read_times, "a number, or a date such as 2024-01-31")
+        texts, places = table.texts(column)
+        return Asked(
+            replace(examples, time=torch.from_numpy(time)), np.array(texts, object)[places]
+        )
+    for column, [cell] in table.sample(
+        [c for c in table.columns if c not in used and names], [0]
+    ).items():
+        if is_date(cell) and not cell.isdecimal():
+            raise ValueError(
+                f"{table.origin}: {table.title(column)} holds dates. To predict as of them, call "
+                f"it {names[0]!r}. Otherwise remove it."
+            )
+    return Asked(examples, None)
 
 
 def _known(table: Table, column: int, nodes: Index, about_header: str) -> np.ndarray:

@@ -2,22 +2,25 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 
-from pyg_sage_ext.graph.examples import PARTS, Examples
+from pyg_sage_ext.graph.examples import Examples
 from pyg_sage_ext.graph.graph import NodeTable
 from pyg_sage_ext.io.cells.columns import read_times
+from pyg_sage_ext.io.cells.dates import is_date
 from pyg_sage_ext.io.description import Entry
+from pyg_sage_ext.io.edge_values import masks_of
 from pyg_sage_ext.io.features import FeatureReader, Vocabulary
 from pyg_sage_ext.io.index import Index
 from pyg_sage_ext.io.labels import read_labels
 from pyg_sage_ext.io.lists import matrix_rows
 from pyg_sage_ext.io.options import NEEDS
 from pyg_sage_ext.io.roles import ids
-from pyg_sage_ext.io.roles.columns import find, given, require
-from pyg_sage_ext.io.roles.labels import Split, label_columns, label_copies
+from pyg_sage_ext.io.roles.columns import find, given, is_number, require
+from pyg_sage_ext.io.roles.labels import Split, label_columns, label_copies, time_column
 from pyg_sage_ext.io.rows import Rows
 from pyg_sage_ext.io.sources.database import Database
 from pyg_sage_ext.io.sources.formats import load_table
@@ -51,15 +54,25 @@ class NodeReader:
             return Index.of(table.ids(ids.probable_id_column(table, self.entry, words)))
         return self.listed
 
-    def find_ids(self, words: list[str], in_edges: Callable[[], Index]) -> None:
-        """`words` are the names that the type and the edges suggest for a column of its ids."""
+    def find_ids(self, words: list[str], in_edges: Callable[[], Index], keys: list[int]) -> None:
+        """`words` are the names that the type and the edges suggest for a column of its ids.
+        `keys` are the columns of the features that name other nodes."""
         name, tables = self.options.id_column, list(self.tables.values())
         if name and all(find(table, name) is None for table in tables):
             if not tables:
                 raise ValueError("`id_column` has no effect without a table of features or labels.")
             require(tables[-1], name, "id_column")
+        self.has_keys = bool(keys)
         for table in tables:
             column = ids.id_column(table, self.entry, words, lambda: self.listed or in_edges())
+            if (
+                table.role == "features"
+                and not name
+                and column in (*keys, find(table, self.options.time_column))
+            ):
+                column = (
+                    column if len(table.texts(column)[0]) > len(table) and column in keys else INDEX
+                )  # A log needs no ids.
             table.id_column = column
             table.take([column])
             if table.role == "features":
@@ -68,7 +81,10 @@ class NodeReader:
     def read(
         self, name: str | None, nodes: Index, vocabulary: Vocabulary
     ) -> tuple[NodeTable, Examples | None]:
-        options, summary = self.options, {"nodes": len(nodes)}
+        options = self.options
+        summary: dict[str, Any] = {"nodes": len(nodes)} | (
+            {"time_column": options.time_column} if options.time_column else {}
+        )
         joined = {role: Rows.by_id(table, nodes) for role, table in self.tables.items()}
         if features := joined.get("features"):
             features.table.take(given(features.table, options, "ignore_columns"))
@@ -77,20 +93,65 @@ class NodeReader:
                     features, table=features.table.seen_as("labels", options)
                 )
         result, examples, answers = NodeTable(len(nodes), nodes.ids, self.x), None, []
+        time = self._times([*joined.values()], "time_column") if options.time_column else None
         if labels := joined.get("labels"):
             summary["unknown_ids"] = self._join_labels(labels, features, name)
             columns, split = label_columns(labels.table, options)
-            examples, splits = read_labels(labels, columns, options, name), [(labels, split)]
             answers = label_copies(features, labels, columns) if features else []
+            labels, of_nodes, when = self._dated(labels, time)
+            examples, splits = read_labels(labels, columns, options, name), [(labels, split)]
+            examples = replace(examples, nodes=torch.from_numpy(of_nodes), time=when)
         if features:
             reader = FeatureReader(features, self.entry, vocabulary)
             split = Split.of(features.table, options, reader.stated_columns())
             splits = [*(splits if labels else ()), (features, split)]
-            result = reader.read(answers)
-        if examples is not None:
-            examples = replace(examples, split=self._split(splits))
-        time = self._times([*joined.values()][::-1]) if options.split_by else None
+            if features.table.free or not (self.has_keys or options.time_column):
+                result = reader.read(answers)
+        if examples is not None and not (options.split_by and options.label_time):
+            examples = replace(examples, split=self._split(splits, of_nodes))
+        if options.split_by and not options.label_time:
+            if options.time_column not in (None, options.split_by):
+                raise ValueError("`split_by` must name the type's `time_column`, if it has one.")
+            time = self._times([*joined.values()][::-1], "split_by")
         return replace(result, time=time, summary=summary | result.summary), examples
+
+    def _dated(
+        self, labels: Rows, exists: torch.Tensor | None
+    ) -> tuple[Rows, np.ndarray, torch.Tensor | None]:
+        """The rows joined to their examples, and each example's node and time. The time of
+        `latest` is infinite, until all tables are read."""
+        table, stated, nodes = labels.table, self.options.label_time, labels.nodes
+        if stated is None:
+            return labels, np.arange(len(nodes)), None
+        if self.options.split_by not in (None, stated):
+            raise ValueError("`split_by` must name the column of `label_time`, or be dropped.")
+        if (column := time_column(table, stated)) is not None:
+            time = table.parsed(column, read_times, "a number, or a date such as 2024-01-31")
+            self.entry.found["label_time"] = str(table.key(column))
+            table.take([column])
+        elif stated == "latest" or is_number(stated) or is_date(stated):
+            one = (
+                np.inf
+                if stated == "latest"
+                else read_times([stated], table.spelling, "label_time")[0]
+            )
+            time = np.full(len(table), one)
+        else:
+            raise ValueError(
+                f"`label_time` is {stated!r}, but must be a column of {table.origin}, a date, a "
+                f"number or latest. Its columns are {table.titles(table.columns)}."
+            )
+        if exists is not None and len(
+            early := np.flatnonzero(exists.numpy()[labels.positions] > time)
+        ):
+            node = nodes.name(labels.positions[early[0]])
+            raise table.error(early[0], f"this label is earlier than {node!r} is in {self.origin}.")
+        pairs, places = np.unique(
+            np.stack([labels.positions, time], 1), axis=0, return_inverse=True
+        )
+        of_nodes = pairs[:, 0].astype(np.int64)
+        rows = Rows(table, Index(len(pairs), [*map(nodes.name, of_nodes.tolist())]), places.ravel())
+        return rows, of_nodes, torch.from_numpy(pairs[:, 1].copy())
 
     def _join_labels(self, labels: Rows, features: Rows | None, name: str | None) -> int:
         table, count = labels.table, len(labels.nodes)
@@ -107,24 +168,31 @@ class NodeReader:
         strict = self.listed and (name or labels.nodes.ids is None or self.options.row_ids)
         return labels.drop_unknown(name or "node", self.origin if strict else None)
 
-    def _split(self, splits: list[tuple[Rows, Split]]) -> dict[str, torch.Tensor]:
-        """From the table that has `split_column`, or else from the first that has a split."""
+    def _split(
+        self, splits: list[tuple[Rows, Split]], nodes: np.ndarray
+    ) -> dict[str, torch.Tensor]:
+        """From the table that has `split_column`, or else from the first that has a split.
+        `nodes` are those of the examples."""
         if name := self.options.split_column:
             require(_having(name, [rows for rows, _ in splits]).table, name, "split_column")
             splits = [(rows, split) for rows, split in splits if find(rows.table, name) is not None]
         for rows, split in splits:
             if split.named or split.masks:
                 parts = rows.by_node(split.read(self.options), "another split. Keep one.")
-                return {k: torch.from_numpy(parts == i) for i, k in enumerate(PARTS) if i in parts}
+                return masks_of(parts if rows.table.role == "labels" else parts[nodes])
         return {}
 
-    def _times(self, joined: list[Rows]) -> torch.Tensor:
+    def _times(self, joined: list[Rows], option: str) -> torch.Tensor:
         """A node of several rows gets the latest of their times, and one without a time NaN."""
         if not joined:
-            raise ValueError("`split_by` needs a table of labels or features.")
-        rows = _having(name := self.options.split_by or "", joined)
-        times = rows.table.parsed(require(rows.table, name, "split_by"), read_times)
-        np.fmax.at(latest := np.full(len(rows.nodes), np.nan), rows.positions, times)
+            raise ValueError(f"`{option}` needs a table of labels or features.")
+        rows = _having(name := getattr(self.options, option), joined)
+        times = rows.table.parsed(column := require(rows.table, name, option), read_times)
+        if option == "time_column":
+            rows.table.take([column])
+            rows.table.note(f"times in {rows.table.title(column)}")
+        known = rows.positions >= 0
+        np.fmax.at(latest := np.full(len(rows.nodes), np.nan), rows.positions[known], times[known])
         return torch.from_numpy(latest)
 
 

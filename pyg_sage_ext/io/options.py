@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 ROLES = ("edges", "features", "labels")
+KINDS = ("categorical", "text", "date", "vector")
 
 
 def _option(kind: type, text: str, default: Any = None, **metadata: Any) -> Any:
@@ -90,6 +91,8 @@ class Options:
     target_column: str | None = _column("edges", "where an edge ends")
     weight_column: str | None = _column("edges", "its weight")
     time_column: str | None = _column("edges", "its time, as a number or a date")
+    edge_features: Sequence[str] = _column("edges", "its features", nargs="+")
+    edge_label: str | None = _column("edges", "its class or amount, which is then what to predict")
     id_column: str | None = _column("features and labels", "the node's id")
     feature_id_column: str | None = _column(
         "features", "which feature a row holds, in a table of entries", needs="features"
@@ -104,6 +107,12 @@ class Options:
     )
     split_column: str | None = _column(
         "labels", "train, val or test (default: one named split)", needs="labels"
+    )
+    label_time: str | None = _column(
+        "labels", "when each label holds; or one date for all, or latest", needs="labels"
+    )
+    until: str | None = _option(
+        str, "leave out all that is later than this date or number, but the labels", metavar="DATE"
     )
     task: str | None = _option(
         str,
@@ -138,13 +147,28 @@ class Options:
     def _check_conflicts(self) -> None:
         for file, names in NEEDS.items():
             for name in names:
-                if getattr(self, file) is None and _is_given(getattr(self, name)):
+                if (
+                    getattr(self, file) is None
+                    and _is_given(getattr(self, name))
+                    and not self.of_edges(name)
+                ):
                     raise ValueError(f"`{name}` has no effect without `{file}`.")
         for first, second in _CONFLICTS:
             if self._has(first) and self._has(second):
                 raise ValueError(f"`{first}` conflicts with `{second}`. Drop one of them.")
         if len(self.label_column) > 1 and self.multilabel is False and self.task != "regression":
             raise ValueError("Several `label_column` names conflict with `multilabel=False`.")
+
+    def of_edges(self, option: str) -> Any:
+        """As much of an option about columns as concerns the table of edges."""
+        value = getattr(self, option)
+        if option in KINDS:
+            return [name for name in value if name in self.edge_features]
+        return (
+            value
+            if option == "split_column" and self.labels is None and self.edges is not None
+            else None
+        )
 
     def _has(self, choice: str) -> bool:
         name, _, value = choice.partition("=")
@@ -199,8 +223,9 @@ class Options:
         options = Options(**given)
         # A matrix has no columns, and options about them would be refused.
         tabular = options.features is not None and not str(options.features).endswith(".npy")
-        dropped = {*SHARED, *NEEDS["labels"]}
+        dropped = {*SHARED, *NEEDS["labels"], "until"}
         dropped |= set() if tabular else {*NEEDS["features"], "id_column", "row_ids"}
+        dropped -= set(KINDS) if record.get("edge_features") else set()
         for pair in _CONFLICTS:
             for one, other in (pair, pair[::-1]):
                 dropped |= {other.partition("=")[0]} if options._has(one) else set()
@@ -233,6 +258,7 @@ NEEDS = {file: _with("needs", file) for file in ("features", "labels")}
 _CONFLICTS = (
     ("weight_column", "weighted=False"),
     ("row_ids", "id_column"),
+    ("edge_label", "labels"),
     ("task=regression", "multilabel=True"),
     *(("graph", role) for role in ROLES),
 )

@@ -4,6 +4,7 @@ One file of edges is the case of one relation, and of one or two types, of a des
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache, partial
 from itertools import chain
 from typing import Any
@@ -13,12 +14,16 @@ from torch_geometric.data import Data, HeteroData
 from pyg_sage_ext.graph.examples import Examples
 from pyg_sage_ext.graph.graph import Graph
 from pyg_sage_ext.graph.pyg import to_pyg
+from pyg_sage_ext.io.cells.columns import read_times
+from pyg_sage_ext.io.cells.spelling import Spelling
 from pyg_sage_ext.io.description import Description, describe, in_yaml
 from pyg_sage_ext.io.edges import EdgeReader
 from pyg_sage_ext.io.index import Index
 from pyg_sage_ext.io.keywords import keywords_of
+from pyg_sage_ext.io.names import usual
 from pyg_sage_ext.io.nodes import NodeReader
 from pyg_sage_ext.io.options import Options, Remembered
+from pyg_sage_ext.io.references import ReferenceReader
 from pyg_sage_ext.io.roles.columns import find, named, type_names
 from pyg_sage_ext.io.roles.header import find_headers
 from pyg_sage_ext.io.roles.ids import described_type, probable_id_column
@@ -48,6 +53,8 @@ def read_graph(edges: Any = None, **options: Any) -> Data | HeteroData:
             - ``labels``: a table of id, label and an optional split.
             - ``source_type``, ``target_type``: the node types of the two ends of ``edges``.
             - ``time_column``: the column of ``edges`` that holds numbers or dates.
+            - ``label_time``: when each label holds, so that its node reads nothing later.
+            - ``edge_features``, ``edge_label``: columns of ``edges`` to learn from, or to predict.
             - ``graph``: in place of ``edges``, a YAML file that lists the tables of each node
               type under ``nodes``, and those of each relation under ``edges``.
 
@@ -85,7 +92,18 @@ def read_tables(
     with database(*description.files()) as db:
         reader = _Reader(db, description, options)
         with refusing([table for table, _ in reader.tables], in_yaml if options.graph else str):
-            return reader.read(vocabulary)
+            graph, examples = reader.read(vocabulary)
+    return _in_time(graph, examples, options.until)
+
+
+def _in_time(
+    graph: Graph, examples: Examples | None, until: str | None
+) -> tuple[Graph, Examples | None]:
+    if until is not None:
+        graph = graph.ending_at(float(read_times([until], Spelling(), "until")[0]))
+    if examples is not None and examples.time is not None:
+        examples = replace(examples, time=examples.time.nan_to_num(posinf=graph.latest_time))
+    return graph, examples
 
 
 class _Reader:
@@ -105,19 +123,29 @@ class _Reader:
     def read(self, vocabulary: Any) -> tuple[Graph, Examples | None]:
         edges, nodes, options = self.edges.values(), self.nodes, self.options
         find_headers(self.tables, [each.listed for each in nodes.values() if each.listed])
+        self.references = {
+            name: ReferenceReader(self._features(name[0]), name)
+            for name in self.description.references
+        }
         for each in edges:
             each.find_ends(self._listed)
         if "" in nodes:
             described = self._described_type(*edges)
             nodes[described] = nodes.pop("")
         for name, reader in nodes.items():
-            reader.find_ids(self._words(name), cache(partial(self._in_edges, name)))
+            keys = [each.column for each in self.references.values() if each.relation[0] == name]
+            reader.find_ids(self._words(name), cache(partial(self._in_edges, name)), keys)
         listed = {name: reader.listed for name, reader in nodes.items() if reader.listed}
         for each in edges:
             each.drop_rows_without_an_end(listed)
         indices = {name: self._numbered(name) for name in self.description.types()}
         origins = {name: reader.origin for name, reader in nodes.items()}
-        relations = {name: each.read(indices, origins) for name, each in self.edges.items()}
+        # Beside the labels of nodes, a split of the edges has no meaning.
+        with_split = all(each.options.labels is None for each in nodes.values())
+        relations = {
+            name: each.read(indices, origins, with_split) for name, each in self.edges.items()
+        }
+        relations |= {name: each.read(indices, origins) for name, each in self.references.items()}
         known = {None: vocabulary} if None in nodes else vocabulary or {}
         read = {name: nodes[name].read(name, indices[name], known.get(name)) for name in indices}
 
@@ -132,11 +160,12 @@ class _Reader:
             {name: table for name, (table, _) in read.items()},
             relations,
             self.description.predict,
-            all(each.options.directed for each in edges),
+            all(each.options.directed for each in edges) and not self.references,
             record,
             {"notes": notes},
         )
-        return graph.with_reverses(), next((e for _, e in read.values() if e is not None), None)
+        graph = graph.with_reverses().with_reverses([k for k in self.references if k[0] == k[2]])
+        return graph, next((e for _, e in read.values() if e is not None), None)
 
     def _listed(self, name: str | None) -> Index | None:
         """The ids of a type, if its features have them all."""
@@ -145,7 +174,15 @@ class _Reader:
         return reader.probable_ids(type_names(name)) if complete else None
 
     def _in_edges(self, name: str | None) -> Index:
-        return Index.of(ids for each in self.edges.values() for ids in each.ids(name))
+        readers: list[Any] = [*self.edges.values(), *self.references.values()]
+        return Index.of(ids for each in readers for ids in each.ids(name))
+
+    def _features(self, name: str) -> Table:
+        if (table := self.nodes[name].tables.get("features")) is None:
+            raise ValueError(
+                f"`references` needs a table, but the features of {name!r} are a matrix."
+            )
+        return table
 
     def _numbered(self, name: str | None) -> Index:
         """The nodes of a type are those that its features list, or else the ids in its edges."""
@@ -159,7 +196,10 @@ class _Reader:
 
     def _words(self, name: str | None) -> list[str]:
         """The folded names that a column of a type's ids may have beside the usual ones."""
-        return type_names(name) + [w for each in self.edges.values() for w in each.titles(name)]
+        keys = [usual(key) for source, key, target in self.references if source != target == name]
+        return (
+            type_names(name) + keys + [w for each in self.edges.values() for w in each.titles(name)]
+        )
 
     def _described_type(self, edges: EdgeReader) -> Any:
         """Which end the features and labels beside one file of edges are about."""

@@ -8,6 +8,7 @@ import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -28,6 +29,23 @@ _FORMULA = re.compile(r"\s*[-=+@]|[\t\r]")
 # What a reader may take for a comment, or for the end of a cell or a row, whatever our delimiter.
 _SPECIAL = re.compile(f'^[#%]|[",;\t{LINE_BREAKS}]')
 _NUMBER = re.compile(r"-\d+(\.\d+)?")
+
+
+@dataclass(frozen=True)
+class Keys(Sequence[Any]):
+    """In place of ids, where several columns say which example a row is about."""
+
+    columns: dict[str, Sequence[Any]]
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def __getitem__(self, rows: Any) -> Any:
+        return np.stack([_texts(column[rows]) for column in self.columns.values()], 1)
+
+
+def _key_names(ids: Sequence[Any]) -> list[str]:
+    return list(ids.columns) if isinstance(ids, Keys) else ["id"]
 
 
 def result_files(path: str | os.PathLike[str], *, embeddings: bool) -> list[Path]:
@@ -69,7 +87,7 @@ def write_predictions(
                 yield [nodes, names[chosen], rows[np.arange(len(rows)), chosen]]
 
     last = [f"p_{name}" for name in classes] if every_class else ["probability"]
-    _write_table(path, ["id", "label", *last], runs())
+    _write_table(path, [*_key_names(ids), "label", *last], runs())
 
 
 def write_values(
@@ -78,7 +96,7 @@ def write_values(
     """The columns id and value or, for several `names` of targets, value_NAME for each."""
     columns = [f"value_{name}" for name in names] if len(names) > 1 else ["value"]
     runs = ([nodes, *rows.reshape(len(rows), -1).T] for nodes, rows in _runs(ids, values))
-    _write_table(path, ["id", *columns], runs)
+    _write_table(path, [*_key_names(ids), *columns], runs)
 
 
 def write_embeddings(path: Destination, ids: Sequence[Any], embeddings: Matrix) -> None:
@@ -87,7 +105,7 @@ def write_embeddings(path: Destination, ids: Sequence[Any], embeddings: Matrix) 
     first = next(runs)
     runs, (_, width) = itertools.chain([first], runs), first[1].shape
     if path is None or ending(path) != ".npy":
-        names = ["id", *(f"z{column}" for column in range(width))]
+        names = [*_key_names(ids), *(f"z{column}" for column in range(width))]
         _write_table(path, names, ([nodes, *rows.T] for nodes, rows in runs))
         return
     header = {"descr": first[1].dtype.str, "fortran_order": False, "shape": (len(ids), width)}
@@ -149,12 +167,14 @@ def _runs(ids: Sequence[Any], matrix: Matrix) -> Iterator[tuple[np.ndarray, ...]
         step = max(_VALUES_AT_ONCE // (tensors[0].shape[1:].numel() + 8), 1)
         for run in zip(*(tensor.split(step) for tensor in tensors), strict=True):
             start, done = done, done + len(run[0])
-            yield _texts(ids[start:done]), *(rows.numpy(force=True) for rows in run)
+            keys = ids[start:done] if isinstance(ids, Keys) else _texts(ids[start:done])
+            yield keys, *(rows.numpy(force=True) for rows in run)
     if done != len(ids):
         raise ValueError(f"The result has {done:,} rows for {len(ids):,} nodes.")
 
 
 def _write_table(path: Destination, names: list[str], runs: Iterable[Columns]) -> None:
+    runs = ([*np.atleast_2d(first.T), *rest] for first, *rest in runs)
     if path is None:
         # Under `python -u`, sys.stdout.buffer may write a part of its bytes and not raise.
         with open(sys.stdout.fileno(), "wb", closefd=False) as stdout:

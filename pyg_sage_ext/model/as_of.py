@@ -82,7 +82,9 @@ def asked_pairs(graph: Graph, labelled: LabelledEdges, pairs: Any, at: Any) -> E
         values = [pair[2] if len(pair) == 3 else {} for pair in pairs]
     both = [positions(sides[0], graph.nodes[source]), positions(sides[1], graph.nodes[target])]
     time = times_of(at, len(both[0]))
-    return Examples(source, torch.stack(both, 1), time=time, columns=columns_of(values))
+    examples = Examples(source, torch.stack(both, 1), time=time, columns=columns_of(values))
+    check_existing(examples, graph)
+    return examples
 
 
 def ids_of(examples: Examples, graph: Graph, labelled: LabelledEdges | None) -> list[Any]:

@@ -66,10 +66,7 @@ class History:
         relations = {name: line.relation for name, line in self._lines.items()}
         self.topology = Topology(graph.num_nodes, relations, {}, torch.device("cpu"), torch.int64)
         self.sampler = Sampler(self.topology, self._timing.fanouts, disjoint=True, latest=True)
-        times = [line.time for line in self._lines.values()]
-        times += [nodes.time for nodes in graph.nodes.values() if nodes.time is not None]
-        known = torch.cat(times).nan_to_num(-torch.inf, neginf=-torch.inf)
-        self.latest = float(known.max()) if len(known) and self._timing.has_times else torch.inf
+        self.latest = graph.latest_time if self._timing.has_times else torch.inf
 
     def batch(self, queries: Queries, training: bool = False) -> tuple[MiniBatch, ByType]:
         """The blocks of `queries`, and the inputs of every row."""

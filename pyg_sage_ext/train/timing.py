@@ -20,14 +20,10 @@ from pyg_sage_ext.tasks.nodes import NodeTask
 from pyg_sage_ext.train.settings import Settings
 
 _SAMPLED_EXAMPLES = 2048
-_DEFAULTS: dict[str, Any] = {
-    "hidden_channels": 64,
-    "dropout": 0.1,
-    "weight_decay": 0.0,
-    "lr": 0.003,
-    "epochs": 30,
-    "patience": 5,
-}
+_DEFAULTS: dict[str, Any] = {"hidden_channels": 64, "lr": 0.003, "epochs": 30, "patience": 5}
+# A node's labels repeat, so a model is soon tempted to memorise it. Edges are many and all differ.
+_FOR_NODES = {"dropout": 0.3, "weight_decay": 5e-4}
+_FOR_EDGES = {"dropout": 0.1, "weight_decay": 0.0}
 _WITHOUT_HISTORY = (
     *("recipe", "unsupervised", "inductive", "node_table", "linear_head"),
     *("resample", "neighbor_table", "sampled_scores", "shard_features"),
@@ -54,9 +50,10 @@ def for_history(given: Settings, graph: Graph, examples: Examples) -> Settings:
             f"{what} does not go with labels that have times or are on edges. Drop it."
         )
     # A log alone has nothing at a second hop that the means at the first do not tell.
-    is_log = examples.nodes.dim() == 2 and len(graph.given_relations) == 1
-    depth = given.num_layers or (1 if is_log else 2)
-    values: dict[str, Any] = _DEFAULTS | {"num_neighbors": [32, 8, *[4] * depth][:depth]}
+    on_edges = examples.nodes.dim() == 2
+    depth = given.num_layers or (1 if on_edges and len(graph.given_relations) == 1 else 2)
+    values: dict[str, Any] = _DEFAULTS | (_FOR_EDGES if on_edges else _FOR_NODES)
+    values["num_neighbors"] = [32] if depth == 1 else [12] + [4] * (depth - 1)
     if not given.num_neighbors:
         values["num_layers"] = depth
     if any(

@@ -61,7 +61,7 @@ def _by_contents(table: Table, columns: list[int], known: Index) -> int:
         return rivals[0]
     readings = {f"ids in {table.title(c)}": {"id_column": table.key(c)} for c in (first, *rivals)}
     poor = table.role == "features" and (2 * own <= len(known) or (len(others) > 2 and not is_key))
-    if poor and all(node.isdecimal() and int(node) < len(table) for node in known):
+    if poor and len(known) and all(node.isdecimal() and int(node) < len(table) for node in known):
         readings["node i in row i"] = {"row_ids": True}
     if len(readings) > 1:
         table.ask("no name says which column holds the ids.", readings)

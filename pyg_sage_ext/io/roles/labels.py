@@ -104,6 +104,12 @@ class Split:
         return parts
 
 
+def time_column(table: Table, label_time: str | None) -> int | None:
+    """Under a header, a number is a time for all labels and not the number of a column."""
+    is_time = table.names and label_time and label_time not in table.names and is_number(label_time)
+    return None if is_time else find(table, label_time)
+
+
 def label_columns(table: Table, options: Options) -> tuple[list[int], Split]:
     """Takes them from the table's free columns."""
     columns = given(table, options, "label_column")
@@ -112,9 +118,10 @@ def label_columns(table: Table, options: Options) -> tuple[list[int], Split]:
         raise ValueError(f"{table.origin}: {cause}. Give `id_column`.")
     columns = columns or (list(table.free) if len(table.free) == 1 or table.is_array else [])
     table.take(columns)
-    split, time = Split.of(table, options), find(table, options.split_by)
+    split = Split.of(table, options)
+    times = [find(table, options.split_by), time_column(table, options.label_time)]
     if not columns:
-        columns = rest = [column for column in table.free if column != time]
+        columns = rest = [column for column in table.free if column not in times]
         usual = named(table, LABEL if options.task == "regression" else LABEL[:3], rest)
         if usual is not None:
             columns = [usual]
