@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pyg_sage_ext.ops.blocks import NodeType
-from pyg_sage_ext.ops.neighborhoods import Hop, Nodes
+from pyg_sage_ext.ops.neighborhoods import LayerGraph, Nodes
 
 T = TypeVar("T")
 
@@ -42,7 +42,9 @@ class Call:
         self._memo = memo
         self._kept: dict[Hashable, Any] = {}
 
-    def neighborhoods(self, find: Callable[[], tuple[Nodes, list[Hop]]]) -> tuple[Nodes, list[Hop]]:
+    def neighborhoods(
+        self, find: Callable[[], tuple[Nodes, list[LayerGraph]]]
+    ) -> tuple[Nodes, list[LayerGraph]]:
         if (found := self._kept.get("hops")) is None:
             found = find()
             blocks = (block for hop in found[1] for block in hop.blocks.values())
