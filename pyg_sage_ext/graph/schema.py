@@ -115,6 +115,7 @@ class Schema:
     read_options: dict[str, Any] = field(default_factory=dict)  # the flags of the training files
     edge_encoders: Mapping[EdgeType, Encoder] | None = None  # of the relations that have features
     timing: Timing | None = None
+    keeps_repeats: bool = False  # whether repeated edges with times were read as events
 
     @property
     def pairs(self) -> LabelledEdges | None:
@@ -185,6 +186,7 @@ class Schema:
             ],
             "directed": self.directed,
             "read_options": self.read_options,
+            "keeps_repeats": self.keeps_repeats,
             "timing": self.timing and self.timing.state(),
         }
 

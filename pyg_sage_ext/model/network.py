@@ -13,6 +13,7 @@ from pyg_sage_ext.graph.randomness import Initialising
 from pyg_sage_ext.graph.rows_and_features import RowsAndFeatures
 from pyg_sage_ext.graph.schema import Schema
 from pyg_sage_ext.model.architecture import Architecture
+from pyg_sage_ext.model.migrations.repeats import merged_repeats
 from pyg_sage_ext.model.readout import OWN, Readout
 from pyg_sage_ext.nn.plans import run_minibatch
 from pyg_sage_ext.ops.blocks import MiniBatch, NodeType, ends
@@ -118,6 +119,7 @@ class Network(torch.nn.Module):
 
     def checked(self, graph: Graph) -> Graph:
         """A user's `graph` with the relations that the model reads, if it can read it."""
+        graph = graph if self.schema.keeps_repeats else merged_repeats(graph)
         graph = self.head.arranged(graph, self.schema.relations)
         self.schema.check(graph)
         return graph

@@ -48,6 +48,9 @@ class HistoryRun(Run):
     def outputs(self, network: Network | None = None) -> Outputs:
         return _Outputs(self, network or self.network)
 
+    def validation(self) -> Outputs:
+        return self.outputs()
+
     def fingerprint(self) -> Iterator[Tensor]:
         yield from super().fingerprint()
         yield from self.batches(self.task.graph).history.fingerprint()

@@ -97,7 +97,9 @@ def _schema(task: Task, settings: Settings, ranks: Ranks) -> tuple[Schema, dict[
         if edges.columns:
             table = NodeTable(count := edges.index.size(1), columns=edges.columns)
             encoders[name] = Encoder.fit(table, torch.arange(count), most_tokens=_EDGE_TOKENS)
-    schema = Schema(nodes, units, graph.directed, dict(graph.read_options), encoders)
+    schema = Schema(
+        nodes, units, graph.directed, dict(graph.read_options), encoders, keeps_repeats=True
+    )
     if isinstance(task, NodeTask) and task.as_of:
         schema = with_timing(schema, task, list(settings.num_neighbors))
     return schema, scales

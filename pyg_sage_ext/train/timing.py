@@ -20,7 +20,7 @@ from pyg_sage_ext.tasks.nodes import NodeTask
 from pyg_sage_ext.train.settings import Settings
 
 _SAMPLED_EXAMPLES = 2048
-_DEFAULTS: dict[str, Any] = {"hidden_channels": 64, "lr": 0.003, "epochs": 30, "patience": 5}
+_DEFAULTS: dict[str, Any] = {"hidden_channels": 64, "lr": 0.003}
 # A node's labels repeat, so a model is soon tempted to memorise it. Edges are many and all differ.
 _FOR_NODES = {"dropout": 0.3, "weight_decay": 5e-4}
 _FOR_EDGES = {"dropout": 0.1, "weight_decay": 0.0}

@@ -72,7 +72,7 @@ def test_messages_spell_keywords_as_flags():
         ("train --root data", 1, "--root needs --dataset"),
         (f"train --dataset generated {GRAPH}", 1, "--dataset cannot go with --edges"),
         ("train --labels labels.csv", 1, "--labels needs --edges"),
-        (f"train {GRAPH}", 1, "Give --labels, or --unsupervised"),
+        (f"train {GRAPH}", 1, "Give --labels or --edge-label, or --unsupervised"),
         ("train --edges gone.csv --unsupervised", 1, "gone.csv: No such file"),
         ("train --edges . --unsupervised", 1, ". is a folder"),
         (f"train {GRAPH} --labels features.csv", 1, "Name it with --label-column"),

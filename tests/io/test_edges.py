@@ -95,10 +95,10 @@ def test_an_option_that_cannot_apply_is_refused(options, message):
         "dates": "u,v,when\na,b,1970-01-01 00:01:30\nb,c,1970-01-01 00:02\nb,a,1970-01-01 00:01\n",
     }
 )
-def test_an_edge_has_the_earliest_of_its_times(text):
+def test_with_times_repeated_edges_are_events(text):
     data = read(text, time_column="when")
-    assert edges_of(data) == [("a", "b"), ("b", "a"), ("b", "c"), ("c", "b")]
-    assert data.edge_time.tolist() == [60, 60, 120, 120] and data.edge_weight is None
+    assert edges_of(data) == [*[("a", "b")] * 2, *[("b", "a")] * 2, ("b", "c"), ("c", "b")]
+    assert data.edge_time.tolist() == [60, 90, 60, 90, 120, 120] and data.edge_weight is None
 
 
 @pytest.mark.parametrize("first, second", [("1", ""), ("2024-01-02", "soon"), ("1/2/2024", "")])
@@ -251,8 +251,9 @@ def test_a_word_among_numbered_nodes_is_asked_about():
 def test_a_purchase_repeated_with_another_amount_is_another_edge(options):
     text = "from,to,weight,day\na,b,2,1\na,b,5,2\na,b,2,3\n"
     data = read(text, directed=True, **options)
-    assert data.edge_weight.tolist() == [2, 5] and data.summary["repeated_edges"] == 1
-    assert not options or data.edge_time.tolist() == [1, 2]
+    assert data.edge_weight.tolist() == ([2, 2, 5] if options else [2, 5])
+    assert data.summary["repeated_edges"] == (not options)
+    assert not options or data.edge_time.tolist() == [1, 3, 2]
 
 
 @cases(

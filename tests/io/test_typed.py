@@ -33,7 +33,7 @@ def test_each_type_has_its_own_ids_and_each_relation_its_reverse():
     assert (data["user"].node_ids, data["movie"].node_ids) == (["1", "2", "3"], ["1", "2"])
     forward, reverse = ("user", "to", "movie"), ("movie", "rev_to", "user")
     assert (data.edge_types, data.predict) == ([forward, reverse], forward)
-    assert links(data, forward) == [("1", "1"), ("1", "2"), ("2", "1"), ("3", "2")]
+    assert links(data, forward) == [("1", "1"), ("1", "2"), ("1", "2"), ("2", "1"), ("3", "2")]
     assert links(data, reverse) == [pair[::-1] for pair in links(data, forward)]
     assert data[forward].edge_time.tolist() == data[reverse].edge_time.tolist() == [10, 5, 20, 40]
 

@@ -72,6 +72,16 @@ def test_the_command_reads_files_as_a_saved_model_remembers(recordings, name):
     saved.check(f"command_{name}", tables.use_command(name, saved.folder / f"{name}.sage"))
 
 
+def test_a_saved_link_model_still_counts_a_repeated_link_once(recordings, tmp_path):
+    saved, options = recordings[2], tables.RUNS["typed_links"][0]
+    rows = Path("views.csv").read_text().splitlines()
+    again = [row.rpartition(",")[0] + ",50" for row in rows[1::3]]
+    (tmp_path / "views.csv").write_text("\n".join(rows + again))
+    trained = ext.TrainedModel.load(saved.folder / "typed_links.sage")
+    repeated = ext.read_graph(**options | {"edges": tmp_path / "views.csv"})
+    torch.testing.assert_close(trained.embed(repeated), trained.embed(ext.read_graph(**options)))
+
+
 @each_run("PICKLED_RUNS")
 def test_a_pickled_trained_model_predicts_the_same(saved, runs, name, tmp_path):
     trained = saved.load(f"trained_{name}")
