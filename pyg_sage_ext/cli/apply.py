@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.cli.console import say
+from pyg_sage_ext.cli.console import rank, say
 from pyg_sage_ext.cli.outputs import check_id_list, check_outputs
 from pyg_sage_ext.cli.requests import request
 from pyg_sage_ext.cli.sources import Source
@@ -23,6 +23,7 @@ from pyg_sage_ext.io.lists import read_nodes, read_pairs
 from pyg_sage_ext.io.messages import counted
 from pyg_sage_ext.model.as_of import outputs_of
 from pyg_sage_ext.model.history import Queries
+from pyg_sage_ext.kernels.compiling import compiling_announced
 from pyg_sage_ext.model.inference import Scorer
 from pyg_sage_ext.model.network import View
 from pyg_sage_ext.model.recommend import Recommender, linker_of
@@ -153,7 +154,7 @@ class Job:
 
     @contextmanager
     def _writing(self, what: str) -> Iterator[None]:
-        with naming(self.scratch), self._naming_files():
+        with naming(self.scratch), self._naming_files(), compiling_announced(not rank()):
             yield
         if self.files:
             say(f"Wrote {what} to {' and '.join(map(str, self.files))}.")

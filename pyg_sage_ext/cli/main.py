@@ -10,6 +10,7 @@ from typing import Any
 from pyg_sage_ext.cli import commands
 from pyg_sage_ext.cli.arguments import parser, with_flags
 from pyg_sage_ext.cli.console import INTERRUPTED, rank, say
+from pyg_sage_ext.cli.process import tune_process
 from pyg_sage_ext.train.interrupts import signals_as_ctrl_c
 
 _BAD_INPUT = (ValueError, TypeError, IndexError, OSError, FloatingPointError, MemoryError)
@@ -19,6 +20,7 @@ _SECONDS_FOR_RANK_0 = 10
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs `pyg-sage`. PYG_SAGE_DEBUG=1 turns its one-line errors back into tracebacks."""
     arguments = parser().parse_args(argv)
+    tune_process()
     try:
         with warnings.catch_warnings(), signals_as_ctrl_c():
             warnings.showwarning = _show_warning

@@ -18,6 +18,7 @@ from pyg_sage_ext.graph.graph import Graph
 from pyg_sage_ext.graph.labels import usual_task
 from pyg_sage_ext.graph.pyg import AnyData, examples_of, from_pyg
 from pyg_sage_ext.io.keywords import keywords_of
+from pyg_sage_ext.kernels.compiling import compiling_announced
 from pyg_sage_ext.model.network import Network
 from pyg_sage_ext.model.recommend import remember_targets
 from pyg_sage_ext.model.trained import TrainedModel
@@ -96,7 +97,11 @@ def fit_task(
     given = _as_read(given, graph, examples)
     settings = given.resolved()
     device = settings.device or str(graph.device)
-    with joined(device, settings.shard_features) as ranks, torch.enable_grad():
+    with (
+        joined(device, settings.shard_features) as ranks,
+        torch.enable_grad(),
+        compiling_announced(settings.progress and ranks.rank == 0),
+    ):
         make = partial(make_task, settings.task, graph, examples, settings.part(TaskSettings))
         task = ranks.once(make, (graph, examples), writable=True)
         report = {

@@ -188,7 +188,7 @@ class Settings:
         False, bool, "under torchrun, each process holds only its range of the feature rows"
     )
     baselines: bool = _setting(True, bool, "also score simple baselines")
-    progress: bool = _setting(True, bool, "show a progress bar on stderr")
+    progress: bool = _setting(True, bool, "show progress on stderr")
 
     def __post_init__(self) -> None:
         for spec in fields(self):

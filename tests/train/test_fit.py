@@ -152,7 +152,7 @@ def test_a_graph_without_edges_trains_on_its_features():
 def test_progress_goes_to_stderr_only(capsys):
     quick_fit(small_graph(), progress=True)
     out, err = capsys.readouterr()
-    assert out == "" and err.startswith("epoch 1/3: loss ") and err.count(", val ") == 3
+    assert out == "" and "epoch 1/3: loss " in err and err.count(", val ") == 3
 
 
 def test_the_signature_shows_every_setting():
