@@ -16,7 +16,7 @@ import torch
 from benchmarks import ROOT, results, sections
 from benchmarks.environment import environment
 from benchmarks.run import Run
-from benchmarks.tables import line
+from benchmarks.tables import HEADLINES, line
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -25,6 +25,7 @@ def main(arguments: list[str] | None = None) -> None:
         "sections", nargs="*", metavar="SECTION", help=f"default: {' '.join(sections.NAMES)}"
     )
     parser.add_argument("--only", default="", metavar="PATTERN", help="a regex on case names")
+    parser.add_argument("--headline", action="store_true", help="only the cases in the README")
     parser.add_argument("--quick", action="store_true", help="tiny sizes; the times mean nothing")
     parser.add_argument("--out", type=Path, default=Path("benchmark-results"), metavar="DIR")
     parser.add_argument("--data", type=Path, metavar="DIR", help="the folder of the real graphs")
@@ -39,6 +40,12 @@ def main(arguments: list[str] | None = None) -> None:
         help="numbers of loader workers that each peer of a step also tries; it keeps its best",
     )
     options = parser.parse_args(arguments)
+    if options.headline:
+        if options.sections or options.only:
+            parser.error("--headline chooses the sections and cases itself")
+        cases = [*HEADLINES, ("job", results.WHOLE_JOB)]
+        options.sections = list(dict.fromkeys(section for section, _ in cases))
+        options.only = f"^({'|'.join(case for _, case in cases)})$"
     if options.dgl and not options.dgl.is_file():
         parser.error(f"there is no program {options.dgl}")
     if min(options.workers, default=1) < 1:

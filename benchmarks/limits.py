@@ -18,12 +18,8 @@ def bandwidth(quick: bool) -> float:
 
 
 @functools.cache
-def matrix_rates(quick: bool) -> dict[str, float]:
-    """Each engine's float32 operations per second, in its best large product."""
+def matrix_rate(quick: bool) -> float:
+    """Float32 operations per second, in the best engine's best large product."""
     product = Product(64, 64, 64) if quick else Product(8192, 1024, 1024)
     times = measure(engines(product), 0.01 if quick else 1)
-    return {engine: product.flops / min(ms) * 1e3 for engine, ms in times.items()}
-
-
-def matrix_rate(quick: bool) -> float:
-    return max(matrix_rates(quick).values())
+    return product.flops / min(map(min, times.values())) * 1e3

@@ -16,7 +16,8 @@ _MARKED = re.compile(r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _SUMMARIES = {
     "setup": tables.setup_list,
     "headline": tables.headline_table,
-    "losses": tables.losses_table,
+    "parts": tables.parts_table,
+    "whole_job": tables.job_table,
 }
 
 

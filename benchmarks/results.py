@@ -10,6 +10,7 @@ from pyg_sage_ext.io.atomic import replacing
 
 OURS = "ours"
 PRODUCTS_ALONE = "matrix products alone"
+WHOLE_JOB = "whole job"
 FLOOR = "floor"  # what the machine's limits imply; computed, not timed
 
 

@@ -1,15 +1,23 @@
 """Rows of results as text: a line for the terminal, and the Markdown tables of the docs."""
 
+import statistics
 from dataclasses import replace
 
-from benchmarks.results import FLOOR, OURS, PRODUCTS_ALONE, Row, by_case
+from benchmarks.peers.job import STEPS
+from benchmarks.results import FLOOR, OURS, PRODUCTS_ALONE, WHOLE_JOB, Row, by_case
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 HEADLINES = {
-    ("heap", "products, mean"): "`GraphSAGE` on `products`",
-    ("heap", "reddit, mean"): "`GraphSAGE` on `reddit`",
-    ("models_heap", "own model"): "Your own model on `products`",
-    ("models_heap", "mag"): "Your `to_hetero` model on `mag`",
+    ("step", "products, mean"): "`GraphSAGE` on `products`",
+    ("step", "reddit, mean"): "`GraphSAGE` on `reddit`",
+    ("models", "own model"): "Your own model on `products`",
+    ("models", "mag"): "Your `to_hetero` model on `mag`",
+}
+PARTS = {
+    "aggregation": "One aggregation",
+    "layer": "One `SAGEConv`",
+    "lstm": "One `LSTMSAGEConv`",
+    "sampler": "Sampling a batch",
 }
 _PEER_NAMES = {"expert": "expertly tuned PyG", "stock": "stock PyG", "trimmed": "trimmed PyG"}
 
@@ -38,8 +46,8 @@ def cell(row: Row, case: list[Row], *, targets: bool = False) -> str:
     """Targets are the developers' concern, so the terminal shows them and the docs do not."""
     if row.value is None:
         return "none"
-    text, found = figure(row.value), ratio(row, case)
-    if found is None:
+    text = f"{row.value:.0f}" if row.unit == "count" else figure(row.value)
+    if (found := ratio(row, case)) is None or (row.section == "job" and row.unit != "s"):
         return text
     # Against a bound, the telling figure is how many times it we take.
     bound = row.contender in (FLOOR, PRODUCTS_ALONE)
@@ -58,10 +66,11 @@ def line(case: list[Row]) -> str:
 
 
 def section_table(rows: list[Row]) -> str:
-    """One section: a row for each case, a column for each contender, and the notes below."""
+    """One section: a row for each case, a column for each contender, and the notes below. The
+    bounds are the developers' concern, and stay in the terminal and the CSV."""
+    rows = [row for row in rows if row.contender not in (FLOOR, PRODUCTS_ALONE)]
     cases = [_shown(case) for case in by_case(rows).values()]
     columns = list(dict.fromkeys(row.column for case in cases for row in case))
-    columns.sort(key=lambda column: column == FLOOR)
     units = {case[0].unit for case in cases}
     body = []
     for case in cases:
@@ -77,15 +86,31 @@ def section_table(rows: list[Row]) -> str:
     return "\n\n".join([table, *remarks, _processors({case[0].case: case for case in cases})])
 
 
-def losses_table(rows: list[Row]) -> str:
-    """Every case that we lose."""
+def parts_table(rows: list[Row]) -> str:
+    """For each part that has many cases, the spread of our lead over each case's best peer."""
+    cases, body = by_case(rows), []
+    for section, name in PARTS.items():
+        own = [case for (each, _), case in cases.items() if each == section]
+        leads = [lead for case in own if (peer := best_peer(case)) and (lead := ratio(peer, case))]
+        if leads:
+            spread = (f"{pick(leads):.2f}{TIMES}" for pick in (min, statistics.median, max))
+            body.append([name, str(len(leads)), str(sum(lead < 1 for lead in leads)), *spread])
+    header = ["Over the best peer", "Cases", "Lost", "Least", "Median", "Most"]
+    where = {name: case for (each, _), case in cases.items() if (name := PARTS.get(each))}
+    return f"{_markdown(header, body)}\n\n{_processors(where)}"
+
+
+def job_table(rows: list[Row]) -> str:
+    """The whole job's time for each contender, and how much of it is training."""
+    cases = {name: case for (section, name), case in by_case(rows).items() if section == "job"}
+    if WHOLE_JOB not in cases:
+        return "Not measured."
+    names = [_PEER_NAMES.get(row.contender, row.contender) for row in cases[WHOLE_JOB]]
     body = [
-        [section, f"{name} ({row.unit})", row.contender, cell(row, case)]
-        for (section, name), case in by_case(rows).items()
-        for row in _shown(case)
-        if is_lost(row, case)
+        [title, *(cell(row, cases[name]) for row in cases[name])]
+        for name, title in ((WHOLE_JOB, "From files to predictions"), (STEPS, "Its training steps"))
     ]
-    return _markdown(["Section", "Case", "Against", "Result"], body) if body else "None."
+    return _markdown(["Seconds", *names], body)
 
 
 def headline_table(rows: list[Row]) -> str:
@@ -127,7 +152,7 @@ def setup_list(rows: list[Row]) -> str:
 
 def _is_peer(row: Row) -> bool:
     return row.column not in (FLOOR, PRODUCTS_ALONE, "layer swapped") and not (
-        row.contender.startswith(OURS) or row.section in ("growth", "threads", "serial", "standing")
+        row.contender.startswith(OURS) or row.section == "standing"
     )
 
 

@@ -26,23 +26,26 @@ LOADERS = {"DGL": "classic", "DGL GraphBolt": "graphbolt"}
 def dgl_rows(
     run: Run, case: str, workload: Workload, variant: str, reference: Step, seconds: float
 ) -> list[Row]:
-    """DGL's steps from the weights of `reference`, whose scores it must reproduce first."""
+    """DGL's steps from the weights of `reference`, whose scores it must reproduce first.
+    Several node types take its classic loader only."""
     if run.dgl is None or variant not in VARIANTS:
         return []
     data: Data = graph(workload)
     batch = replace(workload, batch_size=8).batch(data)
-    rowptr, col = _compressed(workload)
-    job = {
-        "rowptr": rowptr,
-        "col": col,
-        "x": data.x,
-        "y": data.y,
+    if kind := workload.seed_type:
+        job = {"edges": data.edge_index_dict, "x": data.x_dict, "y": data[kind].y}
+        given = batch.x_dict, batch.edge_index_dict
+    else:
+        job = {"edges": _compressed(workload), "x": data.x, "y": data.y}
+        given = batch.x, batch.edge_index
+    job |= {
+        "seed_type": kind,
         "fan_out": list(workload.fan_out),
         "batch_size": workload.batch_size,
         "variant": variant,
         "dropout": DROPOUT,
         "weights": dict(reference.model.state_dict()),
-        "check": (batch.x, batch.edge_index, reference.evaluate(batch)),
+        "check": (*given, reference.evaluate(batch)),
         "threads": torch.get_num_threads(),
         "seconds": run.budget(seconds),
     }
@@ -50,7 +53,7 @@ def dgl_rows(
     release_heap()
     with tempfile.TemporaryDirectory() as folder:
         torch.save(job, path := Path(folder, "job.pt"))
-        for name, loader in LOADERS.items():
+        for name, loader in list(LOADERS.items())[: 1 if kind else None]:
             times = {}
             for workers in (0, *run.workers):
                 versions, times[workers] = _in_process(run.dgl, path, loader, workers)
@@ -64,7 +67,7 @@ def _in_process(python: Path, job: Path, loader: str, workers: int) -> tuple[str
     return json.loads(subprocess.check_output(command, env=variables, cwd=ROOT).splitlines()[-1])
 
 
-@functools.lru_cache(1)
+@functools.lru_cache(2)
 def _compressed(workload: Workload) -> tuple[Tensor, Tensor]:
     source, target = graph(workload).edge_index
     degree = torch.bincount(target, minlength=workload.num_nodes)

@@ -17,7 +17,7 @@ from benchmarks.results import OURS
 from benchmarks.timing import check_equal
 from benchmarks.workloads import Workload
 
-STOCK, TRIMMED, EXPERT, COMPILED = "stock", "trimmed", "expert", "compiled"
+STOCK, TRIMMED, EXPERT = "stock", "trimmed", "expert"
 SWAPPED = "layer swapped"  # stock, with our layer in place of PyG's and nothing else
 NARROW = f"{OURS}, bfloat16"  # under autocast
 # Without pyg-lib, PyG cannot sample, or gives no per-hop counts to trim by.
@@ -186,12 +186,11 @@ def peer_step(
     model.to(next(ours.model.parameters()).device)
     if name == SWAPPED:
         pyg_sage_ext.accelerate(model)
-    forward = torch.compile(model, dynamic=True) if name == COMPILED else model
 
     def predict(batch: Data) -> Tensor:
         trims = name in (TRIMMED, EXPERT)
         counts = (batch.num_sampled_nodes, batch.num_sampled_edges) if trims else ()
-        return forward(batch.x, batch.edge_index, *counts)[: batch.batch_size]
+        return model(batch.x, batch.edge_index, *counts)[: batch.batch_size]
 
     return Step(model, predict, batches)
 

@@ -1,18 +1,14 @@
 """One module for each section. Its ``measure(run)`` yields the rows of one case after another."""
 
 NAMES = (
-    "machine",
-    "multiplication",
+    "job",
     "aggregation",
     "layer",
     "lstm",
     "sampler",
     "step",
-    "heap",
-    "avx2",
     "bfloat16",
     "models",
-    "models_heap",
     "own_layers",
     "sparse",
     "inference",
@@ -20,10 +16,7 @@ NAMES = (
     "standing",
     "memory",
     "reading",
-    "startup",
-    "growth",
     "threads",
-    "serial",
 )
 
 # glibc reads this when a process starts, so the command gives a section whose ENVIRONMENT it is a

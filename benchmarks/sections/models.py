@@ -9,20 +9,22 @@ from benchmarks.peers.dgl import dgl_rows
 from benchmarks.peers.step import STOCK
 from benchmarks.results import OURS, Row
 from benchmarks.run import Run, graph
+from benchmarks.sections import HEAP_KEPT
 from benchmarks.sections.step import loaders, noted, with_workers
 from benchmarks.workloads import MAG, PRODUCTS
+
+ENVIRONMENT = HEAP_KEPT
 
 OWN = "own model"
 _BUILT_IN = f"{OURS}, GraphSAGE without a norm"
 _CASES = {
-    OWN: (PRODUCTS, models.own_model_steps, {STOCK: 15, _BUILT_IN: 1 / 1.25}),
+    OWN: (PRODUCTS, models.own_model_steps, {STOCK: 30, _BUILT_IN: 1 / 1.25}),
     MAG.name: (MAG, models.mag_steps, {STOCK: 12}),
 }
 _SECONDS = 2
 
 
-def measure(run: Run, *, judged: bool = False) -> Iterator[list[Row]]:
-    """With `judged`, the rows carry the project's targets."""
+def measure(run: Run) -> Iterator[list[Row]]:
     for case in filter(run.wants, _CASES):
         workload, build, targets = _CASES[case]
         workload = run.sized(workload)
@@ -32,7 +34,5 @@ def measure(run: Run, *, judged: bool = False) -> Iterator[list[Row]]:
         if case == OWN:
             steps[_BUILT_IN] = peers.our_step(workload, "mean", data.x, our_batches)
         rows = with_workers(run, run.time(case, steps, _SECONDS), workload, steps, _SECONDS)
-        rows = noted(rows)
-        if case == OWN:
-            rows += dgl_rows(run, case, workload, "mean", steps[STOCK], _SECONDS)
-        yield [replace(row, target=targets.get(row.column)) for row in rows] if judged else rows
+        rows = noted(rows) + dgl_rows(run, case, workload, "mean", steps[STOCK], _SECONDS)
+        yield [replace(row, target=targets.get(row.column)) for row in rows]

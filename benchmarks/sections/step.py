@@ -1,4 +1,4 @@
-"""A whole training step of each variant, beside DGL and PyG at four levels of tuning."""
+"""A whole training step of each variant, with the heap kept, beside DGL and PyG."""
 
 import copy
 import functools
@@ -11,9 +11,11 @@ from torch_geometric.data import Data
 from benchmarks import products
 from benchmarks.peers import step as peers
 from benchmarks.peers.dgl import dgl_rows
-from benchmarks.peers.step import COMPILED, EXPERT, STOCK, SWAPPED, TRIMMED, Step
-from benchmarks.results import OURS, PRODUCTS_ALONE, Row, fastest_row
+from benchmarks.peers.step import EXPERT, STOCK, SWAPPED, TRIMMED, Step
+from benchmarks.results import FLOOR, OURS, PRODUCTS_ALONE, Row, fastest_row
 from benchmarks.run import Run, graph
+from benchmarks.sections import HEAP_KEPT
+from benchmarks.tables import best_peer
 from benchmarks.timing import Call, measure_alone, release_heap
 from benchmarks.workloads import PRODUCTS, REDDIT, Workload
 
@@ -21,27 +23,36 @@ from benchmarks.workloads import PRODUCTS, REDDIT, Workload
 _SMALL = replace(
     PRODUCTS, name="products, 128 seeds, fan-out [10, 10]", fan_out=(10, 10), batch_size=128
 )
-_UNCOMPILED = (STOCK, TRIMMED, EXPERT, SWAPPED)
+
+ENVIRONMENT = HEAP_KEPT
 
 # The slow peers run where they cost least, which keeps the whole suite to minutes.
 CASES = (
-    (PRODUCTS, "mean", (STOCK, COMPILED, TRIMMED, EXPERT, SWAPPED)),
+    (PRODUCTS, "mean", (STOCK, EXPERT, SWAPPED)),
     (PRODUCTS, "gcn", (EXPERT,)),
-    (PRODUCTS, "meanpool", (EXPERT,)),
     (PRODUCTS, "maxpool", (EXPERT,)),
-    (REDDIT, "mean", (STOCK, COMPILED, TRIMMED, EXPERT, SWAPPED)),
-    (REDDIT, "gcn", _UNCOMPILED),
-    (REDDIT, "meanpool", _UNCOMPILED),
-    (REDDIT, "maxpool", _UNCOMPILED),
-    (_SMALL, "lstm", (STOCK, TRIMMED, EXPERT)),
+    (REDDIT, "mean", (STOCK, TRIMMED, EXPERT, SWAPPED)),
+    (REDDIT, "gcn", (EXPERT,)),
+    (REDDIT, "meanpool", (EXPERT,)),
+    (REDDIT, "maxpool", (EXPERT,)),
+    (_SMALL, "lstm", (STOCK, EXPERT)),
 )
 _SECONDS = 1.5
+_OVER_FLOOR = 1.3
+_OVER_BEST_PEER = {"products, mean": 2.8, "reddit, mean": 3}
 
 
 def measure(run: Run) -> Iterator[list[Row]]:
     for workload, variant, names in CASES:
         if run.wants(case := f"{workload.name}, {variant}"):
-            yield compare(run, case, run.sized(workload), variant, names)
+            rows = compare(run, case, run.sized(workload), variant, names)
+            best = best_peer(rows)
+            for row in rows:
+                if row is best:
+                    row.target = _OVER_BEST_PEER.get(case)
+                elif row.contender == FLOOR:
+                    row.target = 1 / _OVER_FLOOR
+            yield rows
 
 
 def compare(

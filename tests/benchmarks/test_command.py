@@ -52,7 +52,8 @@ def test_two_checkouts_are_timed_in_turns(capsys):
 
 @pytest.mark.slow
 @pytest.mark.skipif("DGL_PYTHON" not in os.environ, reason="set DGL_PYTHON to a Python with DGL")
-def test_dgl_gives_our_scores_with_both_loaders(tmp_path):
+def test_dgl_gives_our_scores_with_both_loaders_and_on_several_types(tmp_path):
     options = ["--dgl", os.environ["DGL_PYTHON"], "--workers", "1", "--out", str(tmp_path)]
-    main(["heap", "--quick", "--only", "products, mean", *options])
-    assert {"DGL", "DGL GraphBolt"} < {row.column for row in results.read(tmp_path / "quick.csv")}
+    main(["step", "models", "--quick", "--only", "products, mean|mag", *options])
+    found = {(row.case, row.column) for row in results.read(tmp_path / "quick.csv")}
+    assert {("products, mean", "DGL GraphBolt"), ("products, mean", "DGL"), ("mag", "DGL")} < found

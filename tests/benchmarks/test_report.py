@@ -2,7 +2,6 @@ import pytest
 
 from benchmarks import report, results, sections, tables
 from benchmarks.results import FLOOR, OURS, PRODUCTS_ALONE, Row
-from benchmarks.sections.serial import split
 
 X = tables.TIMES
 
@@ -41,9 +40,7 @@ def test_losses_are_published_and_targets_stay_in_the_terminal():
         f"5.00 (ours is 2.00{X} this)",
         f"2.00 (ours is 5.00{X} this)",
     ]
-    assert [line.split(" | ")[2] for line in tables.losses_table(case).splitlines()[2:]] == [
-        "stock"
-    ]
+    assert "**lost**" in tables.section_table(case) and FLOOR not in tables.section_table(case)
     for verdict in (f"5{X} met", f"3{X} missed", f"1.5{X} missed"):
         assert f"target {verdict}" in tables.line(case)
 
@@ -55,16 +52,16 @@ def test_aggregation_is_judged_by_its_fastest_peer():
     assert "sparse.mm" not in table
 
 
-def test_headline_has_the_heap_kept_and_names_the_best_peer():
+def test_headline_names_the_best_peer():
     values = {OURS: 10, "stock: 1 worker": 300, "layer swapped": 200, "expert": 50, "DGL": 40}
-    rows = rows_of("heap", "reddit, mean", values) + rows_of("step", "products, mean", values)
+    rows = rows_of("step", "reddit, mean", values) + rows_of("step", "products, gcn", values)
     assert tables.headline_table(rows).split("\n\n")[0].splitlines()[2:] == [
         f"| `GraphSAGE` on `reddit` | 10.0 ms | 4.0{X} (DGL) | 30.0{X} | 1.5{X} |"
     ]
 
 
 def test_a_table_says_which_processor_gave_which_case():
-    rows = [Row("heap", case, OURS, 1, hardware=where) for case, where in ("ax", "by", "cx")]
+    rows = [Row("step", case, OURS, 1, hardware=where) for case, where in ("ax", "by", "cx")]
     assert tables.section_table(rows).endswith("Measured on x: a; c. Measured on y: b.")
 
 
@@ -73,11 +70,10 @@ def test_a_peer_keeps_its_fastest_number_of_workers():
     assert (row.contender, row.column, row.value) == ("DGL: 2 workers", "DGL", 7)
 
 
-@pytest.mark.parametrize(("two", "serial"), [(60, 20), (40, 0), (120, 100)])
-def test_serial_time_follows_amdahls_law(two, serial):
-    found = {row.contender: row.value for row in split("serial", "a", {1: [100], 2: [two]})}
-    assert found["serial"] == found["serial share, %"] == 100 - found["threaded"] == serial
-    assert found["8 cores, calculated"] == serial + (100 - serial) / 8
+def test_parts_are_summed_up_by_their_lead_over_each_best_peer():
+    cases = {"a": {"PyG": 5, "x": 90}, "b": {"PyG": 20, FLOOR: 1}, "c": {"PyG": 70}}
+    rows = [row for k, v in cases.items() for row in rows_of("layer", k, {OURS: 10} | v)]
+    assert f"| One `SAGEConv` | 3 | 1 | 0.50{X} | 2.00{X} | 7.00{X} |" in tables.parts_table(rows)
 
 
 def test_only_the_text_between_markers_is_rewritten():
@@ -89,7 +85,8 @@ def test_only_the_text_between_markers_is_rewritten():
 
 def test_the_page_has_a_place_for_every_section():
     page = report.PAGES[0].read_text("utf-8")
-    assert [name for name in sections.NAMES if f"<!-- results: {name} -->" not in page] == []
+    absent = {name for name in sections.NAMES if f"<!-- results: {name} -->" not in page}
+    assert absent == set(tables.PARTS)
 
 
 @pytest.mark.parametrize("page", report.PAGES, ids=lambda page: page.name)
