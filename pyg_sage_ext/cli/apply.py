@@ -21,9 +21,9 @@ from pyg_sage_ext.io import write
 from pyg_sage_ext.io.atomic import naming
 from pyg_sage_ext.io.lists import read_nodes, read_pairs
 from pyg_sage_ext.io.messages import counted
+from pyg_sage_ext.kernels.compiling import compiling_announced
 from pyg_sage_ext.model.as_of import outputs_of
 from pyg_sage_ext.model.history import Queries
-from pyg_sage_ext.kernels.compiling import compiling_announced
 from pyg_sage_ext.model.inference import Scorer
 from pyg_sage_ext.model.network import View
 from pyg_sage_ext.model.recommend import Recommender, linker_of

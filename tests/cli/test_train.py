@@ -134,7 +134,7 @@ def test_ctrl_c_saves_the_best_model_so_far(run):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
         try:
-            next(text for text in process.stderr if "val=" in text)
+            next(text for text in process.stderr if text.startswith("epoch 1/"))
             process.send_signal(signal.SIGINT)
             out, err = process.communicate(timeout=DEADLINE)
         finally:
