@@ -60,7 +60,7 @@ class Network(torch.nn.Module):
         with Initialising(key):
             self.model = architecture.build(schema, head)
             if schema.timing:
-                self.readout = Readout.of(schema, head, architecture.hidden_channels)
+                self.readout = Readout.of(schema, head, architecture)
             for kind, node in schema.nodes.items():
                 width = node.num_features
                 if node.standardized:

@@ -35,7 +35,9 @@ def test_each_type_has_its_own_ids_and_each_relation_its_reverse():
     assert (data.edge_types, data.predict) == ([forward, reverse], forward)
     assert links(data, forward) == [("1", "1"), ("1", "2"), ("1", "2"), ("2", "1"), ("3", "2")]
     assert links(data, reverse) == [pair[::-1] for pair in links(data, forward)]
-    assert data[forward].edge_time.tolist() == data[reverse].edge_time.tolist() == [10, 5, 20, 40]
+    assert (
+        data[forward].edge_time.tolist() == data[reverse].edge_time.tolist() == [10, 5, 30, 20, 40]
+    )
 
 
 def test_a_directed_relation_has_no_reverse():
