@@ -18,6 +18,7 @@ from pyg_sage_ext.io.cells.columns import read_numbers
 from pyg_sage_ext.io.cells.ids import read_ids
 from pyg_sage_ext.io.cells.spelling import Spelling
 from pyg_sage_ext.io.messages import quoted
+from pyg_sage_ext.io.options import Options
 from pyg_sage_ext.model.network import Network
 from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
 from pyg_sage_ext.ops.features import to_csr
@@ -25,13 +26,15 @@ from pyg_sage_ext.ops.features import to_csr
 Name = str | int  # an id or, in a graph without ids, a position
 
 
-def name_of(node: Any, ids: Sequence[str] | None, kind: NodeType) -> Name:
+def name_of(
+    node: Any, ids: Sequence[str] | None, kind: NodeType, missing: tuple[str, ...] = ()
+) -> Name:
     """An id is read as a file's cell is."""
     is_number = isinstance(node, numbers.Integral) and not isinstance(node, bool)
     if ids is not None and (is_number or isinstance(node, str)):
         # As in a file, the other ids decide whether 2.0 is 2, and whether NA is an id.
         others = [other for other in ids[-20:] if other.isprintable()]
-        if name := read_ids([str(node), *others], Spelling(), "id")[0]:
+        if name := read_ids([str(node), *others], Spelling(missing=missing), "id")[0]:
             return name
     elif is_number and node >= 0:
         return int(node)
@@ -49,7 +52,9 @@ class GrowingNodes:
         self.size = self._first_new = nodes.count
         self._ids = None if nodes.ids is None else list(nodes.ids)
         self._places = {name: place for place, name in enumerate(nodes.ids or ())}
-        self._spelling = Spelling(network.schema.read_options.get("decimal"))
+        remembered = network.schema.read_options
+        marks = Options(missing=remembered.get("missing", ())).marks("edges")
+        self._spelling = Spelling(remembered.get("decimal"), marks)
         self._later: list[Tensor] = []  # a row for each new node
         self._given_names = list(nodes.columns) or nodes.feature_names
         self._columns = {name: place for place, name in enumerate(schema.feature_names or ())}
@@ -90,7 +95,7 @@ class GrowingNodes:
     def name(self, node: Any) -> Name:
         """`node` as this graph names it."""
         is_known = isinstance(node, str) and node in self._places
-        return node if is_known else name_of(node, self._ids, self._kind)
+        return node if is_known else name_of(node, self._ids, self._kind, self._spelling.missing)
 
     def place(self, name: Name) -> int | None:
         if isinstance(name, str):

@@ -309,11 +309,13 @@ def test_a_feature_or_a_tensor_orders_the_nodes():
 def test_a_standing_graph_reads_ids_as_a_file_does():
     rows = {"v": np.arange(30.0), "label": ["a", "b"] * 15}
     frame = pandas.DataFrame(rows).rename_axis("id")
-    data = read_graph(np.array([[0, 1]] * 3), features=frame, labels=frame, label_column="label")
+    labels = {"labels": frame, "label_column": "label"}
+    data = read_graph(np.array([[0, 1]] * 3), features=frame, missing="guest", **labels)
     trained = fit(data, epochs=1, progress=False)
     plain, spelt = trained.bind(data), trained.bind(data)
     plain.add([("7", "26"), ("8", "31")], {"31": {"v": 1}})
     spelt.add([("7", "26 "), ("8.0", "31.0")], {" 31": {"v": 1}})
     assert spelt.embed(["26 ", "8", "31"]).equal(plain.embed(["26", "8", "31"]))
-    with pytest.raises(TypeError, match="must be an id"):
-        spelt.add([("7", "\\N")])
+    for mark in ("\\N", "guest"):
+        with pytest.raises(TypeError, match="must be an id"):
+            spelt.add([("7", mark)])

@@ -9,6 +9,7 @@ spelling   `Spelling(decimal, missing, comma_locale, day_first)`. `distinct(cell
            marks. `CellError` holds a `Fault` for each doubtful column
 columns    `read_columns({name: cells}, spelling, {name: kind})` gives a `Column` for each name.
            `read_numbers(cells, spelling, name)` and `read_times(...)` give float64, NaN if missing
+kinds      Which kind a column has
 ids        `read_ids(cells, spelling, name)` gives each cell's id, or "" if it holds none
 numbers    One cell or many as numbers, and the decimal mark that a table shows
 dates      `is_date(text)`, and a date's seconds in either order of day and month
