@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pyg_sage_ext.nn.deferred import errors
 from pyg_sage_ext.nn.deferred.memory import is_foreign, memory_of
-from pyg_sage_ext.nn.deferred.nodes import Node, RowWise, Ungathered
+from pyg_sage_ext.nn.deferred.nodes import Node, Ungathered
 from pyg_sage_ext.nn.deferred.tensor import Deferred
 from pyg_sage_ext.ops.features import as_dense
 from pyg_sage_ext.ops.rows import Rows
@@ -49,9 +49,8 @@ class Guard:
         if self.exposed and not self.exposed.isdisjoint(_read_by(node)):
             return False
         for tensor, _ in node.read:
-            # Our kernels read weights and batches through NumPy, which marks them as shared.
-            if (type(tensor) is Tensor or isinstance(node, RowWise)) and is_foreign(tensor):
-                memory, most_rows = self._of_batch
+            if is_foreign(tensor):
+                memory, most_rows = self._of_batch  # a loader's tensors often come from NumPy
                 is_cheap = tensor.numel() <= _SMALL or len(tensor) <= most_rows
                 if is_cheap and memory_of(tensor) not in memory:
                     self._expect(tensor, "changes through NumPy a tensor that this line has read")

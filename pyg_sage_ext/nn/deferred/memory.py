@@ -41,7 +41,10 @@ def memory_of(tensor: Tensor) -> int:
 def is_foreign(tensor: Tensor) -> bool:
     """Whether something other than torch, such as a NumPy array, may share the memory."""
     is_ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    return is_ordinary and tensor.is_cpu and not tensor.untyped_storage().resizable()
+    if not (is_ordinary and tensor.is_cpu):
+        return False
+    storage = tensor.untyped_storage()
+    return not (storage.resizable() or storage.is_shared())  # other processes write at any time
 
 
 def exposes(func: Any) -> bool:
