@@ -36,6 +36,15 @@ class Transposed(NamedTuple):
     position: Tensor  # each edge's place in ``col``
 
 
+class Joined(NamedTuple):
+    """The messages ``relu(h[col] + edge_attr @ matrix)``. The last two are contiguous and have the
+    `accumulator` dtype of `h`, and `matrix` is not empty."""
+
+    h: Tensor  # [sources, width]
+    edge_attr: Tensor  # [edges, edge_dim], in the order of ``col``
+    matrix: Tensor  # [edge_dim, width]
+
+
 class LayerNorm(NamedTuple):
     """A layer normalisation over each row. Without an `eps`, only its weight and its bias."""
 
@@ -68,6 +77,7 @@ class Offers(NamedTuple):
     winners: bool = False  # `spread_winners`
     lstm: bool = False  # `lstm_forward` and `lstm_backward`
     pieces: bool = False  # `piece_rows`
+    pools: bool = False  # `pool_rows`, `spread_pooled` and `pooled_dots`
     self_edges: bool = False  # `with_self`
     host_rows: bool = False  # `gather_rows`
     small_tails: bool = True  # whether `finish` beats torch's operations on few rows too
@@ -198,6 +208,43 @@ class Backend(Protocol):
 
     def piece_rows(self, h: Tensor) -> int:
         """How many rows of the product `h` a layer's backward pass should take at a time."""
+
+    def pool_rows(
+        self,
+        joined: Joined,
+        rowptr: Tensor,
+        col: Tensor,
+        weight: Tensor | None,
+        reduce: str,
+        keep_winner: bool,
+        longest: int | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """`reduce_rows` for the `joined` messages, in the dtype of their `h`."""
+
+    def spread_pooled(
+        self,
+        grad: Tensor,
+        joined: Joined,
+        rowptr: Tensor,
+        col: Tensor,
+        transposed: Transposed,
+        weight: Tensor | None,
+        mean: bool,
+        winner: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        """The gradients of `pool_rows` for `h` and for `matrix`."""
+
+    def pooled_dots(
+        self,
+        grad: Tensor,
+        joined: Joined,
+        rowptr: Tensor,
+        col: Tensor,
+        weight: Tensor | None,
+        mean: bool,
+        winner: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        """The gradients of `pool_rows` for `edge_attr` and for `weight`, even if that is None."""
 
     def reduce_edges(
         self, x: Tensor, ends: Tensor, flipped: bool, num_targets: int, reduce: str, divisor: Any

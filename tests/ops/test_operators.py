@@ -5,6 +5,7 @@ import torch
 from torch.library import opcheck
 
 from pyg_sage_ext.ops.adjacency import Adjacency
+from pyg_sage_ext.ops.pool import pool_rows  # noqa: F401
 from pyg_sage_ext.ops.reduce import reduce_rows  # noqa: F401  (importing registers them)
 
 OPS = torch.ops.pyg_sage_ext
@@ -40,3 +41,11 @@ def test_gradients(name):
     winner = OPS.reduce_rows(x, rowptr, col, None, "max", x.dtype, True, name)[1]
     opcheck(OPS.spread_rows, (grad, rowptr, col, 7, torch.rand(16), False, winner, name))
     opcheck(OPS.edge_dots, (x.bfloat16(), grad.bfloat16(), rowptr, col, True, None, name))
+
+
+@pytest.mark.parametrize(("reduce", "weighted"), [("mean", False), ("max", True)])
+def test_pool_rows(reduce, weighted):
+    x, _, rowptr, col = problem()
+    joined = [each.requires_grad_() for each in (x, torch.randn(16, 2), torch.randn(2, 3))]
+    weight = torch.rand(16, requires_grad=True) if weighted else None
+    opcheck(OPS.pool_rows, (*joined, weight, rowptr, col, reduce, reduce == "max", "numba"))

@@ -34,13 +34,13 @@ _MOST_IDLE = 4  # threads per band of columns; past this, work per edge on all o
 
 
 @inline
-def _stretch(step: int, width: int, lanes: Any) -> int:
+def stretch(step: int, width: int, lanes: Any) -> int:
     """Where a stretch starts. The last overlaps the one before, which is cheaper than a mask."""
     return max(min(step, width - lane_count(lanes)), 0)
 
 
 @inline
-def _fetch_ahead(x: Any, col: Any, edge: int, start: int, lanes: Any) -> None:
+def fetch_ahead(x: Any, col: Any, edge: int, start: int, lanes: Any) -> None:
     prefetch_lanes(x, col[np.uint64(min(edge + _AHEAD, len(col) - 1))], start, lanes)
 
 
@@ -61,10 +61,10 @@ def _sum(
     for row in range(first, last):
         begin, end = rowptr[row], rowptr[row + 1]
         for step in range(0, width, lane_count(lanes)):
-            start = _stretch(step, width, lanes)
+            start = stretch(step, width, lanes)
             total = filled(x, lanes, 0)
             for edge in range(begin, end):
-                _fetch_ahead(x, col, edge, start, lanes)
+                fetch_ahead(x, col, edge, start, lanes)
                 message = load(x, col[np.uint64(edge)], start, lanes)
                 if weight is None:
                     total = total + message
@@ -76,7 +76,7 @@ def _sum(
 
 
 @inline
-def _scaled(message: Any, sign: int, weight: Any, edge: int) -> Any:
+def scaled(message: Any, sign: int, weight: Any, edge: int) -> Any:
     if weight is None:
         return message * sign
     return message * (sign * weight[np.uint64(edge)])
@@ -101,11 +101,11 @@ def _best(
     for row in range(first, last):
         begin, end = rowptr[row], rowptr[row + 1]
         for step in range(0, width, lane_count(lanes)):
-            start = _stretch(step, width, lanes)
+            start = stretch(step, width, lanes)
             best, place = filled(x, lanes, -np.inf), filled(col, lanes, begin)
             for edge in range(begin, end):
-                _fetch_ahead(x, col, edge, start, lanes)
-                message = _scaled(load(x, col[np.uint64(edge)], start, lanes), sign, weight, edge)
+                fetch_ahead(x, col, edge, start, lanes)
+                message = scaled(load(x, col[np.uint64(edge)], start, lanes), sign, weight, edge)
                 better = beats(message, best)
                 best, place = select(better, message, best), select(better, edge, place)
             store(out, row, start, best * sign if end > begin else filled(x, lanes, 0))
@@ -152,6 +152,18 @@ def _edge_factors(
         target = row[edge]
         count = rowptr[np.uint64(target + 1)] - rowptr[np.uint64(target)] if mean else 1
         out[edge] = (1 if weight is None else weight[np.uint64(position[edge])]) / count
+
+
+def edge_factors(
+    grad: Tensor, rowptr: Tensor, transposed: Any, weight: Tensor | None, mean: bool
+) -> np.ndarray | None:
+    """What multiplies the target's gradient along each of the `transposed` edges, if not 1."""
+    if not mean and weight is None:
+        return None
+    _, row, position = transposed
+    factor = np.empty(len(row), np.float64 if grad.dtype == torch.float64 else np.float32)
+    _edge_factors(len(row), array(rowptr), row, position, optional(weight), mean, factor)
+    return factor
 
 
 @threaded
@@ -208,9 +220,9 @@ def _gather_wins(
         for start in range(0, grad.shape[1], lane_count(lanes)):
             total = filled(grad, lanes, 0)
             for edge in range(colptr[source], colptr[source + 1]):
-                _fetch_ahead(grad, row, edge, start, lanes)
-                _fetch_ahead(winner, row, edge, start, lanes)
-                values = _scaled(load(grad, row[edge], start, lanes), 1, weight, position[edge])
+                fetch_ahead(grad, row, edge, start, lanes)
+                fetch_ahead(winner, row, edge, start, lanes)
+                values = scaled(load(grad, row[edge], start, lanes), 1, weight, position[edge])
                 wins = load(winner, row[edge], start, lanes) == position[edge]
                 total = total + select(wins, values, 0)
             store(out, source, start, total)
@@ -224,17 +236,15 @@ def spread_rows(
     mean: bool,
     winner: Tensor | None,
 ) -> Tensor:
-    colptr, row, position = edges = tuple(map(array, transposed))
+    colptr, row, _ = edges = tuple(map(array, transposed))
     shape = (len(colptr) - 1, grad.size(1))
     out, work = empty(shape, grad.dtype), (len(row) + shape[0]) * shape[1]
     if winner is not None:
         lanes = lanes_for(1, grad.element_size())
         _gather_wins(work, rows(grad), edges, optional(weight), rows(winner), array(out), lanes)
         return out
-    factor, lanes = None, lanes_for(shape[1], grad.element_size())
-    if mean or weight is not None:
-        factor = np.empty(len(row), np.float64 if grad.dtype == torch.float64 else np.float32)
-        _edge_factors(len(row), array(rowptr), row, position, optional(weight), mean, factor)
+    factor = edge_factors(grad, rowptr, edges, weight, mean)
+    lanes = lanes_for(shape[1], grad.element_size())
     _sum(work, rows(grad), colptr, row, factor, False, array(out), lanes)
     return out
 
@@ -258,7 +268,7 @@ def _dots(
         for edge in range(begin, end):
             total = filled(x, lanes, 0)
             for start in range(0, x.shape[1], lane_count(lanes)):
-                _fetch_ahead(x, col, edge, start, lanes)
+                fetch_ahead(x, col, edge, start, lanes)
                 product = load(grad, row, start, lanes)
                 if winner is not None:
                     product = select(load(winner, row, start, lanes) == edge, product, 0)

@@ -19,6 +19,7 @@ from pyg_sage_ext.kernels.numba.edge_list import reduce_edges
 from pyg_sage_ext.kernels.numba.lstm import lstm_backward, lstm_forward
 from pyg_sage_ext.kernels.numba.memory import empty
 from pyg_sage_ext.kernels.numba.moments import column_moments, column_products
+from pyg_sage_ext.kernels.numba.pool import pool_rows, pooled_dots, spread_pooled
 from pyg_sage_ext.kernels.numba.products import matmul, piece_rows
 from pyg_sage_ext.kernels.numba.tail import finish, finish_backward
 
@@ -36,9 +37,12 @@ __all__ = [
     "matmul",
     "offers",
     "piece_rows",
+    "pool_rows",
+    "pooled_dots",
     "prepend",
     "reduce_edges",
     "reduce_rows",
+    "spread_pooled",
     "spread_rows",
     "spread_winners",
     "survey",
@@ -52,6 +56,7 @@ offers = Offers(
     winners=True,
     lstm=True,
     pieces=True,
+    pools=True,
     self_edges=True,
     small_tails=False,
 )

@@ -11,6 +11,7 @@ from pyg_sage_ext.kernels.scatter import (
 from pyg_sage_ext.kernels.triton.adjacency import compress, prepend, transpose, with_self
 from pyg_sage_ext.kernels.triton.dots import edge_dots
 from pyg_sage_ext.kernels.triton.gather import gather_rows
+from pyg_sage_ext.kernels.triton.pool import pool_rows, pooled_dots, spread_pooled
 from pyg_sage_ext.kernels.triton.rows import reduce_rows, spread_rows
 from pyg_sage_ext.kernels.triton.tail import finish, finish_backward
 
@@ -25,12 +26,15 @@ __all__ = [
     "gather_rows",
     "matmul",
     "offers",
+    "pool_rows",
+    "pooled_dots",
     "prepend",
     "reduce_rows",
+    "spread_pooled",
     "spread_rows",
     "survey",
     "transpose",
     "with_self",
 ]
 
-offers = Offers(self_edges=True, host_rows=True)
+offers = Offers(pools=True, self_edges=True, host_rows=True)

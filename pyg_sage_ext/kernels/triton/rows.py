@@ -45,7 +45,7 @@ def reduce_rows(
 ) -> tuple[Tensor, Tensor | None]:
     out = x.new_empty((rowptr.size(0) - 1, x.size(1)), dtype=dtype)
     winner = col.new_empty(out.shape) if keep_winner else None
-    _gather(out, winner, x, rowptr, col, weight, reduce, longest)
+    fold(out, winner, x, rowptr, col, weight, reduce, longest)
     return out, winner
 
 
@@ -59,7 +59,7 @@ def spread_rows(
 ) -> Tensor:
     colptr, row, position = transposed
     out = grad.new_empty((colptr.size(0) - 1, grad.size(1)))
-    _gather(
+    fold(
         out,
         None,
         grad,
@@ -74,7 +74,7 @@ def spread_rows(
     return out
 
 
-def _gather(
+def fold(
     out: Tensor,
     winner: Tensor | None,
     x: Tensor,
@@ -86,12 +86,16 @@ def _gather(
     position: Tensor | None = None,
     shared_by: Tensor | None = None,
     won_by: Tensor | None = None,
+    joined: tuple[Tensor | None, ...] = (None, None, None),
 ) -> None:
     """Fold the rows ``x[index]`` that `pointers` give to each row of `out`.
 
-    No row has more than `longest` edges. The last three serve the gradient. `position` is each
+    No row has more than `longest` edges. The next three serve the gradient. `position` is each
     edge's place in `weight`. A row of `x` is divided by its length under the pointers `shared_by`,
     and an element of it counts only for the edge whose position `won_by` names.
+
+    `joined` is a `Joined`, for a pool. Without its `h`, the rows of `x` take that place. With it,
+    they are a gradient, which passes where the message of the output row's `h` is positive.
     """
     (num_rows, width), num_edges = out.shape, index.size(0)
     if column_step(x) is not None and num_edges >= x.size(0):
@@ -106,27 +110,28 @@ def _gather(
     pieces = x.new_empty((windows + 1, width), dtype=accumulator(x.dtype))
     piece_winners = None if winner is None else winner.new_empty(pieces.shape)
 
-    edges = (x, pointers, index, weight, position, shared_by, won_by, pieces, piece_winners)
-    sizes = (num_rows, across, width // vector, x.stride(0) // vector, column_step(x))
+    given = (x, pointers, index, weight, position, shared_by, won_by, *joined)
+    edges, depth = (*given, pieces, piece_winners), 0 if joined[2] is None else len(joined[2])
+    sizes = (num_rows, across, depth, width // vector, x.stride(0) // vector, column_step(x))
     constants = {
         "NEUTRAL": _NEUTRAL[reduce],
         "SUM": sum_type(x.dtype),
         "VECTOR": vector,
         "ROWS": tile.rows,
         "COLUMNS": columns,
-        "UNROLL": tile.unroll,
+        "UNROLL": 1 if depth else tile.unroll,  # a pool has a loop of its own for each edge
         "CHUNK": tile.chunk,
         "num_warps": tile.warps,
     }
     if windows > 1:
-        programs, fold = blocks(windows, tile.rows) * across, "sum" if reduce == "mean" else reduce
+        programs, merge = blocks(windows, tile.rows) * across, "sum" if reduce == "mean" else reduce
         outputs = (pointers.new_empty(windows), None, None)
-        launch(fold_rows, programs, *edges, *outputs, *sizes, REDUCE=fold, **constants)
+        launch(fold_rows, programs, *edges, *outputs, *sizes, REDUCE=merge, **constants)
     programs = blocks(num_rows, tile.rows) * across
     launch(fold_rows, programs, *edges, None, out, winner, *sizes, REDUCE=reduce, **constants)
 
 
-@kernel("x", "won_by", "pieces", "piece_winners", "out", "winner")
+@kernel("x", "won_by", "h", "matrix", "pieces", "piece_winners", "out", "winner")
 def fold_rows(
     x: tl.tensor,
     pointers: tl.tensor,
@@ -135,6 +140,9 @@ def fold_rows(
     position: tl.tensor,
     shared_by: tl.tensor,
     won_by: tl.tensor,
+    h: tl.tensor,
+    edge_attr: tl.tensor,
+    matrix: tl.tensor,
     pieces: tl.tensor,
     piece_winners: tl.tensor,
     holders: tl.tensor,
@@ -142,6 +150,7 @@ def fold_rows(
     winner: tl.tensor,
     num_rows: tl.int64,
     across: tl.int32,
+    depth: tl.int32,
     width: tl.int32,
     stride: tl.int64,
     step: tl.tensor,
@@ -160,8 +169,9 @@ def fold_rows(
     column = (tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     inside = column < width
     if out is None:
-        begin, length = _piece(pointers, holders, num_rows, row, CHUNK)
+        begin, length, holder = _piece(pointers, holders, num_rows, row, CHUNK)
     else:
+        holder = row
         begin = tl.load(pointers + row, row < num_rows, 0)
         length = tl.load(pointers + row + 1, row < num_rows, 0) - begin
     begin, length = begin.to(index.dtype.element_ty), length.to(index.dtype.element_ty)
@@ -170,6 +180,8 @@ def fold_rows(
     total = tl.full((ROWS, COLUMNS), NEUTRAL, SUM)
     best = tl.broadcast_to(begin, (ROWS, COLUMNS))
     x += column_offsets(column, step)
+    if h is not None:
+        own = tl.load(h + holder * width + column, (length > 0) & inside, 0).to(SUM)
     longest = tl.max(length)
     for done in range(0, tl.minimum(longest, CHUNK).to(tl.int32), UNROLL):
         for ahead in tl.static_range(UNROLL):
@@ -179,6 +191,9 @@ def fold_rows(
             place = edge
             if position is not None:
                 place = tl.load(position + edge, live, 0)
+            if h is None and matrix is not None:
+                message = join(message, edge_attr, matrix, place, live, column, depth, width)
+                message = tl.where(live, tl.where(message <= 0, 0, message), NEUTRAL)
             if shared_by is not None:
                 degree = tl.load(shared_by + source + 1, live, 1)
                 degree -= tl.load(shared_by + source, live, 0)
@@ -188,6 +203,9 @@ def fold_rows(
                 message = tl.where(won, message, 0)
             if weight is not None:
                 message *= tl.load(weight + place, live, 1)
+            if h is not None:
+                value = join(own, edge_attr, matrix, place, live, column, depth, width)
+                message = tl.where(value <= 0, 0, message)
             total, best = _fold(total, best, message, edge, REDUCE)
 
     if out is None:
@@ -215,7 +233,7 @@ def _piece(
     window: tl.tensor,
     CHUNK: tl.constexpr,
 ) -> tuple:
-    """The first edge and the length of the piece that starts in each `window`."""
+    """The first edge, the length and the row of the piece that starts in each `window`."""
     edge = window * CHUNK
     real = edge < tl.load(pointers + num_rows)
     # Triton 3.6 would hand a loop's result from thread to thread again for every edge, through
@@ -225,7 +243,27 @@ def _piece(
     row = tl.load(holders + window, real, 0)
     first, end = tl.load(pointers + row, real, 0), tl.load(pointers + row + 1, real, 0)
     begin = edge + first % CHUNK
-    return begin, tl.where(first < edge, tl.minimum(tl.maximum(end - begin, 0), CHUNK), 0)
+    return begin, tl.where(first < edge, tl.minimum(tl.maximum(end - begin, 0), CHUNK), 0), row
+
+
+@triton.jit
+def join(
+    own: tl.tensor,
+    edge_attr: tl.tensor,
+    matrix: tl.tensor,
+    edge: tl.tensor,
+    live: tl.tensor,
+    column: tl.tensor,
+    depth: tl.tensor,
+    width: tl.tensor,
+) -> tl.tensor:
+    """``own + edge_attr[edge] @ matrix[:, column]``"""
+    features = edge_attr + edge.to(tl.int64) * depth
+    cells = tl.broadcast_to(matrix + column, own.shape)
+    for inner in range(depth):
+        factors = tl.load(cells + inner * width, live & (column < width), 0)
+        own += factors * tl.load(features + inner, live, 0)
+    return own
 
 
 @triton.jit

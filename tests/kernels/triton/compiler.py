@@ -20,7 +20,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from pyg_sage_ext.kernels import triton as kernels
-from pyg_sage_ext.kernels.interface import KeyedTail, LayerNorm, accumulator
+from pyg_sage_ext.kernels.interface import Joined, KeyedTail, LayerNorm, accumulator
 from pyg_sage_ext.kernels.triton import sampling, tiles
 from pyg_sage_ext.kernels.triton.adjacency import with_self
 from pyg_sage_ext.kernels.triton.gather import gather_rows
@@ -51,6 +51,17 @@ def aggregate(dtype, width, reduce, size, weighted=False, index=torch.int32, ste
     kernels.spread_rows(grad, rowptr, (rowptr, col, col), weight, mean, winner)
     if weighted:
         kernels.edge_dots(x, grad, rowptr, col, mean, winner)
+
+
+def pool(dtype, width, reduce, size, weighted=False):
+    rowptr, col = edges(size, torch.int32)
+    sums, picks, mean = accumulator(dtype), reduce == "max", reduce == "mean"
+    edge_attr = torch.zeros(size + len(col), size, dtype=sums)[size:]
+    h, matrix = torch.zeros(size, width, dtype=dtype), torch.zeros(size, width, dtype=sums)
+    joined, weight = Joined(h, edge_attr, matrix), edge_attr.flatten() if weighted else None
+    grad, winner = kernels.pool_rows(joined, rowptr, col, weight, reduce, picks)
+    kernels.spread_pooled(grad, joined, rowptr, col, (rowptr, col, col), weight, mean, winner)
+    kernels.pooled_dots(grad, joined, rowptr, col, weight, mean, winner)
 
 
 def finish(dtype, width, normalize, size):
@@ -115,6 +126,8 @@ def float_cases(dtype):
         elif kind == "unaligned" and (dtype.itemsize > 2 or columns == 64):
             call = partial(aggregate, dtype, columns - 1, "min", weighted=True)
             yield f"min {columns - 1}", None, call
+    yield "mean pool 64", None, partial(pool, dtype, 64, "mean")
+    yield "max pool 128", None, partial(pool, dtype, 128, "max", weighted=True)
     yield "max int64", 16, partial(aggregate, dtype, 128, "max", index=torch.int64)
     yield "sum strided", None, partial(aggregate, dtype, 128, "sum", weighted=True, step=2)
     other = {torch.float32: torch.bfloat16, torch.float64: torch.float64}.get(dtype, torch.float32)
