@@ -5,6 +5,7 @@ NAMES = (
     "aggregation",
     "layer",
     "lstm",
+    "edge_features",
     "sampler",
     "step",
     "bfloat16",

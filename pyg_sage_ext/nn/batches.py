@@ -20,7 +20,7 @@ from pyg_sage_ext.nn.stages import Stack, mixing_norm, run
 from pyg_sage_ext.ops.backend import needs_plain_torch
 from pyg_sage_ext.ops.batches import NO_FEATURES, BatchReader
 from pyg_sage_ext.ops.checks import check_same_device
-from pyg_sage_ext.ops.edges import is_matrix, refuse_second_weight
+from pyg_sage_ext.ops.edges import is_matrix, refuse_matrix, refuse_second_weight
 from pyg_sage_ext.ops.rows import Rows
 
 
@@ -54,10 +54,11 @@ def forward_batch(model: Any, base: Any, batch: Data, x: Tensor | None, weighted
 
         return _traced(model, call, reader, x)
 
-    rows = _features(reader, x)
+    rows, edge_attr = _features(reader, x), batch.edge_attr if model.supports_edge_attr else None
     if reader.is_resampled() or _is_only_blocks(model, stack, rows, edges):
-        return _on_blocks(model, stack, reader, rows, edges, weight)
-    return _traced(model, lambda xs, _: base.forward(model, xs[None], edges, weight), reader, x)
+        return _on_blocks(model, stack, reader, rows, edges, weight, edge_attr)
+    given_edges = edges, weight, edge_attr
+    return _traced(model, lambda xs, _: base.forward(model, xs[None], *given_edges), reader, x)
 
 
 @torch.compiler.disable
@@ -86,11 +87,18 @@ def _is_only_blocks(model: Any, stack: Stack, rows: Rows, edges: Any) -> bool:
 
 
 def _on_blocks(
-    model: Any, stack: Stack, reader: BatchReader, rows: Rows, edges: Any, weight: Tensor | None
+    model: Any,
+    stack: Stack,
+    reader: BatchReader,
+    rows: Rows,
+    edges: Any,
+    weight: Tensor | None,
+    edge_attr: Tensor | None,
 ) -> Tensor:
     convs: list[Any] = [stage.convs[None] for stage in stack.stages]
     flipped = any(conv.flow != "source_to_target" for conv in convs)
     refuse_second_weight(edges, weight)
+    refuse_matrix(edges, edge_attr)
     minibatch = reader.minibatch(len(convs), flipped)
     if reader.is_resampled():
         if flipped:
@@ -98,8 +106,10 @@ def _on_blocks(
         check_same_device("x", rows.matrix, "the model", next(model.parameters()))
         minibatch = minibatch.to(rows.matrix.device)
         weight = None if weight is None else weight.to(rows.matrix.device)
+        edge_attr = None if edge_attr is None else edge_attr.to(rows.matrix.device)
     if not (is_matrix(edges) and convs[0].fuse):  # else its values are the weights
-        blocks = [{None: layer[None].weighted(weight)} for layer in minibatch.blocks]
+        cut = (layer[None].weighted(weight) for layer in minibatch.blocks)
+        blocks = [{None: block.with_batch_attr(edge_attr)} for block in cut]
         minibatch = replace(minibatch, blocks=blocks)  # type: ignore[arg-type]
     return run(stack, {None: rows}, Blocks(minibatch))[None]
 

@@ -35,7 +35,7 @@ from pyg_sage_ext.ops.edges import (
 )
 from pyg_sage_ext.ops.features import as_dense, is_sparse
 from pyg_sage_ext.ops.pending import Pending
-from pyg_sage_ext.ops.pool import over_edges, pool_rows
+from pyg_sage_ext.ops.pool import pool_rows
 from pyg_sage_ext.ops.reduce import GATHER_COST, reduce_rows
 from pyg_sage_ext.ops.rows import Rows
 
@@ -225,7 +225,7 @@ class Fused:
         """The aggregate of the edges' features and its matrix, if they are a term of the output."""
         if not self.joins or self.pools():
             return []
-        out = self.reduce(self.edge_features(adjacency.edge_attr), over_edges(adjacency), None)
+        out = self.reduce(self.edge_features(adjacency.edge_attr), adjacency.over_edges(), None)
         return [(out, self._placed("lin_edge", own_weight(self.modules["lin_edge"])))]
 
     def receive(

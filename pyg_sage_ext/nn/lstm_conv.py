@@ -20,7 +20,7 @@ from pyg_sage_ext.ops.checks import check_same_device
 from pyg_sage_ext.ops.dense import dense
 from pyg_sage_ext.ops.edges import is_matrix, to_edge_list
 from pyg_sage_ext.ops.lstm import last_states, schedule
-from pyg_sage_ext.ops.pool import joined_rows, over_edges
+from pyg_sage_ext.ops.pool import joined_rows
 
 _WEIGHTS = ["weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0"]
 _NOT_RECORDABLE = (
@@ -71,7 +71,7 @@ class _FusedLSTM(Fused):
             edge_attr = self.edge_features(adjacency.edge_attr)
             first = lstm.input_size - edge_attr.size(1)
             messages = joined_rows(messages, edge_attr, lstm.weight_ih_l0[:, first:], adjacency)
-            adjacency = over_edges(adjacency)
+            adjacency = adjacency.over_edges()
         plan = schedule(adjacency, self.conv.training)
         return last_states(messages, plan, lstm.weight_hh_l0, lstm.bias_ih_l0 + lstm.bias_hh_l0)
 

@@ -17,7 +17,7 @@ from pyg_sage_ext.nn.calls import is_direct
 from pyg_sage_ext.nn.fused import fused
 from pyg_sage_ext.nn.inference import BATCH_SIZE, infer
 from pyg_sage_ext.nn.layer import Activation, Channels, Layer
-from pyg_sage_ext.nn.loaders import in_node_order, sees_whole_graph
+from pyg_sage_ext.nn.loaders import in_node_order, infer_with_edge_attr, sees_whole_graph
 from pyg_sage_ext.nn.plans import WholeGraph
 from pyg_sage_ext.nn.recipes import build_layer, check_choices, use_glorot
 from pyg_sage_ext.nn.stages import Stack, Stage, TailModules, run
@@ -233,6 +233,7 @@ class GraphSAGE(torch_geometric.nn.GraphSAGE):
         Args:
             batch: From our or PyG's neighbour loaders, with one hop per layer. The seeds of a link
                 batch are its first nodes, up to the last that its links or triplets point to.
+                A model with ``edge_dim`` reads ``batch.edge_attr``.
             x: For a batch without features, the whole graph's, which are read in place. They may
                 be sparse, or stored in fewer bits than the model.
             use_edge_weight: Whether ``batch.edge_weight``, if there is one, scales the messages.
@@ -268,6 +269,7 @@ class GraphSAGE(torch_geometric.nn.GraphSAGE):
         sampling. Memory then holds one layer's input and output, and a row per source for a layer
         that transforms its sources first (a pool, the LSTM, or a mean that narrows). A norm that
         takes statistics of the whole graph is refused. Any other loader is run as PyG runs it.
+        A model with ``edge_dim`` reads the ``edge_attr`` of the loader's graph.
 
         Args:
             loader: A ``NeighborLoader`` of one hop. If exact, it may have ``input_nodes``.
@@ -299,11 +301,13 @@ class GraphSAGE(torch_geometric.nn.GraphSAGE):
             if self.training:
                 raise AssertionError("inference needs evaluation mode. Call model.eval() first.")
             data, nodes = loader.data, loader.input_data.node
+            edge_attr = data.edge_attr if self.supports_edge_attr else None
             return infer(
                 self,
                 data.x.to(embedding_device),
                 data.edge_index.to(embedding_device),
                 edge_weight=None if edge_weight is None else edge_weight.to(embedding_device),
+                edge_attr=None if edge_attr is None else edge_attr.to(embedding_device),
                 nodes=nodes.to(embedding_device),
                 batch_size=loader.batch_size or BATCH_SIZE,
                 progress_bar=progress_bar,
@@ -311,7 +315,11 @@ class GraphSAGE(torch_geometric.nn.GraphSAGE):
         if edge_weight is not None:
             raise ValueError("edge_weight needs a plain loader with num_neighbors=[-1].")
         in_order, nodes = in_node_order(loader)
-        out = super().inference(in_order, device, embedding_device, progress_bar, cache)
+        options = (in_order, device, embedding_device, progress_bar, cache)
+        if self.supports_edge_attr:
+            out = infer_with_edge_attr(self, *options)
+        else:
+            out = super().inference(*options)
         out = out if nodes is None else out[nodes.to(out.device)]
         if not self._sage_classifies:
             return out

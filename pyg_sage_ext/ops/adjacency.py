@@ -90,6 +90,11 @@ class Adjacency:
         """The same edges, with their sources numbered in another way."""
         return self._bounded(Adjacency(self.rowptr, col, num_sources, self.weight, self.edge_attr))
 
+    def over_edges(self) -> "Adjacency":
+        """The same edges and weights, over a matrix that has a row for each edge."""
+        count, dtype = self.num_edges, index_dtype(self.num_edges, self.num_targets)
+        return self.over(torch.arange(count, dtype=dtype, device=self.rowptr.device), count)
+
     def part(self, targets: slice, edges: slice, num_sources: int) -> "Adjacency":
         """A range of targets. The caller knows their `edges`, so the device is not asked."""
         rowptr = self.rowptr[targets.start or 0 : targets.stop + 1]
@@ -137,7 +142,8 @@ class Adjacency:
         edge_attr = None
         if self.edge_attr is not None and not apart:
             places = torch.arange(self.num_edges, dtype=dtype, device=device)
-            places = launchers.prepend(self.rowptr, places, places.new_full([count], len(places)))
+            padding = places.new_full([count], self.num_edges)
+            places = launchers.prepend(self.rowptr, places, padding)
             edge_attr = F.pad(self.edge_attr, (0, 0, 0, 1)).index_select(0, places)
         if at_once:
             heads = None if own_rows is None else own_rows.contiguous()

@@ -18,13 +18,6 @@ from pyg_sage_ext.ops.per_edge import PerEdge
 from pyg_sage_ext.ops.reduce import reduce_rows
 
 
-def over_edges(adjacency: Adjacency) -> Adjacency:
-    """The same edges and weights, over a matrix that has a row for each edge."""
-    edges = PerEdge(adjacency).into_targets
-    edges.weight = adjacency.weight
-    return edges
-
-
 def joined_rows(h: Tensor, edge_attr: Tensor, matrix: Tensor, adjacency: Adjacency) -> Tensor:
     """``h[source] + edge_attr @ matrix.T``, with a row for each edge."""
     return PerEdge(adjacency).of_sources(h) + F.linear(edge_attr, matrix)
@@ -65,7 +58,7 @@ def _unfused(
     sums = accumulator(h.dtype)
     with torch.autocast(h.device.type, enabled=False):
         messages = joined_rows(h.to(sums), edge_attr.to(sums), matrix.to(sums), adjacency).relu()
-    return reduce_rows(messages, over_edges(adjacency), reduce, h.dtype)
+    return reduce_rows(messages, adjacency.over_edges(), reduce, h.dtype)
 
 
 class _Pool(torch.autograd.Function):

@@ -73,7 +73,9 @@ def test_triton_splits_hubs_slabs_and_wide_features(reduce, backend, device, mon
     for key, tile in tiles.TILES.items():
         monkeypatch.setitem(tiles.TILES, key, tile._replace(chunk=4))
     monkeypatch.setattr(pool, "_SLAB_EDGES", 16)
-    edges, inputs = problem([2, 0, 13, 5], *((3, 17) if reduce == "max" else (35, 2)), device, sources=3)
+    edges, inputs = problem(
+        [2, 0, 13, 5], *((3, 17) if reduce == "max" else (35, 2)), device, sources=3
+    )
     check(edges, reduce, inputs)
 
 

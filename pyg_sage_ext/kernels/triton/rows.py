@@ -110,7 +110,7 @@ def fold(
     pieces = x.new_empty((windows + 1, width), dtype=accumulator(x.dtype))
     piece_winners = None if winner is None else winner.new_empty(pieces.shape)
 
-    given = (x, pointers, index, weight, position, shared_by, won_by, *joined)
+    given: tuple = (x, pointers, index, weight, position, shared_by, won_by, *joined)
     edges, depth = (*given, pieces, piece_winners), 0 if joined[2] is None else len(joined[2])
     sizes = (num_rows, across, depth, width // vector, x.stride(0) // vector, column_step(x))
     constants = {

@@ -29,7 +29,9 @@ from pyg_sage_ext.nn.internals import (
     parameters_of,
     uncompiled_call,
 )
+from pyg_sage_ext.ops.adjacency import taken
 from pyg_sage_ext.ops.blocks import Block
+from pyg_sage_ext.ops.checks import check_edge_attr, check_edge_index
 from pyg_sage_ext.ops.edges import holds_vectors, is_matrix
 from pyg_sage_ext.ops.pending import Pending
 from pyg_sage_ext.ops.rows import Rows
@@ -78,6 +80,7 @@ class Conv(Node):
 
     is_repeatable = True
     rest: Callable[[Tensor], Tensor] | None = None  # of the layer's forward, to be traced as usual
+    edge_attr: Tensor | None = None
 
     def __init__(
         self, conv: Any, inputs: list[Node], edges: LazyBlocks, weight: Tensor | None, alone: bool
@@ -92,6 +95,7 @@ class Conv(Node):
         return self.on_block(self.weighted(self.edges.block(count)), inputs)
 
     def weighted(self, block: Block) -> Block:
+        block = block.with_batch_attr(self.edge_attr)
         keeps_values = self.weight is None and self.conv.fuse  # a matrix's are its weights
         return block if keeps_values else block.weighted(self.weight)
 
@@ -103,7 +107,7 @@ class Conv(Node):
         samples = {node: Rows(node.sample()) for node in self.inputs}
         rowptr = torch.zeros(1, dtype=torch.long, device=self.inputs[0].sample().device)
         with current.trace.computing():
-            block = Block(rowptr, rowptr[:0], 0)
+            block = Block(rowptr, rowptr[:0], 0, edge_attr=taken(self.edge_attr, slice(0)))
             return self.on_block(block, [samples[node] for node in self.inputs]).value()
 
 
@@ -112,7 +116,7 @@ def is_cuttable(conv: Any) -> bool:
     if not (is_local(conv) and is_unhooked(conv) and conv.node_dim in (-2, 0)):
         return False
     steps = fused(conv)
-    linears = [steps.modules[name] for name in ("lin", "lin_l", "lin_r") if name in steps.modules]
+    linears = map(steps.modules.get, ("lin", "lin_l", "lin_r", "lin_edge"))
     return all(map(is_row_wise, [*linears, steps.act])) and (
         steps.has_kernels() or all(map(is_unhooked, conv.aggr_module.modules()))
     )
@@ -177,15 +181,29 @@ def defer_layer(trace: "Trace", node: Conv, reads: list[Any]) -> Tensor:
 
 
 def _deferred_conv(
-    trace: "Trace", conv: Any, x: Any, edge_index: Any, size: Any = None, edge_weight: Any = None
+    trace: "Trace",
+    conv: Any,
+    x: Any,
+    edge_index: Any,
+    size: Any = None,
+    edge_weight: Any = None,
+    edge_attr: Any = None,
 ) -> Tensor | None:
+    if (edge_attr is not None) != fused(conv).joins or (
+        fused(conv).joins and is_matrix(edge_index)
+    ):
+        return None  # for the layer to refuse
     call = read_call(trace, conv, x, edge_index, size, edge_weight)
     if call is None or (edge_weight is not None and not isinstance(conv, WatchedPassing)):
         return None
     inputs, edges, weight = call
     reads_targets = conv.root_weight or edges.flipped or fused(conv).averages_in_target()
     node = Conv(conv, inputs if reads_targets else inputs[:1], edges, weight, not trace.is_typed)
-    return defer_layer(trace, node, [edges.given, weight])
+    if (edge_attr := trace.real(edge_attr, "the edges' features")) is not None:
+        node.edge_attr = check_edge_attr(
+            edge_attr, check_edge_index(edges.given).size(1), edges.given
+        )
+    return defer_layer(trace, node, [edges.given, weight, edge_attr])
 
 
 def _deferred_jump(trace: "Trace", jump: Any, xs: Any) -> Tensor | None:
@@ -225,11 +243,11 @@ def _deferred(trace: "Trace", module: Any, args: Any, kwargs: dict[str, Any]) ->
     if type(module) in MODULE_RULES:
         return MODULE_RULES[type(module)](trace, module, *args, **kwargs)
     if isinstance(module, pyg.MessagePassing):
-        named = ("x", "edge_index", "size", "edge_weight")[len(args) :]
+        named = ("x", "edge_index", "size", "edge_weight", "edge_attr")[len(args) :]
         if (
             is_cuttable(module)
             and kwargs.keys() <= set(named)
-            and 2 <= len(args) + len(kwargs) <= 4
+            and 2 <= len(args) + len(kwargs) <= 5
         ):
             return _deferred_conv(trace, module, *args, **kwargs)
     elif type(module) is pyg.JumpingKnowledge and all(map(is_unhooked, module.modules())):
