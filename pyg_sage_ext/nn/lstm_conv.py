@@ -106,7 +106,8 @@ class LSTMSAGEConv(Layer):
 
     ``out[t] = lin_l(last state of lstm(x[s] for each edge s -> t)) + lin_r(x[t])``
 
-    With `edge_dim`, the LSTM reads each ``x[s]`` joined with ``edge_attr[s -> t]``.
+    With `edge_dim`, the LSTM reads each ``x[s]`` joined with ``edge_attr[s -> t]``, and the
+    layer holds four more numbers per edge for each of `lstm_channels`, in evaluation too.
 
     A target reads its own edges and no padding: in a random order while training, and in the order
     of `edge_index` in evaluation. The LSTM has a kernel on the CPU, and is a loop of torch

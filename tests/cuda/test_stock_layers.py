@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch_geometric.nn as pyg
 
-from pyg_sage_ext import to_minibatch
+from pyg_sage_ext import GraphSAGE, to_minibatch
 from tests.cuda.helpers import graph
 from tests.cuda.test_loop import first_batch
 from tests.kernels.triton.waits import recorded_waits
@@ -37,6 +37,7 @@ MODELS = {
     "GATv2": (lambda: pyg.GAT(8, 16, 3, 3, v2=True, heads=2), {}),
     "Transformer": (Transformer, {"edge_attr": (2,)}),
     "graph-wide layer norm": (lambda: pyg.GraphSAGE(8, 16, 3, 3, norm="layer_norm"), {}),
+    "GCN with edges": (lambda: GraphSAGE(8, 8, 3, variant="gcn", edge_dim=2), {"edge_attr": (2,)}),
     "frozen batch norm": (lambda: pyg.GraphSAGE(8, 16, 3, 3, norm="batch_norm").eval(), {}),
 }
 
