@@ -17,6 +17,7 @@ PARTS = {
     "aggregation": "One aggregation",
     "layer": "One `SAGEConv`",
     "lstm": "One `LSTMSAGEConv`",
+    "edge_features": "One pool with `edge_dim`",
     "sampler": "Sampling a batch",
 }
 _PEER_NAMES = {"expert": "expertly tuned PyG", "stock": "stock PyG", "trimmed": "trimmed PyG"}

@@ -110,7 +110,7 @@ def fold(
     pieces = x.new_empty((windows + 1, width), dtype=accumulator(x.dtype))
     piece_winners = None if winner is None else winner.new_empty(pieces.shape)
 
-    given: tuple = (x, pointers, index, weight, position, shared_by, won_by, *joined)
+    given = (pointers, index, weight, position, shared_by, won_by, *joined)
     edges, depth = (*given, pieces, piece_winners), 0 if joined[2] is None else len(joined[2])
     sizes = (num_rows, across, depth, width // vector, x.stride(0) // vector, column_step(x))
     constants = {
@@ -126,9 +126,9 @@ def fold(
     if windows > 1:
         programs, merge = blocks(windows, tile.rows) * across, "sum" if reduce == "mean" else reduce
         outputs = (pointers.new_empty(windows), None, None)
-        launch(fold_rows, programs, *edges, *outputs, *sizes, REDUCE=merge, **constants)
+        launch(fold_rows, programs, x, *edges, *outputs, *sizes, REDUCE=merge, **constants)
     programs = blocks(num_rows, tile.rows) * across
-    launch(fold_rows, programs, *edges, None, out, winner, *sizes, REDUCE=reduce, **constants)
+    launch(fold_rows, programs, x, *edges, None, out, winner, *sizes, REDUCE=reduce, **constants)
 
 
 @kernel("x", "won_by", "h", "matrix", "pieces", "piece_winners", "out", "winner")
