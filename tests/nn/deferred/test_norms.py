@@ -288,7 +288,7 @@ def test_nan_in_a_leaf_spreads_as_in_the_plain_call():
 
 
 @pytest.mark.parametrize("mode", ["all_rows", "kept_rows"])
-@pytest.mark.parametrize("name", ["batch", "frozen"])
+@pytest.mark.parametrize("name", ["batch", "frozen", "PyG's layer"])
 def test_norm_relu_and_dropout_are_one_pass(name, mode, monkeypatch):
     tails, real = [], dense.fused_dense
     monkeypatch.setattr(dense, "fused_dense", lambda *a: tails.append(a[3]) or real(*a))

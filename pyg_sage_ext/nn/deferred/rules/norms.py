@@ -141,7 +141,7 @@ def _graph_norm(
         return None  # which widens the result
 
     def norm(moments: Moments) -> Affine:
-        mean = moments.mean.mean()
+        mean = moments.mean.mean().expand_as(moments.mean)
         variance = (moments.variance + (moments.mean - mean).square()).mean()
         is_flat = variance == 0  # where torch's standard deviation has the gradient 0
         deviation = variance.masked_fill(is_flat, 1).sqrt().masked_fill(is_flat, 0)
