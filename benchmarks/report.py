@@ -10,7 +10,10 @@ from benchmarks.results import Row
 from pyg_sage_ext.io.atomic import replacing
 
 PUBLISHED = ROOT / "docs" / "benchmarks" / "results.csv"
-PAGES = (ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "performance.md", ROOT / "README.md")
+PAGES = (
+    *(ROOT / "docs" / f"{name}.md" for name in ("benchmarks", "performance", "own-models")),
+    ROOT / "README.md",
+)
 
 _MARKED = re.compile(r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _SUMMARIES = {
@@ -18,6 +21,7 @@ _SUMMARIES = {
     "headline": tables.headline_table,
     "parts": tables.parts_table,
     "whole_job": tables.job_table,
+    "gains": tables.gains_table,
 }
 
 

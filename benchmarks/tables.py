@@ -136,6 +136,17 @@ def headline_table(rows: list[Row]) -> str:
     return f"{table}\n\n{_processors(cases)}{caveat * bool(alone)}" if cases else "Not measured."
 
 
+def gains_table(rows: list[Row]) -> str:
+    """For each of a user's layers and norms, our lead over stock PyG."""
+    body = [
+        [name, f"{ratio(row, case):.1f}{TIMES}"]
+        for (section, name), case in by_case(rows).items()
+        for row in case
+        if section == "own_layers" and row.column == "stock"
+    ]
+    return _markdown(["Layers and norm", "Over stock PyG"], body) if body else "Not measured."
+
+
 def _processors(cases: dict[str, list[Row]]) -> str:
     """Where the cases ran. Figures from different processors must not pass for one run."""
     names: dict[str, list[str]] = {}
