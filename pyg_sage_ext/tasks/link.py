@@ -43,12 +43,12 @@ from pyg_sage_ext.tasks.task import (
 
 K = 20  # the length of the lists that are scored
 _METRICS = [Metric("ndcg"), Metric("recall"), Metric("mrr")]
-_MOST_SOURCES = 4096  # that are scored, since each is ranked against all targets
+MOST_SOURCES = 4096  # that are scored, since each is ranked against all targets
 _MOST_LINKS = 1024  # in the validation loss
 _REPEAT_WEIGHTS = (0.0, 0.05, 0.1, 0.2, 0.4, 0.8)  # from no say to more than a cosine has
 
 
-class _HeldOut(NamedTuple):
+class HeldOut(NamedTuple):
     """The validation or the test links of the sources that are scored."""
 
     sources: Tensor
@@ -81,6 +81,7 @@ class Link(Task):
         super().__init__(split.graph, examples, settings)
         self.timed_seeds = split.examples.time is not None
         self.counts = {part: int(mask.sum()) for part, mask in split.examples.split.items()}
+        self._about: Report = {"links": self.counts, "split": split.by, "repeated": split.repeated}
         if not self.counts["train"]:
             raise ValueError("The split leaves no link to train on. Put some rows in `train`.")
         rest, visible = split.visible(VAL)
@@ -102,17 +103,17 @@ class Link(Task):
         self._steps = LinkSteps(graph, examples, self.head, self.split.revealing)
         self.links = self._steps.links
 
-    def _held_out(self, part: int, visible: Visible | None = None) -> _HeldOut | None:
+    def _held_out(self, part: int, visible: Visible | None = None) -> HeldOut | None:
         if not self.counts[PARTS[part]]:
             return None
         visible = visible or self.split.visible(part)[1]
         links, edges = self.split.examples.part(PARTS[part]).T.unique(dim=1), visible.graph.edges
-        sources = at_most(links[0].unique(), _MOST_SOURCES, self.key)
+        sources = at_most(links[0].unique(), MOST_SOURCES, self.key)
         known = (
             edges[self.head.relation].index if self.settings.repeats else self.split.before(part)
         )
         refused = edges.get(negative_name(self.head.relation))
-        return _HeldOut(
+        return HeldOut(
             sources,
             Lists.by_source(links, *self.sizes).take(sources),
             visible,
@@ -171,8 +172,7 @@ class Link(Task):
             past = self._past(test, self.head.repeat_weight)
             scores["test"] = self._measure(test, *self._vectors(outputs, test), past)
         own = {part: found.get(self.metric.name) for part, found in scores.items()}
-        about = {"k": K, "links": self.counts, "split": self.split.by, "refitted": False}
-        about["repeated"] = self.split.repeated
+        about = {"k": K, **self._about, "refitted": False}
         return {"metric": self.metric.name, **own, "scores": scores, **about}
 
     def baselines(self, outputs: Outputs, untrained: Outputs | None) -> Report:
@@ -200,7 +200,7 @@ class Link(Task):
         own = {name: scores[self.metric.name] for name, scores in found.items()}
         return {"baselines": own, "baseline_scores": found}
 
-    def _vectors(self, outputs: Outputs, held: _HeldOut) -> tuple[Tensor, Tensor]:
+    def _vectors(self, outputs: Outputs, held: HeldOut) -> tuple[Tensor, Tensor]:
         """Of the sources that are scored, and of all targets."""
         head, (graph, of_targets, cuts) = self.head, held.visible
         kind, everyone = head.node_type, {head.target_type: torch.arange(self.sizes[1])}
@@ -214,7 +214,7 @@ class Link(Task):
         return _at_unit_length(head.as_sources(sources)), _at_unit_length(head.as_targets(targets))
 
     def _best(
-        self, held: _HeldOut, sources: Tensor, targets: Tensor
+        self, held: HeldOut, sources: Tensor, targets: Tensor
     ) -> tuple[float | None, dict[str, float]]:
         """The `repeat_weight` that suits these vectors, and the scores under it."""
         found = [
@@ -223,7 +223,7 @@ class Link(Task):
         ]
         return max(found, key=lambda each: each[1][self.metric.name])
 
-    def _past(self, held: _HeldOut, weight: float | None) -> Callable[[Tensor], Offsets]:
+    def _past(self, held: HeldOut, weight: float | None) -> Callable[[Tensor], Offsets]:
         def offsets(run: Tensor) -> Offsets:
             negatives = None if held.negatives is None else held.negatives.take(run)
             return self.head.offsets(run, held.known.take(run), negatives, weight)
@@ -231,7 +231,7 @@ class Link(Task):
         return offsets
 
     def _measure(
-        self, held: _HeldOut, sources: Tensor, targets: Tensor, *added: Callable[[Tensor], Offsets]
+        self, held: HeldOut, sources: Tensor, targets: Tensor, *added: Callable[[Tensor], Offsets]
     ) -> dict[str, float]:
         def offsets(run: Tensor) -> Offsets:
             return Offsets.joined(*(each(run) for each in added))

@@ -33,9 +33,14 @@ class LinkSteps:
     """
 
     def __init__(
-        self, graph: Graph, examples: Examples, head: Linker, revealing: Revealing
+        self,
+        graph: Graph,
+        examples: Examples,
+        head: Linker,
+        revealing: Revealing | None,
+        drawn: int = _DRAWN,
     ) -> None:
-        self._head, self._revealing = head, revealing
+        self._head, self._revealing, self._drawn = head, revealing, drawn
         self._sizes = sizes = [graph.num_nodes[kind] for kind in ends(head.relation)]
         assert examples.target is not None
         yes, no = examples.take(examples.target > 0), examples.nodes[examples.target == 0]
@@ -47,7 +52,7 @@ class LinkSteps:
         self._keys = distinct(pair_keys(graph, head.relation, known).numpy())
         self._starts = np.searchsorted(self._keys, np.arange(sizes[0] + 1) * sizes[1])
         self._columns = np.full(sizes[1], -1, np.int32)  # of a step's candidates, or -1
-        self._others = dict(self._untimed_edges(graph))
+        self._others = dict(self._untimed_edges(graph, revealing)) if revealing else {}
 
     def count(self, batch_size: int) -> int:
         size = self.links.size(1)
@@ -78,8 +83,8 @@ class LinkSteps:
         column says which links have one.
         """
         count, size = links.size(1), self._sizes[1]
-        targets = torch.cat([links[1], torch.randint(size, (_DRAWN,), generator=draws)])
-        expected = self.popularity[targets] * (count / self.links.size(1)) + _DRAWN / size
+        targets = torch.cat([links[1], torch.randint(size, (self._drawn,), generator=draws)])
+        expected = self.popularity[targets] * (count / self.links.size(1)) + self._drawn / size
         own = -np.log(-np.expm1(-expected.numpy()))
         nodes, first, column = np.unique(targets.numpy(), return_index=True, return_inverse=True)
         sources, row = np.unique(links[0].numpy(), return_inverse=True)
@@ -135,16 +140,18 @@ class LinkSteps:
         if self._time is None:
             return None
         time = self._time[rows].nextafter(self._time.new_tensor(-torch.inf))
-        drawn = time[torch.arange(_DRAWN) % len(rows)]
+        drawn = time[torch.arange(self._drawn) % len(rows)]
         return torch.cat([time, time, drawn, time])[: len(rows) + num_targets]
 
-    def _untimed_edges(self, graph: Graph) -> Iterator[tuple[EdgeType, tuple[Tensor, Tensor]]]:
+    def _untimed_edges(
+        self, graph: Graph, revealing: Revealing
+    ) -> Iterator[tuple[EdgeType, tuple[Tensor, Tensor]]]:
         """For each further relation, the edges that stand for some pair and that no time keeps out
         of sight, with the keys of those pairs in order. The sampler hides their reverses too."""
         own = self._head.relation, negative_name(self._head.relation)
         covered = {*own, *map(reverse_name, [*own, *graph.edges])}
         for name in (name for name in graph.edges if name not in covered):
-            if found := list(self._revealing.edges(graph, name)):
+            if found := list(revealing.edges(graph, name)):
                 places, keys = map(torch.cat, zip(*found, strict=True))
                 if self._time is not None:
                     untimed = ~graph.edge_times(name)[places].isfinite()
@@ -156,6 +163,7 @@ class LinkSteps:
     def _standing_for(self, links: Tensor) -> dict[EdgeType, Tensor]:
         found = {}
         for name, (keys, edges) in self._others.items():
+            assert self._revealing is not None
             wanted = self._revealing.keys(links)
             start, stop = (torch.searchsorted(keys, wanted, right=side) for side in (False, True))
             counts = stop - start

@@ -11,7 +11,7 @@ from torch import Tensor
 from pyg_sage_ext.graph.schema import Schema
 from pyg_sage_ext.io.atomic import check_writable
 from pyg_sage_ext.model.archive import VERSION, packed, read_archive, unpacked, write_archive
-from pyg_sage_ext.model.migrations import checkpoints, version1
+from pyg_sage_ext.model.migrations import checkpoints, links, version1
 from pyg_sage_ext.model.network import Network
 from pyg_sage_ext.tasks.task import Task
 from pyg_sage_ext.train.ranks import Ranks
@@ -31,6 +31,14 @@ class Checkpoint:
         self.ranks = ranks
         self._saved = ranks.from_first(self._read)
 
+    @property
+    def has_former_links(self) -> bool:
+        """Whether it is of a run that began under the link task of format 2."""
+        header = self._saved[1] if self._saved else None
+        return bool(
+            header and header["run"].get("task") == "link" and header.get("begun_in", 1) < 3
+        )
+
     def settings(self, given: Settings) -> Settings:
         """`given`, with the saved run's values in place of today's defaults."""
         if self._saved is None:
@@ -38,7 +46,12 @@ class Checkpoint:
         saved = self._saved[1]["run"]
         validates = saved["patience"] and given.resolved().patience
         names = (*_INHERITED, "patience") if validates else _INHERITED
-        return replace(given, **{k: saved[k] for k in names if getattr(given, k) is None})
+        found = {name: saved[name] for name in names}
+        if self.has_former_links:
+            found |= links.DEFAULTS | {
+                name: saved[name] for name in ("num_layers", "num_neighbors")
+            }
+        return replace(given, **{k: v for k, v in found.items() if getattr(given, k) is None})
 
     def schema(self, task: Task) -> Schema | None:
         """That of the saved run, which goes on with the inputs that it began with."""
@@ -72,7 +85,7 @@ class Checkpoint:
         schema = packed(run.network.schema.state(), "schema", self._tensors)
         self._header = {"run": settings, "data": _digest(run.fingerprint()), "schema": schema}
         if self._saved is None:
-            self._header["begun_in"] = VERSION
+            self._header["begun_in"] = 2 if isinstance(run.task, links.FormerLink) else VERSION
             return
         (version, header, tensors), self._saved = self._saved, None
         self._header["begun_in"] = header.get("begun_in", 1)

@@ -19,6 +19,7 @@ from pyg_sage_ext.graph.labels import usual_task
 from pyg_sage_ext.graph.pyg import AnyData, examples_of, from_pyg
 from pyg_sage_ext.io.keywords import keywords_of
 from pyg_sage_ext.kernels.compiling import compiling_announced
+from pyg_sage_ext.model.migrations.links import FormerLink
 from pyg_sage_ext.model.network import Network
 from pyg_sage_ext.model.recommend import remember_targets
 from pyg_sage_ext.model.trained import TrainedModel
@@ -95,14 +96,20 @@ def fit_task(
     report. So a command can save it before anything else has the chance to fail or hang."""
     started, examples = time.perf_counter(), _to_learn(given, graph, examples)
     given = _as_read(given, graph, examples)
-    settings = given.resolved()
-    device = settings.device or str(graph.device)
+    device = given.device or str(graph.device)
     with (
-        joined(device, settings.shard_features) as ranks,
+        joined(device, given.shard_features) as ranks,
         torch.enable_grad(),
-        compiling_announced(settings.progress and ranks.rank == 0),
+        compiling_announced(given.progress and ranks.rank == 0),
     ):
-        make = partial(make_task, settings.task, graph, examples, settings.part(TaskSettings))
+        checkpoint = _checkpoint(given, ranks, "checkpoint")
+        make: Callable[..., Task] = partial(make_task, given.resolved().task)
+        if checkpoint and checkpoint.has_former_links and given.task == "link":
+            make = FormerLink
+        elif given.task == "link" and not (given.num_layers or given.num_neighbors):
+            given = replace(given, num_neighbors=[15, 10]) if needs_two_hops(graph) else given
+        settings = given.resolved()
+        make = partial(make, graph, examples, settings.part(TaskSettings))
         task = ranks.once(make, (graph, examples), writable=True)
         report = {
             "task": settings.task,
@@ -113,7 +120,7 @@ def fit_task(
             "processes": ranks.size,
             "history_metric": task.metric.name,
         }
-        run, checkpoint = _prepared(task, given, ranks, "checkpoint")
+        run = _prepared(task, given, ranks, checkpoint)
         settings = run.settings
         report["settings"] = settings.of_model()
         wants_untrained = settings.unsupervised and settings.baselines
@@ -160,19 +167,24 @@ def _as_read(given: Settings, graph: Graph, examples: Examples | None) -> Settin
     read = graph.read_options
     task = given.task or read.get("task") or usual_task(examples)
     given = replace(given, task=task, split_by=given.split_by or read.get("split_by"))
-    if task == "link" and not (given.num_layers or given.num_neighbors) and needs_two_hops(graph):
-        given = replace(given, num_neighbors=[15, 10])
     if task == "link" or examples is None or (examples.time is None and examples.nodes.dim() == 1):
         return given
     return for_history(given, graph, examples)
 
 
-def _prepared(
-    task: Task, given: Settings, ranks: Ranks, name: str, start: Network | None = None
-) -> tuple[Run, Checkpoint | None]:
-    """With a new network, or a copy of `start`."""
+def _checkpoint(given: Settings, ranks: Ranks, name: str) -> Checkpoint | None:
     folder = given.checkpoint
-    checkpoint = None if folder is None else Checkpoint(folder, name, given.resume, ranks)
+    return None if folder is None else Checkpoint(folder, name, given.resume, ranks)
+
+
+def _prepared(
+    task: Task,
+    given: Settings,
+    ranks: Ranks,
+    checkpoint: Checkpoint | None,
+    start: Network | None = None,
+) -> Run:
+    """With a new network, or a copy of `start`."""
     given = checkpoint.settings(given) if checkpoint else given
     schema = checkpoint.schema(task) if checkpoint else None
     if start is None:
@@ -181,18 +193,21 @@ def _prepared(
         network, settings = copy.deepcopy(start), given
     if checkpoint:
         checkpoint.restore_scales(network)
-    return (HistoryRun if task.as_of else Run)(
-        task, network.to(ranks.device), settings, ranks
-    ), checkpoint
+    return (HistoryRun if task.as_of else Run)(task, network.to(ranks.device), settings, ranks)
 
 
 def _refit(
     trained: TrainedModel, task: Task, settings: Settings, ranks: Ranks, stop: threading.Event
 ) -> None:
     """Gives `trained` its network after a few epochs on `task`, unless those are interrupted."""
-    epochs = math.ceil(trained.report["best_epoch"] * _REFIT_SHARE)
+    best = trained.report["best_epoch"]
+    # A run that is extended finds another best epoch, from which its refit must start again.
+    name, epochs, start = f"refit_{best}", math.ceil(best * _REFIT_SHARE), trained._network
+    if task.refits_anew:
+        name, epochs = "refit", best
     settings = replace(settings, epochs=epochs, patience=0)
-    run, checkpoint = _prepared(task, settings, ranks, "refit", trained._network)
+    checkpoint = _checkpoint(settings, ranks, name)
+    run = _prepared(task, settings, ranks, checkpoint, None if task.refits_anew else start)
     _, trained.report["interrupted"] = train(run, checkpoint, stop)
     if not trained.report["interrupted"]:
         trained._network, trained.report["refitted"] = run.network, True

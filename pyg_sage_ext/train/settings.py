@@ -13,6 +13,7 @@ MAX_WIDTH = 65_536
 MAX_LAYERS = 64
 _LEAST_STEPS = 3  # between two validations, each of which may cost as much as many steps
 _PATIENCE_STEPS, _LEAST_PATIENCE, _MIN_GAIN = 48, 3, 0.005
+_LINK_GAIN = 0.02  # A ranking score is small, and its noise is a larger share of it.
 
 
 def _setting(default: Any, kind: type, text: str, **metadata: Any) -> Any:
@@ -107,7 +108,9 @@ class Settings:
         limits=(0, 1),
     )
     average: bool = _setting(
-        None, bool, "validate and keep a running average of the weights (default: for labels)"
+        None,
+        bool,
+        "validate and keep a running average of the weights (default: for labels, links)",
     )
     passes: int = _setting(
         None,
@@ -245,6 +248,8 @@ class Settings:
             values |= _TALL_TABLE
         if self.recipe == "pyg" and not self.unsupervised and self.task != "link":
             values |= self._by_steps(steps)
+        if self.task == "link" and self.patience is None:
+            values["min_gain"] = _LINK_GAIN
         if self.node_table:
             values |= {"inductive": False, "standardize": False}
         if self.inductive and not self.unsupervised:
@@ -309,8 +314,9 @@ _TASKS: dict[str, dict[str, Any]] = {
         "dropout": 0.0,
         "weight_decay": 0.0,
         "hidden_channels": 64,
-        "epochs": 10,
-        "patience": 2,
+        "epochs": 30,
+        "patience": 3,
+        "average": True,
         "inductive": False,
     },
 }

@@ -36,7 +36,7 @@ RUNS = {
     "links": ({"edges": "knows.csv"}, {"task": "link"}),
     "typed_links": (_VIEWS | {"time_column": "day"}, {"task": "link"}),
 }
-RESUMED = ("columns", "numbers", "balanced", "amounts", "typed")
+RESUMED = ("columns", "numbers", "balanced", "amounts", "typed", "links", "typed_links")
 PICKLED_RUNS = ("columns", "amounts", "walks", "weights", "typed", "typed_links")
 
 

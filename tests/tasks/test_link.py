@@ -286,6 +286,13 @@ def test_a_resumed_run_gives_the_same_weights(tmp_path, monkeypatch, after):
     assert same_weights(resumed, link_fit(shop(), epochs=4, patience=0))
 
 
+def test_an_extended_run_refits_from_its_new_best_epoch(tmp_path):
+    pytest.importorskip("safetensors")
+    for epochs in 1, 2:
+        resumed = link_fit(shop(), epochs=epochs, patience=0, checkpoint=tmp_path, resume=True)
+    assert same_weights(resumed, link_fit(shop(), epochs=2, patience=0))
+
+
 def test_the_marked_relation_is_predicted_and_the_others_lose_only_its_held_out_pairs():
     data, views = shop(), ("user", "views", "item")
     data[views].edge_index = data[BUYS].edge_index
