@@ -9,13 +9,14 @@ from torch import Tensor
 
 from pyg_sage_ext.graph.graph import EdgeTable, Graph, of_type
 from pyg_sage_ext.io.messages import quoted
+from pyg_sage_ext.io.names import fold
 from pyg_sage_ext.ops.adjacency import Adjacency
 from pyg_sage_ext.ops.blocks import EdgeType, ends
 from pyg_sage_ext.ops.distinct import distinct
 from pyg_sage_ext.ops.features import row_entries
 from pyg_sage_ext.sampling.hidden import reverse_name, reverses
 
-_YES, _NO = ("1", "1.0", "true", "yes"), ("0", "0.0", "-1", "-1.0", "false", "no")
+YES, NO = ("1", "1.0", "true", "yes"), ("0", "0.0", "-1", "-1.0", "false", "no")
 
 
 class Lists(NamedTuple):
@@ -124,6 +125,27 @@ def with_reverses(graph: Graph, wanted: Collection[EdgeType] | None = None) -> G
     return replace(graph, edges=edges)
 
 
+def check_roles(graph: Graph, name: EdgeType, split_by: str | None) -> None:
+    """Refuses a column that may say no and was not read, and a `split_by` that names no times."""
+    edges = graph.edges[name]
+    if column := edges.summary.get("yes_no_column"):
+        raise ValueError(
+            f"The column {column!r} of the links{of_type(name)} may say which rows are no links. "
+            f"If it does, read them with `edge_label={column!r}`. If every row is a link, give "
+            "`weighted=False`."
+        )
+    known = (
+        *map(edges.summary.get, ("split_by", "time_column")),
+        graph.read_options.get("time_column"),
+    )
+    is_known = edges.time is not None and fold(split_by or "") in (fold(n) for n in known if n)
+    if split_by is not None and not is_known:
+        raise ValueError(
+            f"`split_by` is {split_by!r}, but the links{of_type(name)} have no times of that name. "
+            "Give that column as `time_column` too, or name a tensor such as edge_time."
+        )
+
+
 def _says_no(edges: EdgeTable, name: EdgeType) -> Tensor:
     """The mask of the rows with a label of 0, or a weight of 0 or less."""
     no = torch.zeros(edges.index.size(1), dtype=torch.bool)
@@ -137,10 +159,10 @@ def _says_no(edges: EdgeTable, name: EdgeType) -> Tensor:
         f"{value:g}" if names is None else names[int(value)].lower() if value >= 0 else ""
         for value in values.tolist()
     ]
-    if rows.size(1) != 1 or not set(words) <= {*_YES, *_NO} or {"-1", "0"} <= set(words):
+    if rows.size(1) != 1 or not set(words) <= {*YES, *NO} or {"-1", "0"} <= set(words):
         raise ValueError(
             f"The label of a link{of_type(name)} says yes or no, as 1 and 0, but these are "
             f"{quoted(words)}. For a link's strength use `weight_column`, where 0 or less says no. "
             "To predict the label itself, drop `task='link'`."
         )
-    return no | torch.tensor([word in _NO for word in words], dtype=torch.bool)[rows[:, 0]]
+    return no | torch.tensor([word in NO for word in words], dtype=torch.bool)[rows[:, 0]]

@@ -71,14 +71,14 @@ def to_pyg(graph: Graph, examples: Examples | None = None) -> AnyData:
 
 def from_pyg(data: AnyData, split_by: str | None = None) -> Graph:
     """A user's graph, checked. A relation between two types gets a reverse, unless it is directed
-    or has one. `split_by` names the tensor or the feature that holds the nodes' times."""
+    or has one. `split_by` names the tensor or the feature that holds the times."""
     if not isinstance(data, Data | HeteroData):
         raise TypeError(
             f"Expected one torch_geometric Data or HeteroData, not {type(data).__name__}. "
             "For a data set, pass dataset[0]; for files, what read_graph returns."
         )
     typed = isinstance(data, HeteroData)
-    edges = {name: _edges(data, name) for name in (data.edge_types if typed else [None])}
+    edges = {name: _edges(data, name, split_by) for name in (data.edge_types if typed else [None])}
     if not edges:
         raise ValueError("The graph has no edge type. Give data[source, name, target] edges.")
     types = dict.fromkeys([*(data.node_types if typed else ()), *sum(map(ends, edges), ())])
@@ -224,8 +224,8 @@ def _names(store: Any, key: str, count: int) -> list[str] | None:
     return names
 
 
-def _edges(data: AnyData, name: EdgeType) -> EdgeTable:
-    store = _store(data, name)
+def _edges(data: AnyData, name: EdgeType, split_by: str | None) -> EdgeTable:
+    store, summary = _store(data, name), _summary(_store(data, name))
     index, weight, time = (_get(store, f"edge_{key}") for key in ("index", "weight", "time"))
     if not isinstance(index, Tensor):
         raise ValueError(
@@ -242,13 +242,16 @@ def _edges(data: AnyData, name: EdgeType) -> EdgeTable:
             raise ValueError(
                 f"edge_weight[{edge}]{of_type(name)} is {float(weight[edge])}, but must be finite."
             )
+    named = None if split_by is None else _get(store, split_by)
+    if isinstance(named, Tensor) and named.shape == index.shape[1:] and "y" not in store:
+        time, summary = named, summary | {"split_by": split_by}
     if time is not None:
         time = checked_times(time, index.size(1), f"edge_time{of_type(name)}")
     forward = name and (name[2], name[1].removeprefix("rev_"), name[0])
     is_reverse = name and name[1].startswith("rev_") and forward in data.edge_types
     directed = _get(store, "directed")
     directed = None if directed is None else bool(directed)
-    table = EdgeTable(index, weight, time, directed, summary=_summary(store))
+    table = EdgeTable(index, weight, time, directed, summary=summary)
     table = replace(table, columns=_edge_columns(store, index.size(1)))
     if is_reverse:  # PyG's ToUndirected copies the labels to it.
         return replace(table, reverse_of=forward)

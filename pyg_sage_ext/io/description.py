@@ -154,7 +154,8 @@ def subset(options: Options, keys: tuple[str, ...]) -> dict[str, Any]:
             else values[key]
         )
         values[key] = own if keys is EDGE_KEYS else rest
-    on_edges = options.edge_label or options.task == "link"
+    alone = options.edges is not None and options.labels is None and options.features is None
+    on_edges = options.edge_label or options.task == "link" or alone
     return values | ({} if bool(on_edges) == (keys is EDGE_KEYS) else {"split_by": None})
 
 

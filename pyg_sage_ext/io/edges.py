@@ -11,6 +11,7 @@ import torch
 from pyg_sage_ext.graph.column import Column
 from pyg_sage_ext.graph.examples import Examples
 from pyg_sage_ext.graph.graph import EdgeTable
+from pyg_sage_ext.graph.links import NO, YES
 from pyg_sage_ext.io.cells.columns import read_numbers, read_times
 from pyg_sage_ext.io.cells.dates import is_date
 from pyg_sage_ext.io.cells.spelling import text_of
@@ -186,8 +187,20 @@ class EdgeReader:
         labels, columns = self.values.read(with_split)
         if self.values.labels:
             self.summary["label_column"] = str(table.key(self.values.labels[0]))
+        if with_split and weight is None and not self.values.labels and options.weighted is None:
+            self._note_answers()
         table.note(note + (f"; left out {table.titles(table.free)}" if table.free else ""))
         return values, labels, columns
+
+    def _note_answers(self) -> None:
+        """A left-out column of yes and no may mean that some rows are no links. Only link
+        prediction minds that, and the task may not be known yet."""
+        table = self.table
+        for column, first in table.sample(table.free, slice(20)).items() if table.free else ():
+            if all(cell.lower() in (*YES, *NO) for cell in first):
+                words = {cell.lower() for cell in table.texts(column)[0][1:]}
+                if words <= {*YES, *NO} and words & {*YES} and words & {*NO}:
+                    self.summary.setdefault("yes_no_column", str(table.key(column)))
 
     def _kept(
         self,

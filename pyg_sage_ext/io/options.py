@@ -120,7 +120,7 @@ class Options:
         choices=("classification", "regression", "link"),
         shared=True,
     )
-    split_by: str | None = _column("labels or features", "each node's time", shared=True)
+    split_by: str | None = _column("labels or features", "each node's or link's time", shared=True)
 
     def __post_init__(self) -> None:
         for spec in fields(self):
@@ -141,6 +141,8 @@ class Options:
             object.__setattr__(self, spec.name, value)
         if self.delimiter == r"\t":  # As it is typed in a shell.
             object.__setattr__(self, "delimiter", "\t")
+        if self.task == "link" and self.split_by and not self.time_column:
+            object.__setattr__(self, "time_column", self.split_by)
         self._check_formats()
         self._check_conflicts()
 

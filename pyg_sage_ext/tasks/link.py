@@ -14,6 +14,7 @@ from pyg_sage_ext.graph.graph import Graph
 from pyg_sage_ext.graph.link_split import TEST, VAL, LinkSplit, Visible
 from pyg_sage_ext.graph.links import (
     Lists,
+    check_roles,
     mirrors,
     negative_name,
     predicted_relation,
@@ -66,6 +67,7 @@ class Link(Task):
 
     def __init__(self, graph: Graph, examples: Examples | None, settings: TaskSettings) -> None:
         relation = predicted_relation(graph)
+        check_roles(graph, relation, settings.split_by)
         directed = len(set(ends(relation))) == 1 and relation not in mirrors(graph, relation)
         graph = with_negatives_apart(graph, relation)
         if settings.recipe == "pyg":  # The others are published for one relation.

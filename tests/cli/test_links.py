@@ -7,7 +7,7 @@ from statistics import mean
 import pytest
 
 from pyg_sage_ext import TrainedModel, read_graph
-from tests.tasks.link_graphs import BUYS, shop
+from tests.tasks.link_graphs import BUYS, picks, shop
 
 
 def rows_of(path):
@@ -54,6 +54,43 @@ def test_the_commands_write_what_python_gives(run):
         assert cause in run(line, status=1).err
 
 
+TRAIN = "train --task link --edges e.csv --source-type user --target-type item --epochs 1"
+
+
+def write_log(header, rows):
+    lines = (",".join(map(str, row)) + "\n" for row in rows)
+    Path("e.csv").write_text(f"user,item,{header}\n" + "".join(lines))
+
+
+def test_a_split_column_is_the_split(run):
+    parts = ["train"] * 7 + ["val", "test", "test"]
+    write_log("split", ([*pair, parts[n % 10]] for n, pair in enumerate(picks().T.tolist())))
+    assert "1,050 training, 150 validation, 300 test, as the split says" in run(TRAIN).out
+
+
+def test_a_column_that_may_say_no_is_read_or_refused(run):
+    yes, no = ([[*p, 1 - shift] for p in picks(shift=shift).T.tolist()] for shift in (0, 1))
+    write_log("liked", yes + no)
+    assert "--edge-label liked" in run(TRAIN, status=1).err
+    assert "2,400 training" in run(f"{TRAIN} --no-weighted --steps-per-epoch 1").out
+    assert "1,200 training" in run(f"{TRAIN} --edge-label liked --out m.sage").out
+    run("recommend m.sage --edges e.csv --top 5 --out best.csv")
+    assert mean(int(row[0]) % 8 == int(row[2]) % 8 for row in rows_of("best.csv")[1:]) > 0.85
+
+
+def test_repeats_are_reported_and_offered_among_the_candidates(run):
+    pairs = picks(each=3, shift=None).T.tolist()
+    write_log("day", ([*pair, f"2024-05-{day:02}"] for day in range(1, 6) for pair in pairs))
+    out = run(f"{TRAIN} --split-by day --repeats --out m.sage").out
+    assert "450 test, by one cut in time" in out and "own most frequent" in out
+    assert "80% of the links repeat" in run(f"{TRAIN} --time-column day").out
+    own, other = pairs[0][1], pairs[-1][1]
+    Path("stock.txt").write_text(f"{other}\n{own}\n")
+    write_log("day", [[*pairs[0], "2024-06-01"]])
+    run("recommend m.sage --edges e.csv --candidates stock.txt --out best.csv")
+    assert [int(row[2]) for row in rows_of("best.csv")[1:]] == [own, other]
+
+
 def test_the_tutorial_runs_from_top_to_bottom(run):
     text = (Path(__file__).parents[2] / "docs" / "recommendations.md").read_text("utf-8")
     exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], {})  # All run in the docs' test.
@@ -67,7 +104,7 @@ def test_the_tutorial_runs_from_top_to_bottom(run):
 
 
 @pytest.mark.slow
-def test_movielens_reaches_the_recall_of_a_tuned_svd(run, shared_data):
+def test_movielens_beats_the_recall_of_item_knn_and_ease(run, shared_data):
     """Ratings by Harper and Konstan (2015). No default was chosen on future.csv."""
     ratings, types = (
         shared_data / "movielens" / "ratings.csv",
@@ -78,4 +115,4 @@ def test_movielens_reaches_the_recall_of_a_tuned_svd(run, shared_data):
     listed, later = {(row[0], row[2]) for row in rows_of("best.csv")[1:]}, defaultdict(list)
     for user, movie, *_ in rows_of(ratings.with_name("future.csv"))[1:]:
         later[user].append((user, movie) in listed)
-    assert mean(map(mean, later.values())) >= 0.118
+    assert mean(map(mean, later.values())) >= 0.14

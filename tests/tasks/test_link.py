@@ -328,6 +328,7 @@ def test_a_graph_too_small_to_hold_links_out_still_trains():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
+        ({"split_by": "day"}, "no times of that name"),
         ({"metric": "auc"}, "Choose from: ndcg, recall, mrr"),
         ({"unsupervised": True}, "unsupervised is for node labels"),
         ({"inductive": True}, "inductive is for node labels"),
