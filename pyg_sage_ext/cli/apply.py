@@ -21,6 +21,7 @@ from pyg_sage_ext.io import write
 from pyg_sage_ext.io.atomic import naming
 from pyg_sage_ext.io.lists import read_nodes, read_pairs
 from pyg_sage_ext.io.messages import counted
+from pyg_sage_ext.io.sources.matrix import scanning
 from pyg_sage_ext.kernels.compiling import compiling_announced
 from pyg_sage_ext.model.as_of import outputs_of
 from pyg_sage_ext.model.history import Queries
@@ -132,7 +133,8 @@ class Job:
             write.write_scores(self.out, chunks)
 
     def _read(self) -> None:
-        self.graph = self.ranks.once(lambda: _as_in_training(self.source, self.network.schema))
+        with scanning(self.ranks.shards is None):
+            self.graph = self.ranks.once(lambda: _as_in_training(self.source, self.network.schema))
         with self._naming_files():
             self.graph = self.network.checked(self.graph)
 

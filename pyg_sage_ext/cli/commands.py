@@ -39,13 +39,15 @@ def train(arguments: Namespace) -> int:
     from pyg_sage_ext.cli.plot import write_plot
     from pyg_sage_ext.cli.report import score_lines, summary_of
     from pyg_sage_ext.cli.warm_up import compiling_meanwhile
+    from pyg_sage_ext.io.sources.matrix import scanning
     from pyg_sage_ext.kernels.compiling import compiling_announced
     from pyg_sage_ext.train.fit import fit_task
     from pyg_sage_ext.train.ranks import joined
 
     with joined(settings.get("device") or "cpu") as ranks:
         announced = compiling_announced(settings.get("progress", True) and not rank())
-        with announced, compiling_meanwhile([] if rank() else source.files()):
+        scanned = scanning(ranks.size == 1 or not settings.get("shard_features"))
+        with announced, scanned, compiling_meanwhile([] if rank() else source.files()):
             graph, examples = ranks.once(source.load)
         saver = _Saver(None if rank() else out, _edge_columns(graph))
         try:

@@ -12,6 +12,7 @@ from torch import Tensor
 from pyg_sage_ext.graph.features import Features
 from pyg_sage_ext.graph.mapped import mapped_at
 from pyg_sage_ext.graph.memory import check_fits
+from pyg_sage_ext.graph.rows_and_features import RowsAndFeatures
 from pyg_sage_ext.ops.exchange import Fetch, Peers, as_bytes
 from pyg_sage_ext.ops.features import take_rows
 
@@ -27,6 +28,7 @@ class ShardedFeatures(Features):
     count: int
     whole_row_size: int  # the same on every rank, so that all cut their work alike
     is_plain: bool  # whether a layer would read the whole matrix in place
+    only_own: bool = False  # whether it is asked for no other rank's rows
 
     @property
     def row_size(self) -> int:
@@ -39,6 +41,8 @@ class ShardedFeatures(Features):
         return self.peers.fetch(nodes, self.peers.bounds(self.count), super().stored)
 
     def stored(self, nodes: Tensor, pinned: bool = False) -> Tensor:
+        if self.only_own:
+            return super().stored(nodes - self.peers.own(self.count).start)
         return self.fetch(nodes).in_order().to(self.x.device)
 
     def arrived(self, fetch: Fetch) -> Tensor:
@@ -46,13 +50,9 @@ class ShardedFeatures(Features):
         rows = fetch.in_order()
         return replace(self, x=rows).to(rows.device).encoded(rows)
 
-    def own_rows(self, nodes: Tensor) -> Tensor:
-        """As `rows` for nodes of this rank's range, with no collective."""
-        return self.encoded(super().stored(nodes - self.peers.own(self.count).start))
-
     def to(self, device: torch.device) -> "ShardedFeatures":
         moved: dict[str, Any] = vars(super().to(device)) | {"origin": self.origin}
-        return replace(self, **moved)
+        return replace(self, **moved | {"blank": self.blank})
 
     def resident(self, device: torch.device) -> "ShardedFeatures":
         """Not scaled, since another rank may have no room and must send the same dtype."""
@@ -71,6 +71,8 @@ class Shards:
 
     def of(self, features: Features, given: Tensor | None) -> Features:
         """`given` is the user's matrix for these nodes, which stays where it is in any case."""
+        if isinstance(features, RowsAndFeatures):  # whose table every rank holds whole
+            return replace(features, features=self.of(features.features, given))
         if features.learned or isinstance(features, ShardedFeatures):
             return features
         x, own = features.x, self.peers.own(len(features.x))
@@ -110,11 +112,18 @@ def _in_memory(rows: Tensor) -> Tensor:
     return out
 
 
+def without_collective(features: Features) -> Features:
+    """The same for the nodes of this rank's range, which are all that it can then read."""
+    if isinstance(features, RowsAndFeatures):
+        return replace(features, features=without_collective(features.features))
+    return replace(features, only_own=True) if isinstance(features, ShardedFeatures) else features
+
+
 @contextmanager
 def serving(features: Iterable[Features]) -> Iterator[None]:
     """Inside, a rank may draw any number of batches, each of which reads all of `features` in
     their order. At the end it answers the others until all are done."""
-    sharded = [each for each in features if isinstance(each, ShardedFeatures)]
+    sharded = [each.given for each in features if isinstance(each.given, ShardedFeatures)]
     yield
     is_done = not sharded
     while not is_done:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pyg_sage_ext.graph.features import Features
-from pyg_sage_ext.graph.shards import ShardedFeatures
+from pyg_sage_ext.graph.shards import ShardedFeatures, without_collective
 from pyg_sage_ext.model.network import Network, View
 from pyg_sage_ext.model.placement import buffers_fit
 from pyg_sage_ext.nn.inference import BATCH_SIZE, Allocate, ReadRows, allocator, infer_typed
@@ -79,6 +79,7 @@ class Scorer:
 
 
 def _source(features: Features, device: torch.device) -> Source:
+    read = without_collective(features).rows
     if isinstance(features, ShardedFeatures):
-        return Source(features.count, features.own_rows, features.is_plain)
-    return Source(len(features.x), features.rows, features.in_place(device) is not None)
+        return Source(features.count, read, features.is_plain)
+    return Source(len(features.x), read, features.in_place(device) is not None)

@@ -54,9 +54,19 @@ class Batches:
         )
 
     def draw(self, seeds: Seeds, key: int) -> Batch:
-        """With sharded features this is a collective, as reading their rows is."""
+        """For scoring. With sharded features this is a collective, as reading their rows is."""
         batch = self.sampled(seeds, key)
-        return self._completed(batch, self._asked(batch))
+        rows, none = batch.minibatch.rows, torch.arange(0, device="cpu")
+        for kind, features in self.view.features.items():  # in the order that `serving` expects
+            if kind in self.sharded:
+                batch = self._completed(
+                    batch, {kind: self.sharded[kind].fetch(rows.get(kind, none))}
+                )
+            elif isinstance(features.given, ShardedFeatures):
+                others = {k: nodes for k, nodes in batch.minibatch.rows.items() if k != kind}
+                x = batch.x | {kind: features.rows(rows.get(kind, none))}
+                batch = batch._replace(minibatch=replace(batch.minibatch, rows=others), x=x)
+        return batch
 
     def sampled(self, seeds: Seeds, key: int) -> Batch:
         """Without the rows of sharded features, so that any thread may call it."""
@@ -64,8 +74,9 @@ class Batches:
         rows, x = dict(minibatch.rows), {}
         for kind in minibatch.rows:
             # A step reads learned rows itself, since it may follow others after this draw.
-            later = self.view.features[kind].learned and torch.is_grad_enabled()
-            if not (later or kind in self.in_place or kind in self.sharded):
+            features = self.view.features[kind]
+            later = features.learned and torch.is_grad_enabled()
+            if not (later or kind in self.in_place or isinstance(features.given, ShardedFeatures)):
                 x[kind] = self._rows(kind, rows.pop(kind))
         return Batch(replace(minibatch, rows=rows), x, seeds.truth, seeds.share)
 
@@ -109,7 +120,9 @@ class Batches:
         """Inside, a batch that is sampled on the GPU gathers host features from there too."""
         with ExitStack() as stack:
             stack.callback(self.pinned.clear)
-            if self.sampler.on_device is not None and not self.sharded:  # so there is one type
+            given = (each.given for each in self.view.features.values())
+            is_sharded = any(isinstance(each, ShardedFeatures) for each in given)
+            if self.sampler.on_device is not None and not is_sharded:  # so there is one type
                 pinned = stack.enter_context(pinning(self.view.features[None], self.device))
                 self.pinned |= {} if pinned is None else {None: pinned}
             yield

@@ -4,7 +4,7 @@ examples, and its batches are put together on the host, since every input depend
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import scipy.sparse
 import torch
@@ -41,7 +41,8 @@ class HistoryRun(Run):
     def batches(self, graph: Graph) -> "_Batches":
         if not isinstance(found := self._batches.get(graph), _Batches):
             view = self.view(graph)
-            history = History(graph, self.network.schema, view.features)
+            make = partial(History, graph, self.network.schema, view.features)
+            history = self.ranks.once(make, (graph, view.features))
             found = self._batches[graph] = _Batches(view, history, self.queries)
         return found
 

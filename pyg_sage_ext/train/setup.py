@@ -46,10 +46,6 @@ def new_network(
     scales: dict[NodeType, Scaling] = {}
     if schema is None:
         schema, scales = _schema(task, settings, ranks)
-    if schema.edge_encoders and settings.shard_features:
-        raise ValueError(
-            "`shard_features` does not go with features on edges. Drop one of the two."
-        )
     # A mean could not join an edge with its source.
     if schema.edge_encoders and not (given.variant or task.head.linear):
         given = replace(given, variant="meanpool")
@@ -87,11 +83,15 @@ def _schema(task: Task, settings: Settings, ranks: Ranks) -> tuple[Schema, dict[
         if found := _scaling(task, node_type, node, settings, ranks):
             nodes[node_type] = replace(node, standardized=True, offset=found.offset)
             scales[node_type] = found
-    for node_type, structure in ranks.once(lambda: _structures(task, nodes, settings)).items():
+    return ranks.once(lambda: _with_edges(task, nodes, settings), writable=True), scales
+
+
+def _with_edges(task: Task, nodes: dict[NodeType, NodeSchema], settings: Settings) -> Schema:
+    """The part that reads the edges, which one rank of a host does for all."""
+    graph = task.graph
+    for node_type, structure in _structures(task, nodes, settings).items():
         nodes[node_type] = replace(nodes[node_type], structure=structure)
-    units = ranks.once(
-        lambda: {k: weight_unit(edges.weight) for k, edges in task.seen.edges.items()}
-    )
+    units = {name: weight_unit(edges.weight) for name, edges in task.seen.edges.items()}
     encoders = {}
     for name, edges in task.seen.edges.items():
         if edges.columns:
@@ -102,7 +102,7 @@ def _schema(task: Task, settings: Settings, ranks: Ranks) -> tuple[Schema, dict[
     )
     if isinstance(task, NodeTask) and task.as_of:
         schema = with_timing(schema, task, list(settings.num_neighbors))
-    return schema, scales
+    return schema
 
 
 def _is_tall_table(task: Task, schema: Schema) -> bool:

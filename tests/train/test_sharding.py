@@ -6,7 +6,8 @@ Starting ranks is slow, so each launch checks many things.
 import os
 import signal
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
+from io import StringIO
 from itertools import islice
 from unittest import mock
 
@@ -22,6 +23,7 @@ from pyg_sage_ext.cli.sources import Source
 from pyg_sage_ext.graph.mapped import mapped_at
 from pyg_sage_ext.graph.pyg import from_pyg
 from pyg_sage_ext.graph.shards import ShardedFeatures
+from pyg_sage_ext.model.history import History
 from pyg_sage_ext.model.inference import Scorer
 from pyg_sage_ext.nn import sharded_inference
 from pyg_sage_ext.nn.inference import allocator, infer_typed
@@ -31,7 +33,7 @@ from pyg_sage_ext.train import host
 from pyg_sage_ext.train.batches import Batches
 from pyg_sage_ext.train.ranks import joined
 from tests.cli.helpers import ENVIRONMENT, python, read_rows, write_graph, write_rows
-from tests.tasks.link_graphs import friends
+from tests.tasks.link_graphs import BUYS, friends, shop
 from tests.train.helpers import (
     LOOPBACK,
     launch,
@@ -73,23 +75,33 @@ def _cases(folder):
     yield small_graph(x=x.relu().to_sparse_csr()), {"inductive": True, "baselines": True}
     yield small_graph(x=x[:, :1]), {"variant": "maxpool", "linear_head": True}  # fewer than ranks
     yield small_graph(), {"variant": "lstm"}
+    yield small_graph(edge_attr=weights[:, None].square()), {}
     # The first rank has one node more to score than the others, and so one more batch.
     scored = {"val_mask": torch.arange(240) >= 191, "test_mask": None}
     yield small_graph(**scored), {"recipe": "authors", "variant": "meanpool", "neighbor_table": 4}
     yield small_graph(x=None), {"unsupervised": True, "steps_per_epoch": 2}
     yield typed_graph(), {"num_layers": 3}
     yield friends().update({"x": x}), {"task": "link", "batch_size": 128}
+    timed = shop(240, 240, 600)
+    timed[BUYS].edge_time = torch.arange(timed[BUYS].num_edges)
+    timed["user"].x, timed["item"].x = x, -x
+    yield timed, {"task": "link", "batch_size": 128, "epochs": 1}
 
 
 def _train_both_ways(folder, rank, count=None):
     sharded_inference._EDGES_AT_ONCE = 500
     for data, options in islice(_cases(folder), count):
         whole = quick_fit(data, **RUN | options)
-        sharded = quick_fit(data, shard_features=True, **RUN | options)
+        with _made(Batches) as made:
+            sharded = quick_fit(data, shard_features=True, **RUN | options)
+        given = filter(None, (each.given for each in made[0].view.features.values()))
+        assert all(isinstance(each, ShardedFeatures) for each in given)
         assert same_weights(sharded, whole), options
         for part in ("val", "test", "baselines"):
             assert sharded.report[part] == whole.report[part], (options, part)
-        _infer_as_one_process_does(sharded._network, from_pyg(data), folder)
+        _infer_as_one_process_does(
+            sharded._network, sharded._network.checked(from_pyg(data)), folder
+        )
 
 
 def _on_three_ranks(folder, rank):
@@ -162,7 +174,16 @@ def _share_a_host(folder, rank):
     assert not memory_files()
 
     _fetch_a_step_ahead()
+    _share_a_history(rank)
     _run_the_commands(folder, rank)
+
+
+def _share_a_history(rank):
+    data = small_graph(y=None, train_mask=None, val_mask=None, test_mask=None)
+    data.edge_label, data.edge_time = data.edge_index[1] % 2, torch.arange(data.num_edges)
+    with _made(History) as made:
+        report = quick_fit(data, epochs=1, batch_size=512).report
+    assert bool(made) == (rank == 0) and 0 <= report["test"] <= 1
 
 
 def _fetch_a_step_ahead():
@@ -182,6 +203,9 @@ TRAIN = f"train {FILES} --labels labels.csv --epochs 2 --batch-size 16 --no-prog
 def _write_files():
     data, _ = write_graph()
     np.save("x.npy", data.x.repeat(1, 40).numpy())
+    np.save(
+        "nan.npy", np.where(np.arange(150 * 160) == 140 * 160 + 3, np.nan, 0.5).reshape(150, -1)
+    )
     write_rows("edges.csv", [("source", "target"), *data.edge_index.T.tolist()])
     write_rows("labels.csv", [("id", "label"), *enumerate(data.y.tolist())])
 
@@ -200,6 +224,12 @@ def _run_the_commands(folder, rank):
             assert main(command.split()) == 0
             dist.barrier()
     assert load.call_count == (0 if rank else 6)
+    with (
+        mock.patch("pyg_sage_ext.cli.main._SECONDS_FOR_RANK_0", 0),
+        redirect_stderr(StringIO()) as said,
+    ):
+        assert main(f"{TRAIN} --shard-features".replace("x.npy", "nan.npy").split()) == 1
+    assert "x[140, 3] is nan" in said.getvalue()
 
 
 def _assert_same_results():

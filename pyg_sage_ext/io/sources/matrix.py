@@ -2,6 +2,9 @@
 
 import tempfile
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -12,6 +15,18 @@ from pyg_sage_ext.io.sources.paths import ending, is_path, local, origin_of
 
 _VALUES_AT_ONCE = 1 << 22
 _DTYPES = ("float16", "float32", "float64", "bool", "uint8", "int8", "int16", "int32", "int64")
+_scans = ContextVar("scans", default=True)
+
+
+@contextmanager
+def scanning(wanted: bool) -> Iterator[None]:
+    """Whether a matrix is read whole inside, to check it. Ranks that each read only their own range
+    find a cell that is not finite later, by the model's output."""
+    token = _scans.set(wanted)
+    try:
+        yield
+    finally:
+        _scans.reset(token)
 
 
 def is_array(source: Any) -> bool:
@@ -48,7 +63,7 @@ def read_matrix(source: Any) -> Tensor:
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         x = torch.from_numpy(array)
     step = max(_VALUES_AT_ONCE // x.size(1), 1)
-    for start in range(0, len(x) if x.is_floating_point() else 0, step):
+    for start in range(0, len(x) if x.is_floating_point() and _scans.get() else 0, step):
         rows = x[start : start + step]
         if not torch.stack(rows.aminmax()).float().isfinite().all():
             row, column = (~rows.float().isfinite()).nonzero()[0].tolist()
