@@ -8,7 +8,6 @@ import multiprocessing
 import os
 import re
 import resource
-import statistics
 import tempfile
 import threading
 import warnings
@@ -57,7 +56,7 @@ class Figures(NamedTuple):
     whole: float  # the peak of private memory, with the libraries
     step_ms: list[float]
     sent: float  # MiB of feature rows and their ids, to other ranks in a step
-    seconds: float
+    accuracy: float
 
 
 def write_graph(workload: Workload, folder: Path) -> None:
@@ -129,7 +128,7 @@ def _rank(job: Job, rank: int) -> Figures:
         leave()
     steps = [1000 * each["seconds"] / STEPS for each in report["history"][1:]]
     per_step = sent["in steps"] / MIB / STEPS / job.epochs
-    return Figures(*(peak - start), peak[0], steps, per_step, report["seconds"])
+    return Figures(*(peak - start), peak[0], steps, per_step, report["val"])
 
 
 def run(job: Job) -> list[Figures]:
@@ -178,8 +177,7 @@ def cap_rows(workload: Workload, folder: Path, cap: int) -> Iterator[Row]:
             yield Row("cap", case, name, None, "MiB", note="out of memory")
         else:
             yield Row("cap", case, name, max(each.whole for each in ranks), "MiB")
-            seconds = statistics.fmean(each.seconds for each in ranks)
-            yield Row("cap", case, f"training, {features}", seconds, "s")
+            yield Row("cap", case, f"validation accuracy, {features}", ranks[0].accuracy, "")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -205,7 +203,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 figure = row.note or f"{row.value:,.1f} {row.unit}"
                 print(f"{row.case}: {row.contender}: {figure}", flush=True)
                 rows.append(replace(row, **environment()))
-    results.write(given.out, rows)
+                results.write(given.out, rows)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from benchmarks import results, scale
+from benchmarks import ranks, results, scale
 from tests.train.helpers import changed, exit_codes, quick_fit, small_graph
 
 pytestmark = [
@@ -105,3 +105,12 @@ def test_the_scale_benchmark_runs(tmp_path):
     found = {row.contender: row.value for row in results.read(tmp_path / "scale.csv")}
     assert 0 < found["peak private memory"] <= found["cap on private memory"]
     assert found["accuracy on every node"] > 0.2 and found["ten times the nodes"] > 0
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_ranks_runs(tmp_path):
+    ranks.main(["--quick", "--out", str(tmp_path / "ranks.csv")])
+    rows = results.read(tmp_path / "ranks.csv")
+    assert {row.section for row in rows} == {"features", "edges", "cap"}
+    sent = [row for row in rows if row.contender == "sent in a step"]
+    assert [row.value > 0 for row in sent] == ["sharded" in row.case for row in sent]
