@@ -51,8 +51,9 @@ class ShardedFeatures(Features):
         return replace(self, x=rows).to(rows.device).encoded(rows)
 
     def to(self, device: torch.device) -> "ShardedFeatures":
-        moved: dict[str, Any] = vars(super().to(device)) | {"origin": self.origin}
-        return replace(self, **moved | {"blank": self.blank})
+        moved: dict[str, Any] = vars(super().to(device))
+        moved |= {"origin": self.origin, "blank": self.blank}
+        return replace(self, **moved)
 
     def resident(self, device: torch.device) -> "ShardedFeatures":
         """Not scaled, since another rank may have no room and must send the same dtype."""

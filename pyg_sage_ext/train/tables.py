@@ -9,6 +9,7 @@ from torch.optim.adam import adam
 from pyg_sage_ext.graph.rows_and_features import RowsAndFeatures
 from pyg_sage_ext.ops.blocks import MiniBatch
 from pyg_sage_ext.ops.features import take_rows
+from pyg_sage_ext.ops.generators import generator_for
 from pyg_sage_ext.tasks.task import ByType
 from pyg_sage_ext.train.run import Run
 
@@ -51,7 +52,8 @@ class RowUpdates:
             else:
                 rows = take_rows(self._described[kind].x, nodes)
             if kind in self._described:
-                kept = torch.rand(len(nodes), 1, device=rows.device) >= _WITHOUT_ROW
+                draws, device = generator_for(rows.device.type), rows.device
+                kept = torch.rand(len(nodes), 1, generator=draws, device=device) >= _WITHOUT_ROW
                 rows = rows * kept + self._described[kind].projected(nodes)
             minibatch = replace(minibatch, rows=minibatch.rows | {kind: places})
             x = x | {kind: rows}
