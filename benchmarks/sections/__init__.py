@@ -10,6 +10,7 @@ NAMES = (
     "step",
     "bfloat16",
     "models",
+    "temporal",
     "own_layers",
     "sparse",
     "inference",

@@ -62,8 +62,8 @@ class Timeline:
 
     @cached_property
     def _totals(self) -> Tensor:
-        values = self.attr[:, : self._averaged]
-        return torch.nn.functional.pad(values.cumsum(0, dtype=torch.float64), (0, 0, 1, 0))
+        totals = self.attr[:, : self._averaged].cumsum(0, dtype=torch.float64)
+        return torch.cat([totals.new_zeros(1, self._averaged), totals])
 
     @cached_property
     def _by_pair(self) -> tuple[Tensor, Tensor]:
