@@ -22,7 +22,14 @@ def tune_process() -> None:
         return
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     os.environ.update(thread_variables(os.environ, cores or 1, cpu_quota()))
-    atexit.register(gc.freeze)  # The last collection would walk all of torch's objects in vain.
+    atexit.register(_spare_last_collection)
+
+
+def _spare_last_collection() -> None:
+    """It would walk all of torch's objects in vain. But Triton's bindings report every object that
+    outlives the interpreter."""
+    if "triton" not in sys.modules:
+        gc.freeze()
 
 
 def thread_variables(given: Mapping[str, str], cores: int, quota: float) -> dict[str, str]:
