@@ -26,6 +26,11 @@ from pyg_sage_ext.ops.features import to_csr
 Name = str | int  # an id or, in a graph without ids, a position
 
 
+def remembered_spelling(read_options: dict[str, Any]) -> Spelling:
+    marks = Options(missing=read_options.get("missing", ())).marks("edges")
+    return Spelling(read_options.get("decimal"), marks)
+
+
 def name_of(
     node: Any, ids: Sequence[str] | None, kind: NodeType, missing: tuple[str, ...] = ()
 ) -> Name:
@@ -52,9 +57,7 @@ class GrowingNodes:
         self.size = self._first_new = nodes.count
         self._ids = None if nodes.ids is None else list(nodes.ids)
         self._places = {name: place for place, name in enumerate(nodes.ids or ())}
-        remembered = network.schema.read_options
-        marks = Options(missing=remembered.get("missing", ())).marks("edges")
-        self._spelling = Spelling(remembered.get("decimal"), marks)
+        self._spelling = remembered_spelling(network.schema.read_options)
         self._later: list[Tensor] = []  # a row for each new node
         self._given_names = list(nodes.columns) or nodes.feature_names
         self._columns = {name: place for place, name in enumerate(schema.feature_names or ())}

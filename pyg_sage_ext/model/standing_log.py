@@ -15,7 +15,7 @@ from pyg_sage_ext.graph.nodes import Nodes
 from pyg_sage_ext.graph.pyg import to_pyg
 from pyg_sage_ext.io.cells.spelling import is_missing, text_of
 from pyg_sage_ext.model.additions import relation_of, values_by_type
-from pyg_sage_ext.model.growing_nodes import Name, name_of
+from pyg_sage_ext.model.growing_nodes import Name, name_of, remembered_spelling
 from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
 from pyg_sage_ext.ops.transfer import host_by_default
 
@@ -41,10 +41,7 @@ class StandingLog:
         with self._lock:
             graph = self._state[0]
             values = {
-                node_type: {
-                    name_of(node, graph.nodes[node_type].ids, node_type): row
-                    for node, row in rows.items()
-                }
+                node_type: {self._name(node, graph, node_type): row for node, row in rows.items()}
                 for node_type, rows in values_by_type(features, list(graph.nodes)).items()
             }
             given = self._edges(graph, edges, values)
@@ -74,13 +71,17 @@ class StandingLog:
     def __repr__(self) -> str:
         return f"StandingGraph({sum(self._state[0].num_nodes.values()):,} nodes, {self._trained!r})"
 
+    def _name(self, node: Any, graph: Graph, node_type: NodeType) -> Name:
+        missing = remembered_spelling(self._schema.read_options).missing
+        return name_of(node, graph.nodes[node_type].ids, node_type, missing)
+
     def _edges(self, graph: Graph, edges: Any, values: dict[NodeType, dict[Name, Any]]) -> Given:
         """Also those of the foreign keys in `values`, whose dicts become rows without them."""
         given: Given = {}
 
         def add(name: EdgeType, source: Any, target: Any, row: Row) -> None:
             first, second = (
-                name_of(node, graph.nodes[node_type].ids, node_type)
+                self._name(node, graph, node_type)
                 for node, node_type in zip((source, target), ends(name), strict=True)
             )
             if origin := graph.edges[name].reverse_of:
