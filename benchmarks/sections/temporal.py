@@ -30,16 +30,20 @@ from pyg_sage_ext.train.setup import new_network
 
 ENVIRONMENT = HEAP_KEPT
 
-_F1 = Workload("f1", 75_000, 0, 32, 2, (12, 4), 512, 64, "driver")
+_DEFAULT = Workload("fan-out [12, 4]", 75_000, 0, 32, 2, (12, 4), 512, 64, "driver")
+_RELBENCH = replace(_DEFAULT, name="fan-out [128, 64]", fan_out=(128, 64), width=128)
 _FIT = f"{OURS}, fit"  # It also computes every row's ages and counts, and two more dense layers.
 _KEYS = {"result": ("driver", "race", "team"), "standing": ("driver", "race")}
 _SECONDS = 3
 
 
 def measure(run: Run) -> Iterator[list[Row]]:
-    if not run.wants(case := run.label(_F1.name)):
-        return
-    workload = run.sized(_F1)
+    for workload in (_DEFAULT, _RELBENCH):
+        if run.wants(case := f"{run.label('f1')}, {workload.name}"):
+            yield _compare(run, case, run.sized(workload))
+
+
+def _compare(run: Run, case: str, workload: Workload) -> list[Row]:
     tables = read_graph(graph=run.data / "f1" / "dnf.yaml") if run.data else _generated(workload)
     data, seeds = _with_features(tables, workload), tables["driver"]
     options = {
@@ -60,7 +64,7 @@ def measure(run: Run) -> Iterator[list[Row]]:
     dated["driver"].update({key: seeds[key] for key in ("label_index", "label_time", "y")})
     with _step_of_fit(dated, workload) as step:
         rows = noted(run.time(case, {**steps, _FIT: step}, _SECONDS))
-    yield [replace(row, target={STOCK: 8, EXPERT: 1}.get(row.column)) for row in rows]
+    return [replace(row, target={STOCK: 8, EXPERT: 1}.get(row.column)) for row in rows]
 
 
 def _generated(workload: Workload) -> HeteroData:
@@ -109,7 +113,9 @@ def _step_of_fit(data: HeteroData, workload: Workload) -> Iterator[Call]:
         steps_per_epoch=1,
     )
     graph, keys = from_pyg(data, None), count()
-    task = make_task(given.task, graph, examples_of(data, graph), given.resolved().part(TaskSettings))
+    task = make_task(
+        given.task, graph, examples_of(data, graph), given.resolved().part(TaskSettings)
+    )
     with joined("cpu", False) as ranks:
         run = HistoryRun(task, *new_network(task, given, None, ranks), ranks)
         with make_steps(run) as steps:
