@@ -20,6 +20,7 @@ nav:
   - With tables:
       - tutorial.md
       - tutorial-node-types.md
+      - time.md
       - recommendations.md
       - tasks.md
       - serving.md

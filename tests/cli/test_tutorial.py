@@ -38,3 +38,17 @@ def test_the_tutorial_on_node_types_runs_from_top_to_bottom(run):
     (row,) = read_rows("new.csv")
     assert (row["id"], row["label"]) == ("new", "databases")
     assert len(Path("authors.ids.txt").read_text().split()) == 90
+
+
+def test_the_tutorial_on_time_runs_from_top_to_bottom(run):
+    pytest.importorskip("yaml")
+    _follow(TUTORIAL.with_name("time.md").read_text(encoding="utf-8"), run)
+    labels, dated = read_rows("churn.csv"), read_rows("dated.csv")
+    assert [(row["id"], row["time"]) for row in dated] == [(r["id"], r["day"]) for r in labels]
+    assert sum(a["leaves"] == b["label"] for a, b in zip(labels, dated, strict=True)) > 2700
+    june = {row["id"]: float(row["probability"]) for row in dated if row["time"] == "2024-06-01"}
+    at = {row["id"]: float(row["probability"]) for row in read_rows("june.csv")}
+    assert at == pytest.approx(june, abs=1e-5)
+    (row,) = read_rows("stars.csv")
+    assert (row["source"], row["target"]) == ("c0", "p3")
+    assert float(row["value"]) == pytest.approx(1, abs=0.5)
