@@ -100,18 +100,15 @@ class EdgeReader:
             for name in dict.fromkeys(self.types)
             for positions in self._positions(name, nodes[name], origins.get(name))
         )
-        count = nodes[self.types[1]].count
+        targets = nodes[self.types[1]]
         if self.types[0] is None:
-            at_ends = np.zeros((2, count), bool)
-            at_ends[0, source] = at_ends[1, target] = True
-            roles.check_one_type(
-                self.table, self.ends, np.flatnonzero(at_ends.all(0)), nodes[None].ids
-            )
+            roles.check_one_type(self.table, self.ends, source, target, targets)
         turned = source > target if (both_ways := one_type and not options.directed) else None
         if both_ways:
             source, target = np.minimum(source, target), np.maximum(source, target)
         values, labels, columns = self._values(with_split)
-        keys = source * count + target
+        bits = len(targets).bit_length()  # An edge's key is its source's bits and its target's.
+        keys = source << bits | target
         if values or labels is not None or columns:
             rows = self._kept(keys, values, labels, columns, turned)
             keys = keys[rows]
@@ -119,19 +116,18 @@ class EdgeReader:
             rows, keys = None, distinct(keys)
         self.summary |= {"edges": len(keys), "repeated_edges": len(source) - len(keys)}
         if one_type:
-            source, target = np.divmod(keys, count)
-            apart, touched = source != target, np.zeros(count, bool)
+            source, target = _ends(keys, bits)
+            apart, touched = source != target, np.zeros(len(targets), bool)
             source, target = source[apart], target[apart]
             touched[source] = touched[target] = True
             self.summary["self_loops"] = len(keys) - len(source)
-            self.summary["isolated_nodes"] = count - int(touched.sum())
+            self.summary["isolated_nodes"] = len(targets) - int(touched.sum())
         if both_ways:
-            keys = np.append(keys, target * count + source)
+            keys = np.append(keys, target << bits | source)
             if rows is not None:
                 rows = np.append(rows, rows[apart])[np.argsort(keys, kind="stable")]
             keys.sort()
-        index = np.empty((2, len(keys)), np.int64)
-        np.divmod(keys, count, out=(index[0], index[1]))
+        index = _ends(keys, bits)
         edges = EdgeTable(torch.from_numpy(index), directed=options.directed, summary=self.summary)
         if rows is None:
             return edges
@@ -278,3 +274,10 @@ def _cells(arrays: list[np.ndarray]) -> list[np.ndarray]:
     """The columns of `arrays`, in which two empty cells are equal."""
     columns = (column for each in arrays for column in each.reshape(len(each), -1).T)
     return [np.nan_to_num(column, nan=np.inf) for column in columns]
+
+
+def _ends(keys: np.ndarray, bits: int) -> np.ndarray:
+    ends = np.empty((2, len(keys)), np.int64)
+    np.right_shift(keys, bits, out=ends[0])
+    np.bitwise_and(keys, (1 << bits) - 1, out=ends[1])
+    return ends

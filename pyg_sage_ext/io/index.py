@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import repeat
+from itertools import chain, filterfalse, groupby, repeat
 
 import numpy as np
 
@@ -18,10 +18,8 @@ _ROW_NUMBER = re.compile(r"0|[1-9][0-9]{0,17}").fullmatch
 
 def in_order(names: Iterable[str]) -> list[str]:
     """The distinct `names`: whole numbers by value, then the rest by code point."""
-    names = sorted(dict.fromkeys(names))
-    numbers = set(filter(_WHOLE, names))
-    ordered = sorted((name for name in names if name in numbers), key=int)
-    return ordered + [name for name in names if name and name not in numbers]
+    names = [name for name, _ in groupby(sorted(names)) if name]
+    return sorted(filter(_WHOLE, names), key=int) + list(filterfalse(_WHOLE, names))
 
 
 class Index:
@@ -32,8 +30,8 @@ class Index:
 
     @staticmethod
     def of(columns: Iterable[Ids]) -> "Index":
-        lists = {id(column.names): column.names for column in columns}
-        ids = in_order(name for names in lists.values() for name in names)
+        lists = {id(column.names): column.names for column in columns}  # Two ends may share one.
+        ids = in_order(chain(*lists.values()))
         return Index(len(ids), ids)
 
     def joined(self, other: "Index") -> "Index":

@@ -1,7 +1,7 @@
 """Which columns of a table of edges hold the sources, the targets, the weights and the times."""
 
 import re
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import combinations, filterfalse, islice, permutations
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from pyg_sage_ext.io.cells.dates import is_date
 from pyg_sage_ext.io.cells.spelling import is_missing
+from pyg_sage_ext.io.index import Index
 from pyg_sage_ext.io.messages import counted
 from pyg_sage_ext.io.names import fold, usual
 from pyg_sage_ext.io.options import Options, Remembered
@@ -17,7 +18,7 @@ from pyg_sage_ext.io.roles.columns import find, is_fraction, is_number, named, r
 from pyg_sage_ext.io.sources.table import Table
 
 Pair = tuple[int, int]
-Listed = Sequence[Container[str] | None]  # For each end, its type's ids, if a table lists them.
+Listed = Sequence[Index | None]  # For each end, its type's ids, if a table lists them.
 
 _OPTIONS = ("source_column", "target_column")
 _SIDES = [
@@ -195,8 +196,8 @@ def _refuse_neighbour_lists(table: Table, ends: Pair) -> None:
         )
 
 
-def check_one_type(table: Table, ends: Pair, shared: np.ndarray, ids: Sequence[str] | None) -> None:
-    """User 1 and film 1 must not become one node. The nodes `shared` occur at both ends."""
+def check_one_type(table: Table, ends: Pair, source: Any, target: Any, nodes: Index) -> None:
+    """User 1 and film 1 must not become one node."""
     words = [_words(table.names[end]) if table.names else [] for end in ends]
     things = [[w for w in each if w not in (*columns.ID_ENDINGS, "idx", "node")] for each in words]
     for a, b in (*_SIDES, *(side[::-1] for side in _SIDES)):  # But student,subject are two things.
@@ -205,12 +206,15 @@ def check_one_type(table: Table, ends: Pair, shared: np.ndarray, ids: Sequence[s
     alike = any(a[:4] == b[:4] or a in b or b in a for a in things[0] for b in things[1])
     parts = any(word.startswith(_PARTS) for each in things for word in each)
     cause, types = table.two_types, ["row", "column"]
-    # A word at both ends is one thing, but any two types may count from 1.
-    numbers = ids is None or all(is_number(ids[node]) for node in shared[:1000].tolist())
-    if all(things) and numbers and not (alike or parts):
+    if all(things) and not (alike or parts):
         cause = f"{table.title(ends[0])} and {table.title(ends[1])} are named for different things"
         types = [each[-1] for each in things]
-    if cause and len(shared):
+    if not cause:
+        return
+    sources, targets = (np.bincount(end, minlength=len(nodes)) > 0 for end in (source, target))
+    shared = np.flatnonzero(sources & targets).tolist()
+    # A word at both ends is one thing, but any two types may count from 1.
+    if shared and all(is_number(nodes.name(node)) for node in shared[:1000]):
         readings = {
             "two types of node": {"source_type": types[0], "target_type": types[1]},
             "one type": {"source_type": "node", "target_type": "node"},

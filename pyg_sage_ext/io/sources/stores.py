@@ -81,15 +81,17 @@ class Relation(Store):
         if self.types[columns[0]] != "VARCHAR":
             return super().factorize(columns)
         if columns not in self._factorized:
-            name, cells = self.db.new_name(), [f"coalesce(c{c}, '') AS cell" for c in columns]
-            every = " UNION ALL ".join(f"SELECT {cell} FROM {self.sql}" for cell in cells)
+            name, cells = self.db.new_name(), [f"coalesce(c{column}, '')" for column in columns]
+            every = " UNION ALL ".join(f"SELECT {cell} AS cell FROM {self.sql}" for cell in cells)
             self.query(f"CREATE TABLE {name} AS SELECT DISTINCT cell FROM ({every}) ORDER BY cell")
-            places = np.empty((len(columns), self.count), np.int64)
-            for out, cell in zip(places, cells, strict=True):
-                numbered = f"(SELECT {self.number} AS n, {cell} FROM {self.sql})"
-                join = f"SELECT n, {name}.rowid FROM {numbered} JOIN {name} USING (cell)"
-                rows, found = self.query(join)
-                out[rows] = found
+            joins = (f"JOIN {name} AS j{i} ON j{i}.cell = {cell}" for i, cell in enumerate(cells))
+            rows, *found = self.query(
+                f"SELECT n, {', '.join(f'j{i}.rowid::UINTEGER' for i in range(len(cells)))} "
+                f"FROM (SELECT {self.number} AS n, * FROM {self.sql}) {' '.join(joins)}"
+            )
+            places = np.empty((len(columns), self.count), np.uint32)
+            for out, each in zip(places, found, strict=True):
+                out[rows] = each  # A join does not keep the order of the rows.
             self._factorized[columns] = self.query(f"FROM {name}")[0], places
         return self._factorized[columns]
 

@@ -22,7 +22,7 @@ _CELLS_AT_ONCE = 1 << 21
 
 
 class Ids(NamedTuple):
-    """Some ids, of which "" is none, the cells that they were written as, and each row's place."""
+    """Ids ("" is none), the cells that they were written as, and each row's place among them."""
 
     names: list[str]
     written: np.ndarray
@@ -126,15 +126,14 @@ class Table:
             if lists := [column for column in columns if self.is_list(column)]:
                 raise ValueError(f"{self.origin}: {self.title(lists[0])} holds lists, not ids.")
             cells, places = self.store.factorize(columns)
-            places = places[:, self.rows]
-            used = np.zeros(len(cells), bool)
+            places, used = places.take(self.rows, axis=1), np.zeros(len(cells), bool)
             used[places] = True
-            cells, places = cells[used], (np.cumsum(used) - 1)[places]
+            cells = np.where(used, cells, cells[places[0, 0]])  # A header's cells are no ids.
         try:  # A node's own row needs its id, so the marks of `missing` are for the other cells.
             names = read_ids(cells, self.spelling if self.role == "edges" else Spelling())
         except CellError as error:
             [fault] = error.faults
-            row, column = np.argwhere(fault.index == places.T)[0]
+            row, column = np.argwhere(cells[places.T] == cells[fault.index])[0]
             raise self.error(row, fault.describe(self.title(columns[column]))) from None
         return [Ids(names, cells, each) for each in places]
 
