@@ -94,6 +94,14 @@ class Index:
         near = self.near(unknown)
         return f" Ids are compared as text: is {near!r} meant?" if near else ""
 
+    def check_lookalikes(self, origin: str) -> None:
+        for name in filterfalse(str.isascii, self):
+            if (other := as_shown(name)) != name and other in self:
+                raise ValueError(
+                    f"{origin}: the ids {name!a} and {other!a} look the same, but differ in an "
+                    "invisible way. Spell them alike, or list both among the features."
+                )
+
     def check_comments(self, table: Table) -> None:
         """Refuses a line that was skipped as a comment, but starts with the id of a node."""
         for row, line in table.comments.items() if isinstance(table, TextTable) else ():
@@ -102,6 +110,11 @@ class Index:
                     f"{table.origin}, row {row}: this may be a comment, or a row about the node "
                     f"{first!r}. Remove it, or put the id in double quotes."
                 )
+
+
+def as_shown(name: str) -> str:
+    """Without the differences that no screen shows."""
+    return unicodedata.normalize("NFC", name).replace("\u00a0", " ").replace("\u200b", "")
 
 
 def _loosely(name: str) -> str:

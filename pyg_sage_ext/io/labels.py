@@ -1,6 +1,7 @@
 """A table of labels into classes or amounts."""
 
 import re
+import unicodedata
 from collections import Counter
 from itertools import compress
 
@@ -13,7 +14,7 @@ from pyg_sage_ext.io.cells.ids import whole_number
 from pyg_sage_ext.io.cells.lists import items_of
 from pyg_sage_ext.io.cells.numbers import Numerals
 from pyg_sage_ext.io.cells.spelling import is_missing, text_of
-from pyg_sage_ext.io.index import Index, in_order
+from pyg_sage_ext.io.index import Index, as_shown, in_order
 from pyg_sage_ext.io.options import Options
 from pyg_sage_ext.io.roles.columns import ask_about_marks, is_fraction, is_number
 from pyg_sage_ext.io.roles.labels import OTHER, flags
@@ -75,6 +76,8 @@ def _classes(rows: Rows, column: int, options: Options) -> tuple[np.ndarray, lis
     labels = [each and [whole_number(label) or label for label in each] for each in labels]
     classes = _checked_classes(f"{table.origin}: {table.title(column)}", labels, places)
     if not several:
+        if options.multilabel is None:
+            _check_spellings(table, classes)
         chosen = np.array([classes.get(each[0]) if each else -1 for each in labels])[places]
         advice = "another label. Keep one, or give `multilabel` if a node may have several."
         return rows.by_node(chosen, advice), list(classes)
@@ -104,6 +107,17 @@ def _checked_classes(where: str, labels: Labels, places: np.ndarray) -> Index:
             "each label a column."
         )
     return Index(len(names), names)
+
+
+def _check_spellings(table: Table, classes: Index) -> None:
+    """Cat and cat are likely one class. In codes as short as AA and Aa, the case counts."""
+    seen: dict[str, str] = {}
+    for name in (name for name in classes if len(name) > 2):
+        key = " ".join(unicodedata.normalize("NFKC", as_shown(name)).casefold().rstrip(".").split())
+        if (first := seen.setdefault(key, name)) != name:
+            question = f"{first!r} and {name!r} may be one class. If so, spell them alike."
+            table.ask(question, {"each cell as it is written": {"multilabel": False}})
+            return
 
 
 def _missing_marks(table: Table, texts: list[str]) -> set[str]:

@@ -190,6 +190,9 @@ class _Reader:
         if listed and not self.nodes[name].options.fill_features:
             return listed
         nodes = listed.joined(self._in_edges(name)) if listed else self._in_edges(name)
+        nodes.check_lookalikes(
+            " or ".join(e.table.origin for e in self.edges.values() if name in e.types)
+        )
         for each in self.edges.values():
             each.check_words(name, nodes, listed)
         return nodes

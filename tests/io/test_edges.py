@@ -326,10 +326,21 @@ def test_ids_that_only_look_like_floats_stay_as_typed():
         read("source,target\n1.234568e+08,1\n")
 
 
-@pytest.mark.parametrize(
-    "other", ["ann lee", "Ann\u00a0Lee", "Ann  Lee", "Ann Lee\u200b", "Ann Lee."]
-)
+@pytest.mark.parametrize("other", ["ann lee", "Ann  Lee", "Ann Lee."])
 def test_ids_that_differ_in_slight_marks_stay_apart_and_a_refusal_names_the_other(other):
     assert read(f"source,target\nAnn Lee,b\n{other},b\n").num_nodes == 3
     with pytest.raises(ValueError, match="is 'Ann Lee' meant"):
         read(f"source,target\n{other},b\n", features="id,p\nAnn Lee,1\nb,2\n")
+
+
+@pytest.mark.parametrize("other", ["Zoë\u00a0Lee", "Zoë Lee\u200b", "Zoe\u0308 Lee"])
+def test_ids_that_look_the_same_are_refused_unless_the_features_list_both(other):
+    edges = f"source,target\nZoë Lee,{other}\n"
+    with pytest.raises(ValueError, match="look the same"):
+        read(edges)
+    assert read(edges, features=f"id,p\nZoë Lee,1\n{other},2\n").num_nodes == 2
+
+
+def test_a_rounded_id_in_the_first_row_is_named():
+    with pytest.raises(ValueError, match=r"row 2: column 'source' .*rounded number"):
+        read("source,target\n1.45647E+17,2\n")

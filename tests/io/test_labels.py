@@ -73,10 +73,17 @@ def test_a_cell_that_may_be_one_label_or_several_is_asked_about(cells):
     assert labels_of(read(labels=text, task="classification", **one))["a"] == cells[0]
 
 
-@pytest.mark.parametrize("cells", ["AA Aa aa", "red red. Red", "licit illicit unknown"])
+@pytest.mark.parametrize("cells", ["AA Aa aa", "C++ C# C", "licit illicit unknown"])
 def test_classes_are_as_written(cells):
     text = "id,y\na,{}\nb,{}\nc,{}\n".format(*cells.split())
     assert list(labels_of(read(labels=text)).values()) == cells.split()
+
+
+@pytest.mark.parametrize("other", ["CAFÉ", "cafe\u0301", "café."])
+def test_two_spellings_that_may_be_one_class_are_asked_about(other):
+    text = f"id,y\na,café\nb,{other}\n"
+    [written] = readings(labels=text, match="may be one class")
+    assert labels_of(read(labels=text, **written)) == {"a": "café", "b": other}
 
 
 @pytest.mark.parametrize(
