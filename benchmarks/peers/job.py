@@ -15,7 +15,7 @@ from typing import Any
 
 IMPORT, READ, STEPS = "import", "read the files", "training steps"
 SCORE, PREDICT = "set up and validate", "predict and write"
-_FAN_OUT, _BATCH, _WIDTH, _MOST_EPOCHS = [10, 25], 512, 128, 12
+_FAN_OUT, _BATCH, _WIDTH, _MOST_EPOCHS = [10, 25], 512, 128, 6
 
 seconds = dict.fromkeys((IMPORT, READ, STEPS, SCORE, PREDICT), 0.0)
 

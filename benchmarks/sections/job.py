@@ -20,7 +20,7 @@ from pyg_sage_ext.io.generated import generated_graph
 
 COLD, TO_THE_END = f"{OURS}, first run ever", f"{OURS}, until it stops"
 _NODES, _CLASSES, _FEATURES = 50_000, 40, 100
-_SCORE = 0.9  # accuracy on validation
+_SCORE = 0.97  # accuracy on validation
 
 
 def measure(run: Run) -> Iterator[list[Row]]:

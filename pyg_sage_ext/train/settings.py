@@ -90,7 +90,7 @@ class Settings:
         None, bool, "end in a linear layer after the graph layers (default: for a tall table)"
     )
     dropout: float = _setting(
-        None, float, "dropout probability (default: 0.5; for a tall table 0.3)", limits=(0, 1)
+        None, float, "dropout probability (default: 0.5; for a tall table 0.2)", limits=(0, 1)
     )
     epochs: int = _setting(None, int, "most epochs to run (default: 100)", limits=(1, math.inf))
     patience: int = _setting(
@@ -324,7 +324,7 @@ _TASKS: dict[str, dict[str, Any]] = {
 # labels and few columns they underfit, since the work lies in how the columns interact.
 _TALL_TABLE: dict[str, Any] = {
     "linear_head": True,
-    "dropout": 0.3,
+    "dropout": 0.2,
     "weight_decay": 0.0,
     "lr": 0.005,
 }

@@ -106,7 +106,7 @@ def test_only_a_long_table_gets_the_defaults_that_fit_more_closely():
         found = quick_fit(graph, epochs=1, **options).report["settings"]
         return [found[name] for name in ("linear_head", "dropout", "weight_decay")]
 
-    assert settings(data) == [True, 0.3, 0]
+    assert settings(data) == [True, 0.2, 0]
     assert settings(data, linear_head=False, dropout=0.1) == [False, 0.1, 0]
     short = changed(data, train_mask=torch.arange(1700) < 900)
     assert settings(plain) == settings(short) == [False, 0.5, 5e-4]
