@@ -162,8 +162,12 @@ class Fused:
         elif torch.compiler.is_compiling():  # a rule on the graph's size would recompile with it
             pays = after < before
         else:
-            more_rows = adjacency.num_sources - adjacency.num_targets
-            saved = adjacency.num_edges * (before - after) - copies * adjacency.num_sources * before
+            # Sources that are read in place get no gradient, so the backward pass repeats the
+            # multiplication and the narrow gather, but never the wide one.
+            passes = 2 if copies and torch.is_grad_enabled() else 1
+            more_rows = passes * (adjacency.num_sources - adjacency.num_targets)
+            saved = adjacency.num_edges * (before - passes * after)
+            saved -= copies * adjacency.num_sources * before
             pays = more_rows * before * after < GATHER_COST * saved
         return pays and self.is_linear()
 
