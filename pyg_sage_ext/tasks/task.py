@@ -127,7 +127,7 @@ class Task(ABC):
     as_of = False  # whether each example reads a `History`, and seeds are rows of `examples`
     fixed_shapes = False  # whether steps with equally many seeds compute the same shapes in `loss`
     timed_seeds = False  # whether each of `seeds` has a time, and sees no later edge
-    refits_anew = False  # whether `refit` starts from new weights, for the best number of epochs
+    refits_anew = False  # whether `refit` starts from new weights
     updates_rows = False  # whether a step may leave alone the unread rows of a large node table
 
     def __init__(self, graph: Graph, examples: Examples | None, settings: TaskSettings) -> None:
@@ -181,7 +181,7 @@ class Task(ABC):
         return None
 
     def refit(self) -> "Task | None":
-        """The task on which the scored model trains a little more before it is saved."""
+        """The task on which the scored model goes on training before it is saved."""
         return None
 
 

@@ -1,7 +1,6 @@
 """From a graph to a trained model and its report."""
 
 import copy
-import math
 import sys
 import threading
 import time
@@ -37,8 +36,6 @@ from pyg_sage_ext.train.run import Run
 from pyg_sage_ext.train.settings import Settings
 from pyg_sage_ext.train.setup import new_network
 from pyg_sage_ext.train.timing import for_history
-
-_REFIT_SHARE = 1 / 3  # of the best number of epochs
 
 
 @keywords_of(Settings)
@@ -199,15 +196,14 @@ def _prepared(
 def _refit(
     trained: TrainedModel, task: Task, settings: Settings, ranks: Ranks, stop: threading.Event
 ) -> None:
-    """Gives `trained` its network after a few epochs on `task`, unless those are interrupted."""
+    """Gives `trained` its network after more epochs on `task`, unless those are interrupted."""
+    # So the held-out links, which are the latest, get as many passes as the others have had.
     best = trained.report["best_epoch"]
+    settings = replace(settings, epochs=best, patience=0)
     # A run that is extended finds another best epoch, from which its refit must start again.
-    name, epochs, start = f"refit_{best}", math.ceil(best * _REFIT_SHARE), trained._network
-    if task.refits_anew:
-        name, epochs = "refit", best
-    settings = replace(settings, epochs=epochs, patience=0)
+    name, start = ("refit", None) if task.refits_anew else (f"refit_{best}", trained._network)
     checkpoint = _checkpoint(settings, ranks, name)
-    run = _prepared(task, settings, ranks, checkpoint, None if task.refits_anew else start)
+    run = _prepared(task, settings, ranks, checkpoint, start)
     _, trained.report["interrupted"] = train(run, checkpoint, stop)
     if not trained.report["interrupted"]:
         trained._network, trained.report["refitted"] = run.network, True

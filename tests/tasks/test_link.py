@@ -282,7 +282,7 @@ def test_a_resumed_run_gives_the_same_weights(tmp_path, monkeypatch, after):
     with pytest.raises(OSError, match="power cut"):
         link_fit(shop(), **options)
     resumed = link_fit(shop(), resume=True, **options)
-    assert len(saved) == 6
+    assert len(saved) == 8
     assert same_weights(resumed, link_fit(shop(), epochs=4, patience=0))
 
 
