@@ -338,3 +338,11 @@ def test_one_row_is_refused_as_by_the_plain_call():
     batch = next(iter(ext.NeighborLoader(data, [2, 2])))
     with pytest.raises(ValueError, match="more than 1 value per channel"):
         ext.to_minibatch(stack(2, NORMS["batch"]))(batch)
+
+
+def test_a_batch_norm_may_also_run_plainly_before_the_backward_pass():
+    def body(net, x, edges):
+        return net.norm(net.table.weight)[0] + net.norm(net.conv(x, edges))
+
+    parts = {"conv": pyg.SAGEConv(W, W), "table": nn.Embedding(3, W)}
+    assert_as_plain(Net(body, norm=nn.BatchNorm1d(W), **parts), batch_of(graph()))

@@ -107,7 +107,8 @@ def _batch_norm(
         if mean is not None:
             unbiased = moments.variance.detach() * (moments.size / (moments.size - 1))
             for running, found in (mean, moments.mean.detach()), (variance, unbiased):
-                running.copy_(running * (1 - momentum) + found * momentum)
+                # Without a new version, as in torch, whose earlier calls have saved the tensor.
+                running.data.copy_(running * (1 - momentum) + found * momentum)
         return affine(moments.mean, moments.variance)
 
     fits = _fits(x, node, vectors) and eps > 0
