@@ -51,15 +51,16 @@ class Origin(NamedTuple):
 
     is_nodes: bool
     node_type: NodeType = None
+    is_edges: bool = False  # known to be edges or links, whereas others may be nodes in some order
 
 
-NOT_NODES = Origin(False)
+NOT_NODES, EDGES = Origin(False), Origin(False, is_edges=True)
 
 
 def shared_origin(nodes: Sequence["Node"], count: int) -> Origin | None:
     """That of a result with one row for each row of those `nodes` that have `count`."""
     origins = [node.origin for node in nodes if node.count == count and node.origin]
-    return next((each for each in origins if each.is_nodes), NOT_NODES) if origins else None
+    return max(origins, key=lambda each: (each.is_nodes, each.is_edges), default=None)
 
 
 class Node:

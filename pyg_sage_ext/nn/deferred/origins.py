@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from pyg_sage_ext.nn.deferred.nodes import NOT_NODES, Node, Origin, shared_origin
+from pyg_sage_ext.nn.deferred.memory import memory_of
+from pyg_sage_ext.nn.deferred.nodes import EDGES, NOT_NODES, Node, Origin, shared_origin
 from pyg_sage_ext.nn.deferred.tensor import Deferred
 from pyg_sage_ext.ops.batches import BatchReader
 from pyg_sage_ext.ops.blocks import ends
@@ -25,9 +26,20 @@ class Origins:
         x, edges = [*args, *kwargs.values(), None, None][:2]
         x, edges = kwargs.get("x", x), kwargs.get("edge_index", edges)
         target = x[-1] if isinstance(x, tuple | list) and x else x
-        if isinstance(target, Deferred) and target._sage_node.origin is not None:
-            return target._sage_node.origin
-        return self._by_edges.get(_start(edges))
+        origin = target._sage_node.origin if isinstance(target, Deferred) else None
+        if origin is not None and origin.is_nodes:
+            return origin
+        return self._by_edges.get(_start(edges), origin)  # as for shuffled features
+
+    def of_picked(self, index: Tensor) -> Origin:
+        """That of the rows which a real `index` picks."""
+        return EDGES if memory_of(index) in self._of_edges else NOT_NODES
+
+    @functools.cached_property
+    def _of_edges(self) -> set[int]:
+        stores, names = self.reader.relations.values(), ("edge_index", "edge_label_index")
+        found = (store.get(name) for store in stores for name in names)
+        return {memory_of(each) for each in found if type(each) is Tensor}
 
     @functools.cached_property
     def _by_edges(self) -> dict[int | None, Origin]:
@@ -43,15 +55,18 @@ class Origins:
 
 def origin_after(name: str, operands: list[Node], out: Tensor) -> Origin | None:
     """That of the result of the function `name`, which has no rule for these `operands`."""
-    if not out.dim() or not operands:
+    if not out.dim():
         return NOT_NODES
+    if not operands:
+        return None
     count, first = out.size(0), operands[0]
     if name in _ACROSS_ROWS and first.origin is not None and first.origin.is_nodes:
         keeps_rows = count == first.count and count not in first.whole().shape[1:]
         return first.origin if keeps_rows else NOT_NODES
     if name in _ACROSS_ROWS or any(_may_index(node, count) for node in operands):
         return None
-    is_mixed = any(node.origin == NOT_NODES and node.count == count for node in operands)
+    origins = {node.origin for node in operands if node.count == count and node.origin}
+    is_mixed = NOT_NODES in origins or (EDGES in origins and len(origins) > 1)
     return None if is_mixed else shared_origin(operands, count)
 
 

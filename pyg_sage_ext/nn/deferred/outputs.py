@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
-from pyg_sage_ext.nn.deferred.nodes import Node
+from pyg_sage_ext.nn.deferred.nodes import EDGES, NOT_NODES, Node
 from pyg_sage_ext.nn.deferred.tensor import Deferred
 from pyg_sage_ext.ops.blocks import NodeType
 from pyg_sage_ext.ops.features import is_sparse
@@ -53,10 +53,16 @@ class Outputs:
             self._value = self._of(value, None)
 
     def _is_cut_in_any_case(self, node: Node) -> bool:
+        """Whether a lone output is taken for nodes, as it is unless something speaks against it."""
         reader = self.trace.reader
-        if reader.is_typed:
+        if reader.is_typed or reader.has_link_seeds() or node.origin == EDGES:
             return False
-        return node.count == reader.num_nodes(None) if reader.is_whole else reader.has_node_seeds()
+        if node.count == reader.num_nodes(None):
+            return True
+        if reader.is_whole or node.origin == NOT_NODES:
+            return False
+        edge_index = reader.relations[None].get("edge_index")
+        return edge_index is None or node.count != edge_index.size(1)
 
     def wanted(self) -> dict[Node, int]:
         counts: dict[Node, int] = {}
@@ -91,7 +97,7 @@ class Outputs:
             for store in reader.relations.values()
             for name, value in store.items()
         )
-        if is_of_edges or isinstance(tensor, torch.nn.Parameter):
+        if is_of_edges or (isinstance(tensor, torch.nn.Parameter) and not reader.is_whole):
             return []
         if key is None and reader.has_link_seeds():
             return []

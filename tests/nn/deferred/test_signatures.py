@@ -143,6 +143,44 @@ def test_as_many_columns_or_edges_as_nodes_are_not_taken_for_nodes():
     assert [len(each) for each in out] == [2, W, W, W]
 
 
+@pytest.mark.filterwarnings("ignore:to_minibatch loses")
+@pytest.mark.parametrize("num_edges", [20, 30])
+@pytest.mark.parametrize(
+    "head",
+    [
+        lambda z, ends: (z[ends[0]] * z[ends[1]]).sum(-1),
+        lambda z, ends: torch.einsum("ec,ec->e", z[ends[0]], z[ends[1]]),
+        lambda z, ends: z[torch.tensor([5, 3, 9])],
+        lambda z, ends: z.mean(0),
+    ],
+)
+def test_a_lone_output_that_is_not_of_nodes_comes_back_whole(head, num_edges):
+    model = model_with(lambda self, x, edges: head(self.gnn(x, edges), edges))
+    batch = Data(torch.randn(20, W, dtype=F64), torch.randint(20, (2, num_edges)), batch_size=2)
+    assert_as_plain(model, batch, plain=lambda m, b: m(b.x, b.edge_index))
+
+
+@pytest.mark.filterwarnings("ignore:to_minibatch loses")
+def test_nodes_from_shuffled_features_or_an_aggregation_are_cut():
+    def forward(self, x, edges):
+        z, shuffled = self.gnn(x, edges), x[torch.randperm(len(x))]
+        return z, self.gnn(shuffled, edges), self.mean(z[edges[0]], edges[1], dim_size=len(x))
+
+    def plain(model, batch):
+        return tuple(each[:SEEDS] for each in model(batch.x, batch.edge_index))
+
+    assert_as_plain(model_with(forward, mean=pyg.MeanAggregation()), batch_of(graph()), plain=plain)
+
+
+def test_inference_takes_a_table_of_embeddings_for_nodes():
+    def forward(self, edge_index):
+        return self.table.weight, self.gnn(self.table.weight, edge_index)
+
+    model, data = model_with(forward, table=nn.Embedding(NODES, W)), graph()
+    expected = tuple(each[[7, 3]] for each in model(data.edge_index))
+    torch.testing.assert_close(ext.to_minibatch(model).inference(data, [7, 3]), expected)
+
+
 @dataclasses.dataclass(frozen=True)
 class Result:
     z: torch.Tensor

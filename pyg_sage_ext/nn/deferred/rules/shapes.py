@@ -127,4 +127,5 @@ def _picked(call: Call, x: Tensor, dim: Any, index: Tensor) -> Any:
     if not isinstance(x, Deferred):  # a table of embeddings, read by node id
         return call.by_row(index, ndim=node.ndim + places.ndim - 1)
     index = call.real(index)
-    return call.trace.defer(nodes.Picked(node, index, places.origin or nodes.NOT_NODES), [index])
+    origin = places.origin or call.trace.origins.of_picked(index)
+    return call.trace.defer(nodes.Picked(node, index, origin), [index])
