@@ -346,3 +346,16 @@ def test_a_batch_norm_may_also_run_plainly_before_the_backward_pass():
 
     parts = {"conv": pyg.SAGEConv(W, W), "table": nn.Embedding(3, W)}
     assert_as_plain(Net(body, norm=nn.BatchNorm1d(W), **parts), batch_of(graph()))
+
+
+@pytest.mark.parametrize("name", ["batch", "frozen", "PyG's layer"])
+@pytest.mark.parametrize("before", [nn.Identity(), nn.Tanh()])
+def test_a_norm_has_the_bias_of_the_time_of_its_call(name, before):
+    def body(net, x, edges):
+        with torch.no_grad():
+            target = net.norm(before(net.conv(x, edges)))
+            net.norm.bias.add_(1)
+        return target
+
+    model = Net(body, conv=pyg.SAGEConv(W, W), norm=NORMS[name]())
+    assert_as_plain(model, batch_of(graph()))

@@ -43,7 +43,8 @@ class Extended(Node):
         self.head, self.leaves, self.affine = head, leaves, affine
 
     def deferred(self, trace: "Trace") -> Deferred:
-        return trace.defer(self, [self.head, self.leaves.x, self.leaves.picked, self.leaves.bias])
+        reads = [self.head, self.leaves.x, self.leaves.picked, self.leaves.bias]
+        return trace.defer(self, [*reads, *(self.affine or ())])
 
     def compute(self, count: int, inputs: list[Any]) -> Pending:
         if count <= len(self.head):

@@ -61,7 +61,8 @@ def _normed(trace: "Trace", x: Deferred, norm: Norm, eps: float, reason: str) ->
         if (found := split.leaves.moments_with(moments, eps)) is not None:
             return Extended(split.inputs, split, head, split.leaves, norm(found)).deferred(trace)
     h, moments = measured(trace.real(x, reason))
-    return trace.defer(Scaled(Known(h, x._sage_node.origin), norm(moments)), [h])
+    affine = norm(moments)
+    return trace.defer(Scaled(Known(h, x._sage_node.origin), affine), [h, *affine])
 
 
 def _fits(x: Tensor, node: Node, vectors: tuple[Tensor | None, ...]) -> bool:
@@ -123,7 +124,7 @@ def _batch_norm(
     if trace.keeps_rows and fits:
         return trace.defer(KeptRows(norm, node), [weight, bias])
     if trace.keeps_rows:
-        return trace.defer(BatchNormed(call.bound([x])[0], [node]))
+        return trace.defer(BatchNormed(call.bound([x])[0], [node]), [weight, bias])
     return _normed(trace, x, norm, eps, "batch_norm") if fits else None  # type: ignore[arg-type]
 
 
