@@ -9,7 +9,7 @@ from torch.nn.functional import normalize
 
 from pyg_sage_ext.graph.examples import Examples
 from pyg_sage_ext.graph.graph import Graph
-from pyg_sage_ext.graph.randomness import generator, subkey
+from pyg_sage_ext.graph.randomness import at_most, generator, subkey
 from pyg_sage_ext.graph.split import make_split
 from pyg_sage_ext.nn.loss import unsupervised_loss
 from pyg_sage_ext.ops.blocks import NodeType
@@ -37,8 +37,9 @@ _MAX_HELD_OUT = 4096
 _CHUNK_VALUES = 1 << 22
 
 
-def hold_out(graph: Graph, key: int) -> tuple[Graph, Tensor]:
-    """The graph to train on, and random pairs [2, P] of distinct neighbours that it must not see.
+def hold_out(graph: Graph, key: int) -> tuple[Graph, Tensor, Tensor]:
+    """The graph to train on, and the test and validation pairs [2, P] of distinct neighbours that
+    it must not see. They are as the edges' split says, or else random.
 
     It has no edge between the nodes of a pair: neither the reverse edge nor a repeat.
     """
@@ -51,15 +52,23 @@ def hold_out(graph: Graph, key: int) -> tuple[Graph, Tensor]:
         )
     pair = torch.minimum(source, target) * size + torch.maximum(source, target)
     draws = generator(key)
-    chosen = torch.randint(len(pair), (min(edges // 20, _MAX_HELD_OUT),), generator=draws)
-    held = pair[chosen[source[chosen] != target[chosen]]].unique()
-    rest = graph.keeping({None: ~torch.isin(pair, held)})
-    held = held[torch.randperm(len(held), generator=draws)]
-    return rest, torch.stack([held // size, held % size])
+    if (labels := graph.edges[None].labels) is not None:
+        masks = (labels.split.get(part, False) & (source != target) for part in ("test", "val"))
+        test, val = (pair[mask].unique() for mask in masks)
+        val = val[~torch.isin(val, test)]
+    else:
+        chosen = torch.randint(len(pair), (min(edges // 20, _MAX_HELD_OUT),), generator=draws)
+        held = pair[chosen[source[chosen] != target[chosen]]].unique()
+        test, val = held[torch.randperm(len(held), generator=draws)].tensor_split(2)
+    rest = graph.keeping({None: ~torch.isin(pair, torch.cat([test, val]))})
+    if not (rest.edges[None].index.diff(dim=0) != 0).any():
+        raise ValueError("The split leaves no edge to train on. Put some rows in `train`.")
+    test, val = (at_most(each, _MAX_HELD_OUT, key) for each in (test, val))
+    return rest, torch.stack([test // size, test % size]), torch.stack([val // size, val % size])
 
 
 class Walks(Task):
-    """Equation 1 on random walks. Half of the held-out edges validate, and half are the test.
+    """Equation 1 on random walks. Some edges are held out, to validate and to test.
 
     If the graph has labels, the task `probed` scores a linear probe on the embeddings.
     """
@@ -88,8 +97,8 @@ class Walks(Task):
             self.split = make_split(self.examples, graph, settings.seed_of_split, validates=False)
             self.seen = self.split.visible(graph, None, settings.inductive)["train"]
         seed = settings.seed_of_split
-        self.train_graph, held_out = hold_out(self.seen, subkey(seed, "held-out edges"))
-        self.test_pairs, self.val_pairs = held_out.tensor_split(2, dim=1)
+        held_out = hold_out(self.seen, subkey(seed, "held-out edges"))
+        self.train_graph, self.test_pairs, self.val_pairs = held_out
         degree = self.train_graph.degree().cpu()
         self.negatives = DegreeNegatives(degree)
         self.drawn = max(settings.negatives, _LEAST_DRAWN)
@@ -101,6 +110,8 @@ class Walks(Task):
         return nodes[~self.split.held_out] if self.settings.inductive else nodes
 
     def fingerprint(self) -> list[Tensor]:
+        if (labels := self.graph.edges[None].labels) is not None:
+            return list(labels.split.values())
         return self.probed.fingerprint() if self.probed else [self.split.train, self.split.val]
 
     def steps(self, batch_size: int) -> int:

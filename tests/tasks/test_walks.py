@@ -4,7 +4,7 @@ from torch.nn.functional import softplus
 
 from pyg_sage_ext.graph.graph import EdgeTable, Graph, NodeTable
 from pyg_sage_ext.tasks.walks import hold_out
-from tests.train.helpers import changed, quick_fit, same_weights, small_graph
+from tests.train.helpers import changed, quick_fit, same_weights, small_graph, task_of
 
 
 def test_the_probe_and_mrr_stand_beside_their_baselines():
@@ -55,9 +55,10 @@ def test_without_labels_the_score_is_mrr_and_only_embedding_works():
 
 def test_a_held_out_edge_is_gone_in_both_directions_with_its_repeats():
     edges = small_graph().edge_index
-    rest, pairs = hold_out(
+    rest, *held = hold_out(
         Graph({None: NodeTable(240)}, {None: EdgeTable(edges.repeat(1, 2))}), key=0
     )
+    pairs = torch.cat(held, 1)
 
     def listed(index):
         return set(map(tuple, index.T.tolist()))
@@ -77,3 +78,17 @@ def test_a_graph_too_small_to_hold_out_edges_trains_without_a_score(edges):
     data = small_graph(y=None, edge_index=torch.tensor(edges))
     report = quick_fit(data, unsupervised=True, baselines=True).report
     assert report["test"] is None and report["history"][-1]["loss"] > 0
+
+
+def test_the_edges_own_split_says_which_are_held_out():
+    data = small_graph(y=None, train_mask=None, val_mask=None, test_mask=None)
+    source, target = data.edge_index
+    data.test_mask, data.val_mask = (source < 9) & (source < target), source == 20
+    task = task_of(data, unsupervised=True)
+    assert torch.equal(task.test_pairs, data.edge_index[:, data.test_mask].unique(dim=1))
+    assert (task.val_pairs == 20).any(0).all() and task.val_pairs.numel()
+    left = task.train_graph.edges[None].index
+    assert left.min() == 9 and not (left == 20).any()
+    data.test_mask, data.val_mask = source >= 0, None
+    with pytest.raises(ValueError, match="no edge to train on"):
+        task_of(data, unsupervised=True)
