@@ -149,18 +149,28 @@ def _examples(store: Any, target: str, node_type: NodeType, nodes: Tensor) -> Ex
 
 
 def _edge_labels(store: Any, name: EdgeType, index: Tensor) -> Examples | None:
-    """In a homogeneous graph, masks are the edges' if the nodes have no labels and the masks have
-    a cell for each edge. An `edge_label` beside an `edge_label_index` is not of these edges."""
+    """In a homogeneous graph, masks are the edges' if they fit the edges and not the nodes. An
+    `edge_label` beside an `edge_label_index` is not of these edges."""
     labelled = _get(store, "edge_label") is not None and "edge_label_index" not in store
     masks = [store[key] for part in PARTS if (key := f"{part}_mask") in store]
     if name is None and not labelled:
-        sized = all(isinstance(mask, Tensor) and mask.shape == index.shape[1:] for mask in masks)
-        masks = masks if sized and "y" not in store and store.num_nodes != index.size(1) else []
+        masks = [mask for mask in masks if _fits_only_edges(mask, store, index)]
     if not (labelled or masks):
         return None
-    if name is None and _get(store, "y") is not None:
+    if name is None and labelled and _get(store, "y") is not None:
         raise ValueError("The graph has both y and edge_label, but a model predicts one. Keep one.")
     return _examples(store, "edge_label" if labelled else "", ends(name)[0], index.cpu().long().T)
+
+
+def _fits_only_edges(value: Any, data: Data, index: Tensor) -> bool:
+    """Whether an attribute of a homogeneous graph can only have a cell for each edge."""
+    labels = _get(data, "label_index")
+    others = data.num_nodes, None if labels is None else len(labels)
+    return _has_cells(value, index.size(1)) and index.size(1) not in others
+
+
+def _has_cells(value: Any, count: int) -> bool:
+    return isinstance(value, Tensor) and value.shape == (count,)
 
 
 def _edge_columns(store: Any, count: int) -> dict[str, Column]:
@@ -204,10 +214,10 @@ def _nodes(data: AnyData, node_type: NodeType, count: int, split_by: str | None)
             raise ValueError(f"x has shape {list(x.shape)}, but must be [{count}, features].")
         nodes = replace(nodes, x=x, feature_names=_names(store, "feature_names", x.size(1)))
     read_by = (_get(data, "read_options") or {}).get("split_by")
-    time = _get(store, "node_time" if split_by in (None, read_by) else str(split_by))
-    if isinstance(time, Tensor) and time.shape == (count,):
-        return replace(nodes, time=time.cpu().double())
-    return nodes
+    time = _get(store, "node_time")
+    if split_by not in (None, read_by) and _has_cells(named := _get(store, str(split_by)), count):
+        time, nodes = named, replace(nodes, summary=nodes.summary | {"split_by": split_by})
+    return replace(nodes, time=time.cpu().double()) if _has_cells(time, count) else nodes
 
 
 def _names(store: Any, key: str, count: int) -> list[str] | None:
@@ -243,7 +253,8 @@ def _edges(data: AnyData, name: EdgeType, split_by: str | None) -> EdgeTable:
                 f"edge_weight[{edge}]{of_type(name)} is {float(weight[edge])}, but must be finite."
             )
     named = None if split_by is None else _get(store, split_by)
-    if isinstance(named, Tensor) and named.shape == index.shape[1:] and "y" not in store:
+    is_theirs = "y" not in store or name is not None or _fits_only_edges(named, store, index)
+    if is_theirs and _has_cells(named, index.size(1)):
         time, summary = named, summary | {"split_by": split_by}
     if time is not None:
         time = checked_times(time, index.size(1), f"edge_time{of_type(name)}")

@@ -101,15 +101,15 @@ def check_existing(examples: Examples, graph: Graph) -> None:
 
 
 def with_node_times(graph: Graph, node_type: NodeType, split_by: str | None) -> Graph:
-    """`graph`, with the feature `split_by` as that type's times if it has none yet."""
+    """`graph`, with the feature `split_by` as that type's times, unless it has those."""
     nodes = graph.nodes[node_type]
     if split_by is None:
         return graph
-    timed = (
-        nodes if nodes.time is not None else replace(nodes, time=_feature_times(nodes, split_by))
-    )
+    named = (each.get("split_by") for each in (nodes.summary, graph.read_options))
+    if nodes.time is None or split_by not in named:
+        nodes = replace(nodes, time=_feature_times(nodes, split_by))
     options = graph.read_options | {"split_by": split_by}
-    return replace(graph, nodes=graph.nodes | {node_type: timed}, read_options=options)
+    return replace(graph, nodes=graph.nodes | {node_type: nodes}, read_options=options)
 
 
 def _feature_times(nodes: NodeTable, name: str) -> Tensor:

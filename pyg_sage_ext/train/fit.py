@@ -55,7 +55,9 @@ def fit(data: AnyData, *, on_epoch: OnEpoch | None = None, **options: Any) -> Tr
             is missing. Without masks, the labelled nodes are split 60/20/20. A `HeteroData` has
             these attributes for each type, and ``y`` for one. Link prediction needs no ``y``. It
             holds out the latest links by ``edge_time``, if there is one, and of several relations
-            it predicts the edge type in ``data.predict``.
+            it predicts the edge type in ``data.predict``. Edges may have ``edge_attr``, and
+            ``edge_label`` in place of ``y``. With ``edge_time`` or ``node_time``, the nodes' labels
+            need ``label_time``, and ``label_index`` lists their nodes if one has several.
         on_epoch: Is called after each epoch with its record: ``epoch``, ``loss``, ``val``,
             ``val_loss`` and ``seconds``. If it returns True, training ends there.
         **options: The settings listed below, which are also the flags of ``pyg-sage train``. The

@@ -109,12 +109,13 @@ class Run:
         return _Outputs(self, self.network, Memo(max(_LEAST_MEMO, 2 * activations)))
 
     def fingerprint(self) -> Iterator[Tensor]:
-        """The edges, the features, the labels and the split, some rows at a time."""
+        """The edges, times, features, labels and split, some rows at a time."""
         graph = self.task.graph
         for edges in graph.edges.values():
             yield from (
                 part for part in (edges.index, edges.weight, edges.time) if part is not None
             )
+        yield from (nodes.time for nodes in graph.nodes.values() if nodes.time is not None)
         relations = self.view(graph).topology.relations.values()
         yield from (each.edge_attr for each in relations if each.edge_attr is not None)
         for node_type, features in self.view(graph).features.items():

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.train.helpers import small_graph, task_of
+from tests.train.helpers import quick_fit, small_graph, task_of, typed_graph
 
 NO_MASKS = {"train_mask": None, "val_mask": None, "test_mask": None}
 
@@ -39,3 +39,19 @@ def test_a_node_without_a_date_is_in_no_part():
 def test_a_column_that_cannot_order_the_nodes_is_refused(name, words):
     with pytest.raises(ValueError, match=words):
         task_of(small_graph(day=torch.arange(240) % 2), split_by=name)
+
+
+def test_split_by_heeds_the_times_of_the_other_types_and_a_checkpoint_knows_them(tmp_path):
+    data = typed_graph()
+    data["paper"].day, data["author"].node_time = torch.arange(240), torch.arange(90) * 3
+    authors = task_of(data, split_by="day").train_graph.edges["author", "wrote", "paper"].index[0]
+    assert int(authors.max()) * 3 < 144
+    quick_fit(data, split_by="day", epochs=1, checkpoint=tmp_path)
+    data["author"].node_time = torch.arange(90)
+    with pytest.raises(ValueError, match="other data"):
+        quick_fit(data, split_by="day", checkpoint=tmp_path, resume=True)
+
+
+def test_the_nodes_own_times_do_not_stand_in_for_a_misspelt_column():
+    with pytest.raises(ValueError, match="'dya'"):
+        task_of(small_graph(node_time=torch.arange(240)), split_by="dya")
