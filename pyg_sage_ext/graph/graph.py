@@ -3,6 +3,7 @@
 Everything is keyed by node type or edge type. A homogeneous graph has the one key None.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -148,25 +149,27 @@ class Graph:
                 edges[name[2], f"rev_{name[1]}", name[0]] = table.turned(name)
         return replace(self, edges=edges)
 
-    @property
-    def times(self) -> dict[NodeType | EdgeType, Tensor]:
-        """Those that each table has. A homogeneous graph has its nodes' under the key ""."""
+    @cached_property
+    def _periods(self) -> dict[NodeType | EdgeType, Tensor]:
+        """The earliest and the latest time of each table that has times, so that a request need
+        not read them all. A homogeneous graph has its nodes' under the key ""."""
         of_nodes = {name or "": nodes.time for name, nodes in self.nodes.items()}
         found: dict[Any, Any] = of_nodes | {name: edges.time for name, edges in self.edges.items()}
-        return {name: time[~time.isnan()] for name, time in found.items() if time is not None}
+        known = {name: time[~time.isnan()] for name, time in found.items() if time is not None}
+        return {name: torch.stack(t.aminmax()) if len(t) else t for name, t in known.items()}
 
     @property
     def has_times(self) -> bool:
-        return bool(self.times)
+        return bool(self._periods)
 
     @property
     def latest_time(self) -> float:
-        latest = max((float(time.max()) for time in self.times.values() if len(time)), default=0.0)
+        latest = max((float(each[1]) for each in self._periods.values() if len(each)), default=0.0)
         return latest if self.until is None else min(latest, self.until)
 
     def check_unit(self, time: Tensor, what: str) -> None:
         """Refuses times that are not of the tables' unit, such as years beside dates."""
-        for name, own in self.times.items():
+        for name, own in self._periods.items():
             if len(own) and len(time):
                 (small, large) = sorted((time.double(), own.double()), key=lambda t: float(t.max()))
                 if large.min() > _OTHER_UNIT * small.abs().max().clamp(min=1):
@@ -237,6 +240,11 @@ class Graph:
     def before(self, time: float) -> "Graph":
         """Without the edges of that time or later, and those of such nodes."""
         return self.keeping({name: self.edge_times(name) < time for name in self.edges})
+
+    def without_later_labels(self) -> "Graph":
+        """Without the edges after `until` that stayed for their targets, which a link has no use
+        for."""
+        return self if self.until is None else self.before(math.nextafter(self.until, math.inf))
 
     def ending_at(self, until: float) -> "Graph":
         """Without the edges that are later than `until`. Those with targets stay, as examples."""

@@ -66,7 +66,7 @@ class Link(Task):
     updates_rows = True
 
     def __init__(self, graph: Graph, examples: Examples | None, settings: TaskSettings) -> None:
-        relation = predicted_relation(graph)
+        relation, graph = predicted_relation(graph), graph.without_later_labels()
         check_roles(graph, relation, settings.split_by)
         directed = len(set(ends(relation))) == 1 and relation not in mirrors(graph, relation)
         graph = with_negatives_apart(graph, relation)

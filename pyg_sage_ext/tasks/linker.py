@@ -59,6 +59,7 @@ class Linker(Head):
         return {"relation": self.relation and list(self.relation), **own}
 
     def arranged(self, graph: Graph, relations: Collection[EdgeType]) -> Graph:
+        graph = graph.without_later_labels()
         if self.reads_no and self.relation in graph.edges:
             known = (negatives := negative_name(self.relation)) in relations
             graph = with_negatives_apart(graph, self.relation, always=known)

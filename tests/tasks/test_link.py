@@ -5,6 +5,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch_geometric.data import Data
 
+from pyg_sage_ext import read_graph
 from pyg_sage_ext.sampling.sampler import Sampler
 from pyg_sage_ext.train import tables
 from tests.tasks.link_graphs import (
@@ -347,3 +348,30 @@ def test_graphs_that_do_not_fit_are_named():
         link_fit(log(picks(), test_mask=torch.ones(1500, dtype=torch.bool)))
     with pytest.raises(ValueError, match=r"yes or no.*'2'.*`weight_column`"):
         link_fit(log(picks(), edge_label=torch.arange(1500) % 3))
+
+
+def test_until_also_leaves_out_the_later_links_that_have_labels(tmp_path):
+    def read(last_day):
+        rows = [f"u{a},i{b},{n % 10},{int(n % 7 > 0)}" for n, (a, b) in enumerate(pairs)]
+        rows = sorted(rows, key=lambda row: row.split(",")[2])[: 30 * (last_day + 1)]
+        (tmp_path / "log.csv").write_text("\n".join(["user,item,day,liked", *rows]))
+        flags = {"source_type": "user", "target_type": "item", "time_column": "day", "until": "5"}
+        return read_graph(tmp_path / "log.csv", edge_label="liked", task="link", **flags)
+
+    pairs = picks(30, 12).T.tolist()
+    whole, cut = read(9), read(5)
+    first, second = (link_fit(each, epochs=1, baselines=False) for each in (whole, cut))
+    assert same_weights(first, second)
+    assert first.recommend(whole).targets == first.recommend(cut).targets
+
+
+def test_the_links_masks_and_times_count_though_the_nodes_have_labels():
+    data = Data(edge_index=picks(40, 40, 5, shift=1), y=torch.arange(40) % 2, num_nodes=40)
+    data.day = torch.arange(200) % 10
+    assert link_fit(data, epochs=1, split_by="day", baselines=False).report["split"] == "time"
+    data.test_mask = data.day == 3
+    report = link_fit(data, epochs=1, baselines=False).report
+    assert (report["split"], report["links"]["test"]) == ("given", 20)
+    data.train_mask = torch.ones(40, dtype=torch.bool)
+    with pytest.raises(ValueError, match=r"train_mask has shape \[40\]"):
+        link_fit(data)
