@@ -107,7 +107,7 @@ class Job:
         self._read()
         nodes, _ = self._asked(source)
         recommender, listed = Recommender(self.network, self.graph), self.arguments.candidates
-        offered = None if listed is None else read_nodes(listed, recommender.targets)
+        offered = read_nodes(listed, recommender.targets, self.list_options) if listed else None
         with self._working(counted(len(nodes), "node")) as (scorer, view):
             runs = recommender.best(scorer, view, nodes, self.arguments.top, offered)
             chunks = ((self._ids(source, run.sources), run.targets, run.scores) for run in runs)

@@ -1,6 +1,7 @@
 """The nodes that a user asks about: ids, positions or a mask."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,14 @@ from pyg_sage_ext.graph.graph import NodeTable
 from pyg_sage_ext.ops.features import check_range
 
 Nodes = Tensor | Sequence[str] | Sequence[int] | None
+
+
+class IndexedIds(list[str]):
+    """Ids that are looked up again and again, and so are worth a dict. They must not change."""
+
+    @cached_property
+    def places(self) -> dict[str, int]:
+        return {name: position for position, name in enumerate(self)}
 
 
 def positions(nodes: Any, table: NodeTable) -> Tensor:
@@ -43,8 +52,11 @@ def positions(nodes: Any, table: NodeTable) -> Tensor:
 
 def positions_of(wanted: Sequence[str], ids: Sequence[str], complaint: str) -> Tensor:
     """Where each of `wanted` is in `ids`, in memory that follows `wanted`."""
-    needed = set(wanted)
-    found = {name: position for position, name in enumerate(ids) if name in needed}
+    if isinstance(ids, IndexedIds):
+        found = ids.places
+    else:
+        needed = set(wanted)
+        found = {name: position for position, name in enumerate(ids) if name in needed}
     if missing := [name for name in wanted if name not in found]:
         others = f" (like {len(missing) - 1} more)" if len(missing) > 1 else ""
         raise ValueError(f"Node {missing[0]!r}{others} {complaint}")

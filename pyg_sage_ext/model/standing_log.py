@@ -10,14 +10,15 @@ from torch import Tensor
 
 from pyg_sage_ext.graph.appending import Row, as_row, taken, with_edges, with_nodes
 from pyg_sage_ext.graph.graph import EdgeTable, Graph, of_type
-from pyg_sage_ext.graph.links import mirrors
-from pyg_sage_ext.graph.nodes import Nodes
-from pyg_sage_ext.graph.pyg import to_pyg
+from pyg_sage_ext.graph.links import YES, mirrors
+from pyg_sage_ext.graph.nodes import IndexedIds, Nodes
 from pyg_sage_ext.io.cells.spelling import is_missing, text_of
 from pyg_sage_ext.model.additions import relation_of, values_by_type
 from pyg_sage_ext.model.growing_nodes import Name, name_of, remembered_spelling
+from pyg_sage_ext.model.recommend import Recommendation
 from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
 from pyg_sage_ext.ops.transfer import host_by_default
+from pyg_sage_ext.tasks.linker import Linker
 
 if TYPE_CHECKING:
     from pyg_sage_ext.model.trained import TrainedModel
@@ -31,15 +32,15 @@ class StandingLog:
 
     def __init__(self, trained: "TrainedModel", graph: Graph) -> None:
         self._trained, self._schema, self._lock = trained, trained._network.schema, threading.Lock()
+        self._stand_on(graph)
         self._mirrors = {name: mirrors(graph, name) for name in graph.edges}
-        self._state = graph, trained._prepared(graph)
 
     @host_by_default()
     def add(self, edges: Any = (), features: Mapping[Any, Any] | None = None) -> None:
         """As `StandingGraph.add`. An edge ends in its time, or in a dict of its time, label and
         features by column. A node's values also hold its time and its foreign keys."""
         with self._lock:
-            graph = self._state[0]
+            graph = self._given
             values = {
                 node_type: {self._name(node, graph, node_type): row for node, row in rows.items()}
                 for node_type, rows in values_by_type(features, list(graph.nodes)).items()
@@ -50,7 +51,7 @@ class StandingLog:
                 source, target = (places[node_type] for node_type in ends(name))
                 found = [(source[a], target[b], row) for a, b, row in listed]
                 graph = self._with_edges(graph, name, found)
-            self._state = graph, self._trained._prepared(graph)
+            self._stand_on(graph)
 
     @host_by_default()
     def predict(self, nodes: Any = None, *, at: Any = None) -> Any:
@@ -64,12 +65,26 @@ class StandingLog:
         (graph, prepared), kind = self._state, self._trained._node_type(node_type)
         return self._trained._embed(graph, kind, nodes, None, at, prepared)
 
-    def recommend(self, *arguments: Any, **options: Any) -> Any:
-        """What `TrainedModel.recommend` gives, at its cost."""
-        return self._trained.recommend(to_pyg(self._state[0]), *arguments, **options)
+    @host_by_default()
+    def recommend(
+        self, nodes: Nodes = None, k: int = 10, *, candidates: Nodes = None
+    ) -> Recommendation:
+        """What `TrainedModel.recommend` gives. It computes every target's embedding."""
+        graph, prepared = self._state
+        return self._trained._recommend(graph, nodes, k, candidates, None, prepared)
 
     def __repr__(self) -> str:
         return f"StandingGraph({sum(self._state[0].num_nodes.values()):,} nodes, {self._trained!r})"
+
+    def _stand_on(self, given: Graph) -> None:
+        """Additions go to the user's graph, from which a link model derives further relations."""
+        graph = self._trained._network.checked(given)
+        indexed = {
+            node_type: nodes if nodes.ids is None else replace(nodes, ids=IndexedIds(nodes.ids))
+            for node_type, nodes in graph.nodes.items()
+        }
+        graph = replace(graph, nodes=indexed)
+        self._given, self._state = given, (graph, self._trained._prepared(graph))
 
     def _name(self, node: Any, graph: Graph, node_type: NodeType) -> Name:
         missing = remembered_spelling(self._schema.read_options).missing
@@ -88,12 +103,15 @@ class StandingLog:
                 name, first, second = origin, second, first
             given.setdefault(name, []).append((first, second, row))
 
-        pairs = self._schema.pairs
-        default = [pairs.relation] if pairs else graph.given_relations
+        links = head if isinstance(head := self._trained._network.head, Linker) else None
+        predicted = links or self._schema.pairs
+        default = [predicted.relation] if predicted else graph.given_relations
         for key, listed in edges.items() if isinstance(edges, Mapping) else [(None, edges)]:
             for edge in listed:
                 name = relation_of(key, list(graph.edges), default)
                 row = _row(edge, graph.edges[name], name)
+                if links and name == links.relation:
+                    row = _with_yes(row, graph.edges[name])
                 add(name, edge[0], edge[1], row)
         for node_type, rows in values.items():
             for node, row in rows.items():
@@ -175,11 +193,21 @@ class StandingLog:
 
 
 def _row(edge: Any, table: EdgeTable, name: EdgeType) -> Row:
-    """What follows the ends: the weight, the time, and a dict, in that order."""
+    """What follows the ends: the weight, the time, the label, and a dict, in that order."""
     fields = ["weight"] * (table.weight is not None) + ["time"] * (table.time is not None)
+    fields += ["label"] * table.has_targets
     rest = list(edge[2:]) if isinstance(edge, tuple | list) and len(edge) >= 2 else None
     row = as_row(rest.pop()) if rest and isinstance(rest[-1], Mapping) else {}
     if rest is None or len(rest) > len(fields):
         form = ", ".join(["source", "target", *fields, "{column: value}"])
         raise ValueError(f"An edge{of_type(name)} must be ({form}), not {edge!r}.")
     return row | dict(zip(fields, rest, strict=False))
+
+
+def _with_yes(row: Row, links: EdgeTable) -> Row:
+    """Among links that have labels, one that is added without a label says yes."""
+    if links.labels is None or not links.has_targets:
+        return row
+    label = taken(row, links.summary.get("label_column"), "label")
+    yes = next((name for name in links.labels.class_names or () if name.lower() in YES), 1)
+    return row | {"label": yes if label is None else label}

@@ -166,12 +166,8 @@ class TrainedModel:
             >>> best.ids, len(best.targets[0])
             ([5], 3)
         """
-        head, k, graph = linker_of(self._network), checked_k(k), self._graph(data)
-        recommender, table = Recommender(self._network, graph), graph.nodes[head.node_type]
-        sources, view = positions(nodes, table), self._network.view(graph)
-        offered = None if candidates is None else positions(candidates, recommender.targets)
-        runs = recommender.best(Scorer(self._network, scratch), view, sources, k, offered)
-        return Recommendation.of(table.ids_at(sources), runs, recommender.targets.ids_at())
+        linker_of(self._network)  # A model of another kind says so before the graph is read.
+        return self._recommend(self._graph(data), nodes, k, candidates, scratch)
 
     @host_by_default()
     def bind(self, data: AnyData) -> StandingGraph | StandingLog:
@@ -197,8 +193,9 @@ class TrainedModel:
             [34]
         """
         schema = self._network.schema
-        standing = StandingLog if schema.timing or schema.edge_encoders else StandingGraph
-        return standing(self, self._graph(data))
+        if schema.timing or schema.edge_encoders:
+            return StandingLog(self, from_pyg(data))
+        return StandingGraph(self, self._graph(data))
 
     @host_by_default()
     def features(self, data: AnyData) -> Tensor | dict[str, Tensor]:
@@ -339,6 +336,22 @@ class TrainedModel:
             return torch.cat([*as_of.outputs_of(self._network, prepared, queries, embed=True)])
         out = Scorer(self._network, scratch)(prepared, {kind: examples.nodes}, embed=True)
         return prepared.finite(out)[kind]
+
+    def _recommend(
+        self,
+        graph: Graph,
+        nodes: Nodes,
+        k: int,
+        candidates: Nodes,
+        scratch: Folder = None,
+        prepared: Any = None,
+    ) -> Recommendation:
+        table, k = graph.nodes[linker_of(self._network).node_type], checked_k(k)
+        recommender, sources = Recommender(self._network, graph), positions(nodes, table)
+        offered = None if candidates is None else positions(candidates, recommender.targets)
+        view = prepared or self._network.view(graph)
+        runs = recommender.best(Scorer(self._network, scratch), view, sources, k, offered)
+        return Recommendation.of(table.ids_at(sources), runs, recommender.targets.ids_at())
 
     def _timing(self, at: Any = None) -> Timing | None:
         timing = self._network.schema.timing

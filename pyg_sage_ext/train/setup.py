@@ -96,7 +96,9 @@ def _with_edges(task: Task, nodes: dict[NodeType, NodeSchema], settings: Setting
     for name, edges in task.seen.edges.items():
         if edges.columns:
             table = NodeTable(count := edges.index.size(1), columns=edges.columns)
-            encoders[name] = Encoder.fit(table, torch.arange(count), most_tokens=_EDGE_TOKENS)
+            encoders[name] = Encoder.fit(
+                table, torch.arange(count), settings.standardize, _EDGE_TOKENS
+            )
     schema = Schema(
         nodes, units, graph.directed, dict(graph.read_options), encoders, keeps_repeats=True
     )

@@ -8,6 +8,8 @@ from torch_geometric.data import Data, HeteroData
 
 from pyg_sage_ext import TrainedModel
 from pyg_sage_ext.graph.examples import Examples
+from pyg_sage_ext.graph.nodes import IndexedIds
+from pyg_sage_ext.graph.pyg import from_pyg
 from pyg_sage_ext.model.history import Queries
 from tests.train.helpers import changed, quick_fit, same_weights, small_graph, task_of
 
@@ -242,3 +244,21 @@ def test_what_does_not_fit_times_is_named():
     ]:
         with pytest.raises(ValueError, match=words):
             call()
+
+
+def test_standardize_holds_for_the_features_of_edges():
+    data = small_graph()
+    data.edge_attr = torch.arange(data.num_edges)[:, None] * 10.0
+    network = quick_fit(data, epochs=1, standardize=False)._network
+    columns = from_pyg(data).edges[None].columns
+    assert torch.equal(network.schema.edge_inputs(None, data.num_edges, columns), data.edge_attr)
+
+
+def test_a_request_to_a_standing_graph_reads_neither_all_ids_nor_all_times(monkeypatch):
+    data = dated()
+    data["user"].node_ids = [f"u{n}" for n in range(60)]
+    live = fitted(data, epochs=1).bind(data)
+    expected = live.predict(["u7"], at=50).probabilities
+    monkeypatch.setattr(IndexedIds, "__iter__", None)
+    monkeypatch.setitem(vars(live._state[0].edges[BUYS]), "time", "not to be read")
+    assert torch.equal(live.predict(["u7"], at=50).probabilities, expected)

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch.nn.functional import normalize
+from torch_geometric.data import Data
 
 from tests.tasks.link_graphs import BUYS, friends, link_fit, log, picks, shop
 from tests.train.helpers import quick_fit, small_graph
@@ -91,3 +92,21 @@ def test_a_no_is_refused_by_a_model_that_never_met_one():
     data[BUYS].edge_weight[3] = -1
     with pytest.raises(ValueError, match="says no"):
         trained.recommend(data)
+
+
+@pytest.mark.parametrize("typed", [False, True])
+def test_a_standing_graph_with_edge_features_takes_links_and_negatives(typed):
+    def graph(count):
+        pairs, rows = picks(60, 60, 5)[:, -count:], torch.arange(300)[-count:]
+        values = {"edge_attr": rows[:, None] % 7, "edge_label": (rows % 4 > 0).long()}
+        return log(pairs, 60, 60, **values) if typed else Data(None, pairs, num_nodes=60, **values)
+
+    whole = graph(300)
+    trained = link_fit(whole, epochs=1, baselines=False)
+    live, (no, yes) = trained.bind(graph(298)), picks(60, 60, 5)[:, :2].T.tolist()
+    no, yes = ((f"u{a}", f"i{b}") if typed else (a, b) for a, b in (no, yes))
+    (column,) = trained._network.schema.edge_encoders[BUYS if typed else None].kinds
+    live.add([(*no, 0, {column: 0}), (*yes, {column: 1})])
+    found, expected = live.recommend(k=3), trained.recommend(whole, k=3)
+    assert found.targets == expected.targets
+    torch.testing.assert_close(found.scores, expected.scores)
