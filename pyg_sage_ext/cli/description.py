@@ -9,7 +9,7 @@ from pyg_sage_ext.io.messages import counted, quoted
 from pyg_sage_ext.model.trained import TrainedModel
 from pyg_sage_ext.train.settings import Settings
 
-_NO_JSON = ("encoder", "offset", "structure")
+_NO_JSON = ("encoder", "offset", "structure", "projected")
 
 
 def model_lines(trained: TrainedModel) -> list[str]:

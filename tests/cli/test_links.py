@@ -1,13 +1,15 @@
 import csv
+import json
 import re
 from collections import defaultdict
 from pathlib import Path
 from statistics import mean
 
 import pytest
+import torch
 
 from pyg_sage_ext import TrainedModel, read_graph
-from tests.tasks.link_graphs import BUYS, picks, shop
+from tests.tasks.link_graphs import BUYS, link_fit, picks, shop
 
 
 def rows_of(path):
@@ -89,6 +91,14 @@ def test_repeats_are_reported_and_offered_among_the_candidates(run):
     write_log("day", [[*pairs[0], "2024-06-01"]])
     run("recommend m.sage --edges e.csv --candidates stock.txt --out best.csv")
     assert [int(row[2]) for row in rows_of("best.csv")[1:]] == [own, other]
+
+
+def test_a_model_with_the_targets_features_is_described_in_json(run):
+    data = shop()
+    data["item"].x = torch.eye(4).repeat(60, 1)
+    link_fit(data, epochs=1, baselines=False).save("m.sage")
+    item = json.loads(run("info m.sage --json").out)["schema"]["nodes"]["item"]
+    assert (item["num_features"], item["table_rows"]) == (4, 240)
 
 
 def test_the_tutorial_runs_from_top_to_bottom(run):
