@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pyg_sage_ext.graph.appending import Row, as_row, taken, with_edges, with_nodes
 from pyg_sage_ext.graph.graph import EdgeTable, Graph, of_type
-from pyg_sage_ext.graph.links import YES, mirrors
+from pyg_sage_ext.graph.links import NO, YES, mirrors
 from pyg_sage_ext.graph.nodes import IndexedIds, Nodes
 from pyg_sage_ext.io.cells.spelling import is_missing, text_of
 from pyg_sage_ext.model.additions import relation_of, values_by_type
@@ -111,7 +111,7 @@ class StandingLog:
                 name = relation_of(key, list(graph.edges), default)
                 row = _row(edge, graph.edges[name], name)
                 if links and name == links.relation:
-                    row = _with_yes(row, graph.edges[name])
+                    row = _with_answer(row, graph.edges[name])
                 add(name, edge[0], edge[1], row)
         for node_type, rows in values.items():
             for node, row in rows.items():
@@ -204,10 +204,15 @@ def _row(edge: Any, table: EdgeTable, name: EdgeType) -> Row:
     return row | dict(zip(fields, rest, strict=False))
 
 
-def _with_yes(row: Row, links: EdgeTable) -> Row:
-    """Among links that have labels, one that is added without a label says yes."""
+def _with_answer(row: Row, links: EdgeTable) -> Row:
+    """Among links that have labels, one that is added without says yes. Any word for yes or no is
+    spelt as the others are."""
     if links.labels is None or not links.has_targets:
         return row
     label = taken(row, links.summary.get("label_column"), "label")
-    yes = next((name for name in links.labels.class_names or () if name.lower() in YES), 1)
-    return row | {"label": yes if label is None else label}
+    word = "1" if label is None else text_of(label).lower()
+    for words in (YES, NO):
+        if word in words:
+            names = links.labels.class_names or ()
+            label = next((name for name in names if name.lower() in words), words[0])
+    return row | {"label": label}

@@ -99,6 +99,7 @@ def test_a_standing_graph_with_edge_features_takes_links_and_negatives(typed):
     def graph(count):
         pairs, rows = picks(60, 60, 5)[:, -count:], torch.arange(300)[-count:]
         values = {"edge_attr": rows[:, None] % 7, "edge_label": (rows % 4 > 0).long()}
+        values |= {"class_names": ["no", "yes"]} if typed else {}
         return log(pairs, 60, 60, **values) if typed else Data(None, pairs, num_nodes=60, **values)
 
     whole = graph(300)
