@@ -20,7 +20,7 @@ _FORMAT = ("header", "skip_rows", "delimiter", "encoding", "missing", "decimal")
 EDGE_KEYS = (
     *("edges", "source_type", "target_type", "directed", "weighted"),
     *("source_column", "target_column", "weight_column", "time_column", *_FORMAT),
-    *("edge_features", "edge_label", "split_column", *KINDS, *SHARED),
+    *("edge_features", "edge_label", "multilabel", "split_column", *KINDS, *SHARED),
 )
 NODE_KEYS = (
     *("features", "labels", "id_column", "row_ids", *SHARED),
@@ -55,10 +55,11 @@ class Entry:
         """A model needs no labels, but those that stand among the features are still left out."""
         options, self.remembered = self.options, remembered
         given = options.record() | self.found | {name: getattr(options, name) for name in FILES}
+        on_edges = "edge_label" in {*given, *remembered}  # Those labels are inputs.
         unused = (
             "labels",
             "split_by",
-            *NEEDS["labels"],
+            *(k for k in NEEDS["labels"] if not (on_edges and k == "multilabel")),
             *["id_column"] * (options.features is None),
         )
         self.options = Options.replay(remembered, given | dict.fromkeys(unused))
@@ -154,6 +155,8 @@ def subset(options: Options, keys: tuple[str, ...]) -> dict[str, Any]:
             else values[key]
         )
         values[key] = own if keys is EDGE_KEYS else rest
+    if bool(options.edge_label) != (keys is EDGE_KEYS):
+        values["multilabel"] = None
     alone = options.edges is not None and options.labels is None and options.features is None
     on_edges = options.edge_label or options.task == "link" or alone
     return values | ({} if bool(on_edges) == (keys is EDGE_KEYS) else {"split_by": None})

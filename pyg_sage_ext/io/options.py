@@ -153,6 +153,7 @@ class Options:
                     getattr(self, file) is None
                     and _is_given(getattr(self, name))
                     and not self.of_edges(name)
+                    and not (name == "multilabel" and self.edge_label)
                 ):
                     raise ValueError(f"`{name}` has no effect without `{file}`.")
         for first, second in _CONFLICTS:
@@ -228,6 +229,7 @@ class Options:
         dropped = {*SHARED, *NEEDS["labels"], "until"}
         dropped |= set() if tabular else {*NEEDS["features"], "id_column", "row_ids"}
         dropped -= set(KINDS) if record.get("edge_features") else set()
+        dropped -= {"multilabel"} if record.get("edge_label") else set()
         for pair in _CONFLICTS:
             for one, other in (pair, pair[::-1]):
                 dropped |= {other.partition("=")[0]} if options._has(one) else set()

@@ -146,3 +146,10 @@ def test_an_undirected_edge_has_its_row_in_both_directions():
 def test_labels_of_edges_that_have_two_readings_are_refused(text, options, words):
     with pytest.raises(ValueError, match=words):
         edges(text, edge_label="kind", **options)
+
+
+@pytest.mark.parametrize(("multilabel", "classes"), [(True, ["a", "b"]), (False, ["a|b", "b"])])
+def test_multilabel_says_how_the_labels_of_edges_are_read(multilabel, classes):
+    text = "user,film,tags\nu,x,a|b\nv,x,b\n"
+    data = edges(text, **TYPES, edge_label="tags", multilabel=multilabel)
+    assert data["user", "to", "film"].class_names == classes
