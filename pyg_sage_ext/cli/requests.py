@@ -50,6 +50,9 @@ def request(
     check_existing(examples, graph)
     if pairs:
         sides = zip(("source", "target"), ends(pairs.relation), examples.nodes.T, strict=True)
-        return examples, Keys({key: graph.nodes[name].ids_at(nodes) for key, name, nodes in sides})
+        keys = {key: graph.nodes[name].ids_at(nodes) for key, name, nodes in sides}
+        if not arguments.pairs and examples.time is not None:  # It tells a pair's events apart.
+            keys["time"] = [int(t) if t.is_integer() else t for t in examples.time.tolist()]
+        return examples, Keys(keys)
     ids = graph.nodes[node_type].ids_at(examples.nodes)
     return examples, ids if times is None else Keys({"id": ids, "time": times.tolist()})

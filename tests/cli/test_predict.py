@@ -97,3 +97,37 @@ def test_a_mismatch_or_a_bad_output_is_refused_and_writes_nothing(run, labels):
     }.items():
         assert message in run(line, 1).err.splitlines()[-1]
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_the_events_of_one_pair_are_told_apart_by_their_times(run):
+    events = [(f"u{n % 3}", f"f{n % 2}", 100 - n, n % 5) for n in range(30)]
+    write_rows("log.csv", [("user", "film", "day", "stars"), *events])
+    flags = "--source-type user --target-type film --time-column day --edge-label stars"
+    run(f"train --edges log.csv {flags} --task regression --epochs 1 --no-baselines --out m.sage")
+    run("predict m.sage --edges log.csv --out own.csv")
+    run("predict m.sage --edges log.csv --pairs log.csv --out asked.csv")
+    own = {(r["source"], r["target"], int(r["time"])): r["value"] for r in read_rows("own.csv")}
+    asked = [float(row["value"]) for row in read_rows("asked.csv")]
+    assert [float(own[event[:3]]) for event in events] == pytest.approx(asked, abs=1e-5)
+
+
+@pytest.mark.parametrize("described", [False, True])
+def test_a_model_remembers_how_the_labels_of_edges_were_read(run, described):
+    rows = [(f"u{n % 5}", f"f{n // 5}", ["a|b", "b"][n % 2]) for n in range(30)]
+    write_rows("log.csv", [("user", "film", "tags"), *rows])
+    paths = "--edges log.csv"
+    flags = f"{paths} --source-type user --target-type film --edge-label tags --no-multilabel"
+    if described:
+        pytest.importorskip("yaml")
+        entry = "edges:\n  - {edges: log.csv, source_type: user, target_type: film"
+        Path("first.yaml").write_text(entry + ", edge_label: tags, multilabel: false}\n")
+        Path("later.yaml").write_text(entry + "}\n")
+        flags, paths = "--graph first.yaml", "--graph later.yaml"
+    run(f"train {flags} --epochs 1 --no-baselines --out m.sage")
+    run(f"predict m.sage {paths} --probabilities --out own.csv")
+    trained = TrainedModel.load("m.sage")
+    data = read_graph(
+        "log.csv", source_type="user", target_type="film", edge_label="tags", multilabel=False
+    )
+    found = [float(row["p_a|b"]) for row in read_rows("own.csv")]
+    assert found == pytest.approx(trained.predict(data).probabilities[:, 0].tolist(), abs=1e-6)
