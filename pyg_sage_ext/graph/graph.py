@@ -172,7 +172,9 @@ class Graph:
         for name, own in self._periods.items():
             if len(own) and len(time):
                 (small, large) = sorted((time.double(), own.double()), key=lambda t: float(t.max()))
-                if large.min() > _OTHER_UNIT * small.abs().max().clamp(min=1):
+                # Dates written as 20240131 are less than a hundred times below their seconds.
+                is_digits = small.min() > 19000000 and small.max() < 22000000
+                if large.min() > (2 if is_digits else _OTHER_UNIT) * small.abs().max().clamp(min=1):
                     raise ValueError(
                         f"{what} holds {float(time[0]):.10g}, but the times{of_type(name or None)} "
                         f"are like {float(own[0]):.10g}. Give both in one unit. A date counts as "

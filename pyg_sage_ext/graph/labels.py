@@ -39,7 +39,7 @@ def as_amounts(examples: Examples, nodes: NodeTable) -> Examples:
     assert y is not None
     if examples.class_names is not None:
         y = _spelt_numbers(as_classes(examples))
-    y = y.double().reshape(len(y), -1)
+    y = y.double().reshape(len(y), y.shape[1:].numel())
     if len(bad := (y.abs() > _MAX_AMOUNT).nonzero()):
         row, column = bad[0].tolist()
         who = nodes.called(int(examples.nodes[row])) if examples.nodes.dim() == 1 else "An edge"

@@ -108,6 +108,7 @@ def examples_of(data: AnyData, graph: Graph) -> Examples | None:
     """The labels of the one node type that has `y`, or the split of a homogeneous graph. There is a
     row for each node, or for each of `label_index`. The values of `y` are checked by the task,
     which knows whether they are classes or amounts."""
+    _check_times_read(data, graph)
     found = [name for name in graph.nodes if _get(_store(data, name), "y") is not None]
     if len(found) > 1:
         raise ValueError(
@@ -124,6 +125,21 @@ def examples_of(data: AnyData, graph: Graph) -> Examples | None:
     nodes = torch.arange(count) if nodes is None else positions(nodes, NodeTable(count))
     time = None if time is None else checked_times(time, len(nodes), "label_time").double()
     return replace(_examples(store, "y", node_type, nodes), time=time)
+
+
+def _check_times_read(data: AnyData, graph: Graph) -> None:
+    """PyG's data sets call their times `time`. Unread, they would let a label see the future."""
+    dated = any("label_time" in _store(data, name) for name in graph.nodes)
+    if not (dated or any(edges.has_targets for edges in graph.edges.values())):
+        return
+    tables: list[tuple[Any, Any]] = [*graph.nodes.items(), *graph.edges.items()]
+    timed = {name for name, table in tables if table.time is not None}
+    for name, _ in tables:
+        if name not in timed and "time" in _store(data, name):
+            raise ValueError(
+                f"The attribute `time`{of_type(name)} is not read, so a label would see what came "
+                "after it. Call it node_time or edge_time, or delete it."
+            )
 
 
 def _attributes(examples: Examples, target: str) -> dict[str, Any]:
@@ -215,6 +231,8 @@ def _nodes(data: AnyData, node_type: NodeType, count: int, split_by: str | None)
         nodes = replace(nodes, x=x, feature_names=_names(store, "feature_names", x.size(1)))
     read_by = (_get(data, "read_options") or {}).get("split_by")
     time = _get(store, "node_time")
+    if time is not None and not _has_cells(time, count):
+        raise ValueError(f"node_time{of_type(node_type)} must be a tensor of shape [{count}].")
     if split_by not in (None, read_by) and _has_cells(named := _get(store, str(split_by)), count):
         time, nodes = named, replace(nodes, summary=nodes.summary | {"split_by": split_by})
     return replace(nodes, time=time.cpu().double()) if _has_cells(time, count) else nodes

@@ -86,6 +86,17 @@ def pair_order(sources: np.ndarray, targets: np.ndarray, symmetric: bool) -> Ten
     return torch.from_numpy((bits >> np.uint64(11)) / 2.0**53)
 
 
+def edge_order(of_pairs: Tensor, attr: Tensor, weight: Tensor | None) -> Tensor:
+    """Sorts edges by `of_pairs`, and those of one pair by what they hold, so that the order of a
+    table's rows does not decide which of them a node reads."""
+    if not attr.size(1) and weight is None:
+        return of_pairs.argsort(stable=True)
+    # Random factors give different rows different sums, at less cost than a sort by each column.
+    content = attr @ attr.new_tensor(np.random.RandomState(0).randn(attr.size(1)))
+    order = (content if weight is None else content + weight).argsort(stable=True)
+    return order[of_pairs[order].argsort(stable=True)]
+
+
 def _mixed(bits: np.ndarray) -> np.ndarray:
     """The output function of SplitMix64."""
     bits = bits + np.uint64(0x9E3779B97F4A7C15)

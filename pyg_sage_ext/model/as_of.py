@@ -17,6 +17,7 @@ from pyg_sage_ext.graph.split import check_existing
 from pyg_sage_ext.io.cells.columns import read_times
 from pyg_sage_ext.io.cells.spelling import Spelling, distinct
 from pyg_sage_ext.io.messages import quoted
+from pyg_sage_ext.io.names import fold
 from pyg_sage_ext.model.history import History, Queries
 from pyg_sage_ext.model.network import Network, View
 from pyg_sage_ext.nn.plans import run_minibatch
@@ -80,9 +81,13 @@ def asked_pairs(graph: Graph, labelled: LabelledEdges, pairs: Any, at: Any) -> E
             )
         sides = [[pair[end] for pair in pairs] for end in (0, 1)]
         values = [pair[2] if len(pair) == 3 else {} for pair in pairs]
+    columns, known = columns_of(values), list(graph.edges[labelled.relation].columns)
+    if unknown := [name for name in columns if fold(name) not in map(fold, known)]:
+        only = f", only {quoted(known)}" if known else ""
+        raise ValueError(f"The edges have no feature {unknown[0]!r}{only}. A pair's time is `at`.")
     both = [positions(sides[0], graph.nodes[source]), positions(sides[1], graph.nodes[target])]
     time = times_of(at, len(both[0]))
-    examples = Examples(source, torch.stack(both, 1), time=time, columns=columns_of(values))
+    examples = Examples(source, torch.stack(both, 1), time=time, columns=columns)
     check_existing(examples, graph)
     return examples
 

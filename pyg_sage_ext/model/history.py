@@ -20,7 +20,7 @@ from pyg_sage_ext.graph.features import Features, side_by_side
 from pyg_sage_ext.graph.graph import EdgeTable, Graph, NodeTable
 from pyg_sage_ext.graph.labels import as_amounts, as_classes
 from pyg_sage_ext.graph.schema import Schema
-from pyg_sage_ext.graph.timeline import Timeline, node_hashes, pair_order
+from pyg_sage_ext.graph.timeline import Timeline, edge_order, node_hashes, pair_order
 from pyg_sage_ext.graph.timing import Timing
 from pyg_sage_ext.io.cells.spelling import Spelling
 from pyg_sage_ext.io.names import places
@@ -226,11 +226,10 @@ class History:
         if timing.pairs and timing.labels and origin == timing.pairs.relation:
             attr = torch.cat([_label_inputs(given, timing), attr], 1)
             time = time if timing.has_times else ties
-        order = ties.argsort(stable=True)
         unit = schema.relations[origin]
-        weights = (
-            {} if unit is None or given.weight is None else {name: given.weight.cpu()[order] / unit}
-        )
+        weight = None if unit is None or given.weight is None else given.weight.cpu() / unit
+        order = edge_order(ties, attr, weight)
+        weights = {} if weight is None else {name: weight[order]}
         index = {name: edges.index.cpu()[:, order]}
         relation = Topology.from_edges(
             index, graph.num_nodes, weights, {name: time[order]}

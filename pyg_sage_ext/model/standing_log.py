@@ -51,6 +51,7 @@ class StandingLog:
                 source, target = (places[node_type] for node_type in ends(name))
                 found = [(source[a], target[b], row) for a, b, row in listed]
                 graph = self._with_edges(graph, name, found)
+            _check_added_times(self._given, graph)
             self._stand_on(graph)
 
     @host_by_default()
@@ -190,6 +191,22 @@ class StandingLog:
                     "the changed graph."
                 )
         return replace(graph, edges=edges)
+
+
+def _check_added_times(old: Graph, new: Graph) -> None:
+    """Refuses rows that would be read wrongly, or never."""
+    tables: list[tuple[Any, Any]] = [(old.nodes[k], each) for k, each in new.nodes.items()]
+    for before, after in [*tables, *((old.edges[k], each) for k, each in new.edges.items())]:
+        if before.time is None or after.time is None:
+            continue
+        added = after.time[len(before.time) :]
+        added = added[~added.isnan()]
+        old.check_unit(added, "A new row")
+        if old.until is not None and (added > old.until).any():
+            raise ValueError(
+                "The graph was read with `until`, so a later row would never be seen. Bind a graph "
+                "that was read without it."
+            )
 
 
 def _row(edge: Any, table: EdgeTable, name: EdgeType) -> Row:

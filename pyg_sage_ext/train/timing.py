@@ -49,6 +49,7 @@ def for_history(given: Settings, graph: Graph, examples: Examples) -> Settings:
         raise ValueError(
             f"{what} does not go with labels that have times or are on edges. Drop it."
         )
+    _check_reverses(graph)
     # A log alone has nothing at a second hop that the means at the first do not tell.
     on_edges = examples.nodes.dim() == 2
     depth = given.num_layers or (1 if on_edges and len(graph.given_relations) == 1 else 2)
@@ -62,6 +63,19 @@ def for_history(given: Settings, graph: Graph, examples: Examples) -> Settings:
     ):
         values["variant"] = "meanpool"
     return replace(given, **{k: v for k, v in values.items() if getattr(given, k) is None})
+
+
+def _check_reverses(graph: Graph) -> None:
+    """The reverse of labelled edges is made anew. Any other needs the times of its edges."""
+    timed = [name for name, edges in graph.edges.items() if edges.time is not None]
+    for name in timed if len(timed) < len(graph.edges) else ():
+        for other in mirrors(graph, name):
+            edges, labelled = graph.edges[other], graph.edges[name].has_targets
+            if other not in timed and not (labelled and edges.reverse_of == name):
+                raise ValueError(
+                    f"The edges of {other} are those of {name} turned round, but have no times, so "
+                    "a label would see later ones. Give them the same times."
+                )
 
 
 def with_timing(schema: Schema, task: NodeTask, fanouts: list[int]) -> Schema:

@@ -223,6 +223,62 @@ def test_a_standing_graph_takes_events_in_any_order():
     torch.testing.assert_close(live.predict(pairs, at=70).values, expected, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize("column", ["edge_attr", "edge_weight", "edge_label"])
+def test_the_order_of_rows_does_not_choose_among_events_of_one_pair_and_time(column):
+    data = rated() if column == "edge_label" else dated()
+    store = data[BUYS]
+    store.edge_index, store.edge_time = store.edge_index % 4, store.edge_time // 20 * 20
+    store[column] = torch.rand(1500, generator=torch.Generator().manual_seed(0))
+    trained = fitted(data, epochs=1, task="regression", num_neighbors=[2], batch_size=512)
+    other = data.clone()
+    for key in ("edge_index", "edge_time", column):
+        other[BUYS][key] = store[key].flip(-1)
+    asked = [(0, 1), (2, 3)] if column == "edge_label" else [0, 1, 2, 3]
+    found = (trained.predict(each, asked, at=60).values for each in (data, other))
+    torch.testing.assert_close(*found)
+
+
+def test_amounts_train_though_no_edge_is_left_to_read():
+    data = rated()  # Each pair has a held-out edge at each time, which hides its other ones.
+    data[BUYS].edge_index %= 4
+    data[BUYS].edge_time //= 50
+    assert fitted(data, epochs=1, task="regression", batch_size=512).report["epochs"] == 1
+
+
+def test_times_that_would_not_be_read_are_refused():
+    unnamed, ratings, reverse, column = dated(), rated(), dated(), dated()
+    for data in (unnamed, ratings):
+        data[BUYS].time = data[BUYS].pop("edge_time")
+    reverse["item", "sold", "user"].edge_index = reverse[BUYS].edge_index.flip(0)
+    column["item"].node_time = torch.zeros(40, 1)
+    digits = dated()
+    digits[BUYS].edge_time += 20240100
+    digits["user"].label_time += 1704067200
+    for data, words in [
+        (unnamed, "Call it node_time or edge_time"),
+        (ratings, "Call it node_time or edge_time"),
+        (reverse, "turned round, but have no times"),
+        (column, r"node_time of 'item' must be a tensor of shape \[40\]"),
+        (digits, "Give both in one unit"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            fitted(data)
+
+
+def test_a_request_or_an_addition_loses_nothing_in_silence():
+    data = rated()
+    trained = fitted(data, epochs=1, task="regression", batch_size=512)
+    with pytest.raises(ValueError, match="no feature 'time'"):
+        trained.predict(data, [(1, 2, {"time": 5})])
+    with pytest.raises(ValueError, match="Give both in one unit"):
+        trained.bind(data).add([(1, 2, "2024-01-31")])
+    data.until = 50
+    live = trained.bind(data)
+    live.add([(1, 2, 50)])
+    with pytest.raises(ValueError, match="would never be seen"):
+        live.add([(1, 2, 51)])
+
+
 def test_what_does_not_fit_times_is_named():
     undated, early, static = shop(), dated(), quick_fit(small_graph())
     undated["user"].y = torch.arange(60) % 2
