@@ -21,7 +21,7 @@ from pyg_sage_ext.io.index import Index
 from pyg_sage_ext.io.messages import counted
 from pyg_sage_ext.io.names import usual
 from pyg_sage_ext.io.roles import ends as roles
-from pyg_sage_ext.io.roles.columns import SOURCE, TARGET, ask_about_marks, find, is_number
+from pyg_sage_ext.io.roles.columns import ID, SOURCE, TARGET, ask_about_marks, find, is_number
 from pyg_sage_ext.io.sources.database import Database
 from pyg_sage_ext.io.sources.formats import load_table
 from pyg_sage_ext.io.sources.table import Ids
@@ -48,10 +48,12 @@ class EdgeReader:
             self.entry.found |= {"ends": self.summary["ends"]} if None in named else {}
 
     def titles(self, node_type: str | None) -> list[str]:
-        """The folded name of the column of a type, if it says more than which end that is."""
-        names, columns = self.table.names, self.columns_of(node_type)
-        title = usual(names[columns[0]]) if names and len(columns) == 1 else ""
-        return [title] if title.strip(digits) and title not in SOURCE + TARGET else []
+        """The folded names of the columns of a type, if they say more than which end that is."""
+        names = self.table.names
+        titles = [usual(names[column]) for column in self.columns_of(node_type) if names]
+        if len(titles) > 1:  # In id,manager_id the second names another node.
+            titles = [] if titles[0] in ID else titles[:1]
+        return [title for title in titles if title.strip(digits) and title not in SOURCE + TARGET]
 
     def columns_of(self, node_type: str | None) -> list[int]:
         return [end for end, name in zip(self.ends, self.types, strict=True) if name == node_type]
@@ -81,13 +83,15 @@ class EdgeReader:
             table.drop(empty)
 
     def check_words(self, node_type: str | None, nodes: Index, listed: Index | None) -> None:
-        """A few words among numbered `nodes`, where they come last, may be marks for none."""
-        words = [w for w in (nodes.ids or [])[-5:] if not is_number(w) and w not in (listed or ())]
-        if 0 < len(words) <= min(4, len(nodes) // 3) and nodes.name(-len(words) - 1).isdecimal():
-            own = [word for word in words if any(word in ids.names for ids in self.ids(node_type))]
-            ask_about_marks(
-                self.table, own, "may mean no node, as other ids are numbers.", "a node"
-            )
+        """Among numbered `nodes`, a few words or a lone negative number may be marks for none.
+        The words come last, and that number first."""
+        names, most = nodes.ids or [], min(4, len(nodes) // 3)
+        words = [name for name in names[-5:] if not is_number(name) and name not in (listed or ())]
+        if most and len(words) <= most and names and names[-len(words) - 1].isdecimal():
+            lone = names[0][0] == "-" and names[1].isdecimal() and names[0] not in (listed or ())
+            marks = [*names[:lone], *words]
+            own = [mark for mark in marks if any(mark in ids.names for ids in self.ids(node_type))]
+            ask_about_marks(self.table, own, "may mean no node, unlike other ids.", "a node")
 
     def read(
         self, nodes: dict[str | None, Index], origins: dict[str | None, str], with_split: bool

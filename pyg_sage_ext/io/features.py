@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 
 from pyg_sage_ext.graph.column import CATEGORY, DATE, NUMBER, TEXT, VECTOR, Column, unnamed
 from pyg_sage_ext.graph.graph import NodeTable
-from pyg_sage_ext.io.cells.columns import read_columns, read_numbers
+from pyg_sage_ext.io.cells.columns import kinds_settled, read_columns, read_numbers
 from pyg_sage_ext.io.cells.spelling import CellError, text_of
 from pyg_sage_ext.io.description import Entry
 from pyg_sage_ext.io.index import Index, first_of_each
@@ -197,7 +198,7 @@ class FeatureReader:
                 kinds[name] = (
                     self.vocabulary[name] if isinstance(self.vocabulary, Mapping) else NUMBER
                 )
-        with table.naming_faults(sources):
+        with table.naming_faults(sources), kinds_settled() if known else nullcontext():
             columns = self._parsed(sources, kinds)
         groups = defaultdict(list)
         for name, read in columns.items():

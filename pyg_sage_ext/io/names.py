@@ -17,6 +17,18 @@ def usual(name: str) -> str:
     return fold(re.sub(r":(int|long|float|double|string|token)(_seq)?$", "", name))
 
 
+def singulars(noun: str) -> list[str]:
+    """`noun`, and what it may be the plural of: a type is often named after its table."""
+    return list(dict.fromkeys([noun, noun.removesuffix("s"), re.sub("ies$", "y", noun)]))
+
+
+def words_of(name: str) -> list[str]:
+    """The folded words of a name such as buyerUserId or buyer_user_id."""
+    name = re.sub(r":(token|int|long|string)$", "", name)
+    words = re.findall(r"[A-Z]+(?![a-z])|[^\W\d_][^\W\d_A-Z]*", name)
+    return [fold(word) for word in words if len(word) > 1]
+
+
 class Names:
     """The one matcher of columns: by the exact name, or else by the folded or the usual one."""
 

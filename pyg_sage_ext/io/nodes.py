@@ -164,6 +164,11 @@ class NodeReader:
             labels.positions = np.arange(count)
         elif table.id_column == INDEX and not self.options.row_ids:
             labels.follow(features)
+        elif table.id_column == INDEX and "0" not in labels.nodes and len(table) in labels.nodes:
+            raise ValueError(
+                f"{table.origin}: `row_ids` counts rows from 0, but the nodes seem to count from "
+                "1. Give a table of id and label instead."
+            )
         # Where ids are row numbers, one too many may mean that all are off by one.
         strict = self.listed and (name or labels.nodes.ids is None or self.options.row_ids)
         return labels.drop_unknown(name or "node", self.origin if strict else None)
@@ -171,16 +176,22 @@ class NodeReader:
     def _split(
         self, splits: list[tuple[Rows, Split]], nodes: np.ndarray
     ) -> dict[str, torch.Tensor]:
-        """From the table that has `split_column`, or else from the first that has a split.
-        `nodes` are those of the examples."""
+        """From the table that has `split_column`, or else from the first that has a split. Two
+        must agree. `nodes` are those of the examples."""
         if name := self.options.split_column:
             require(_having(name, [rows for rows, _ in splits]).table, name, "split_column")
             splits = [(rows, split) for rows, split in splits if find(rows.table, name) is not None]
+        found = []
         for rows, split in splits:
             if split.named or split.masks:
                 parts = rows.by_node(split.read(self.options), "another split. Keep one.")
-                return masks_of(parts if rows.table.role == "labels" else parts[nodes])
-        return {}
+                found.append(parts if rows.table.role == "labels" else parts[nodes])
+        if found and ((found[0] != found[-1]) & (np.minimum(found[0], found[-1]) >= 0)).any():
+            raise ValueError(
+                f"{splits[0][0].table.origin} and {self.origin} have different splits. To use the "
+                "first, name the split of the second in `ignore_columns`."
+            )
+        return masks_of(found[0]) if found else {}
 
     def _times(self, joined: list[Rows], option: str) -> torch.Tensor:
         """A node of several rows gets the latest of their times, and one without a time NaN."""

@@ -66,13 +66,9 @@ def read_times(cells: Cells, spelling: Spelling, name: str = "") -> np.ndarray:
 
 
 def read_column(cells: Cells, spelling: Spelling, name: str, kind: str) -> Column:
-    """A column that must be of this `kind`, so that no other kind is a way out of an error."""
-    try:
+    """A column that must be of this `kind`."""
+    with kinds_settled():
         column = read_columns({name: cells}, spelling, {name: kind})[name]
-    except CellError as error:
-        [fault] = error.faults
-        readings = {key: value for key, value in fault.readings.items() if key not in _ways_out("")}
-        raise CellError([fault._replace(readings=readings)]) from None
     if kind == DATE and column.cells is not None:
         seconds = date_readings(column.cells)
         problem = (
@@ -82,6 +78,21 @@ def read_column(cells: Cells, spelling: Spelling, name: str, kind: str) -> Colum
         texts = _Texts(name, column.cells, column.values)
         raise CellError([texts.fault(np.abs(seconds[:, 0] - seconds[:, 1]) > 0, problem, {})])
     return column
+
+
+@contextmanager
+def kinds_settled() -> Iterator[None]:
+    """Errors inside do not offer another kind of column as a way out."""
+    try:
+        yield
+    except CellError as error:
+        kept = [
+            each._replace(
+                readings={k: v for k, v in each.readings.items() if k not in _ways_out("")}
+            )
+            for each in error.faults
+        ]
+        raise CellError(kept) from None
 
 
 def _read(name: str, cells: Cells, spelling: Spelling, kind: str | None) -> "Column | _Texts":

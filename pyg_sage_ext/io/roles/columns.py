@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 from pyg_sage_ext.io.cells.numbers import plain_number
 from pyg_sage_ext.io.messages import quoted
-from pyg_sage_ext.io.names import fold, usual
+from pyg_sage_ext.io.names import fold, singulars, usual
 from pyg_sage_ext.io.options import Options, Remembered
 from pyg_sage_ext.io.sources.table import Table
 
@@ -36,7 +36,8 @@ def is_fraction(cell: str) -> bool:
 def type_names(node_type: str | None) -> list[str]:
     """The folded names of a column that is called after a type."""
     endings = ("id", "", *ID_ENDINGS[1:], "name")
-    return [fold(node_type) + ending for ending in endings] if node_type else []
+    nouns = singulars(fold(node_type)) if node_type else []
+    return [noun + ending for noun in nouns for ending in endings]
 
 
 def find(table: Table, name: str | None) -> int | None:

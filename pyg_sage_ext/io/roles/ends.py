@@ -11,7 +11,7 @@ from pyg_sage_ext.io.cells.dates import is_date
 from pyg_sage_ext.io.cells.spelling import is_missing
 from pyg_sage_ext.io.index import Index
 from pyg_sage_ext.io.messages import counted
-from pyg_sage_ext.io.names import fold, usual
+from pyg_sage_ext.io.names import fold, singulars, usual, words_of
 from pyg_sage_ext.io.options import Options, Remembered
 from pyg_sage_ext.io.roles import columns
 from pyg_sage_ext.io.roles.columns import find, is_fraction, is_number, named, require
@@ -44,11 +44,29 @@ def named_ends(table: Table, options: Options, titles: Sequence[str] = ()) -> li
     own = [[usual(t)] if usual(t) not in columns.SOURCE + columns.TARGET else [] for t in titles]
     for words in (own or [[], []], types, (columns.SOURCE, columns.TARGET), *_PAIRS):
         found = [named(table, each, set(table.columns) - set(ends)) for each in words]
+        if None not in found and all(_are_dates(cells) for cells in _first(table, found)):
+            continue  # A period runs from and to, too.
         # One usual name alone is chance: "source" may say where the data is from.
         alone = types[0] != types[1] if words is types else any(names) and words not in _PAIRS
         if alone or (ends == [None, None] and None not in found and found[0] != found[1]):
             ends = [new if old is None else old for old, new in zip(ends, found, strict=True)]
     return ends
+
+
+def _first(table: Table, wanted: Sequence[Any]) -> list[list[str]]:
+    """The first filled cells of each column."""
+    sample = table.sample(wanted, slice(200))
+    return [list(filterfalse(is_missing, sample[column])) for column in wanted]
+
+
+def _are_dates(cells: list[str]) -> bool:
+    return 2 * sum(not cell.isdecimal() and is_date(cell) for cell in cells) > len(cells)
+
+
+def _may_be_weights(table: Table, column: int) -> bool:
+    """Unless it holds words alone, such as the relations of triples or NetworkX's {}."""
+    [cells] = _first(table, [column])
+    return not cells or any(cell.lstrip("-+.$")[:1].isdecimal() or is_date(cell) for cell in cells)
 
 
 def end_columns(table: Table, options: Options, ends: list[int | None], listed: Listed) -> Pair:
@@ -65,9 +83,19 @@ def end_columns(table: Table, options: Options, ends: list[int | None], listed: 
     pair: Any = tuple(ends)
     if None in ends:
         pair = _Candidates(table, options, ends, free, listed).choose()
+    if not (options.source_column or options.target_column) and _is_turned(table, options, pair):
+        pair = pair[::-1]
     if not options.target_column:
         _refuse_neighbour_lists(table, pair)
     return pair
+
+
+def _is_turned(table: Table, options: Options, pair: Pair) -> bool:
+    """Whether the ends are named after each other's type, as fk_item and :START_ID(Item) may be."""
+    nouns = [{*_things(table, end)[-1:]} for end in pair]
+    types = [singulars(fold(name or "")) for name in (options.source_type, options.target_type)]
+    straight, turned = (any(map(set.intersection, nouns, each)) for each in (types, types[::-1]))
+    return turned and not straight
 
 
 class _Candidates:
@@ -84,8 +112,9 @@ class _Candidates:
         able = list(filter(self._may_be_ids, free))
         self.free = able if len(able) >= ends.count(None) else free
         self.by_position = next(self._pairs(free))
-        # Without names, only a third column has a usual meaning.
+        # Without names, only a third column of numbers has a usual meaning.
         self.unexplained = not table.names and len(free) > 3 and not options.weight_column
+        self.triples = not table.names and len(free) == 3 and not _may_be_weights(table, free[2])
 
     def _pairs(self, free: list[int]) -> Iterator[Pair]:
         choices = combinations if self.one_type else permutations
@@ -129,6 +158,8 @@ class _Candidates:
         many = len(self.ids[pair[0]] & self.ids[pair[1]]) >= _FEW
         if many and shared > max(0.2, 3 * own):  # date,payer,payee
             return True
+        if self.triples and pair[0] == first[0]:  # ann likes bob
+            return len(self.ids[pair[1]]) > 1 and shared >= own
         if self._is_key(first[0]) and pair == tuple(self.free[1:3]):  # txn,payer,payee
             if self.table.names:
                 return shared >= own
@@ -154,14 +185,13 @@ class _Candidates:
     def _may_be_ids(self, column: int) -> bool:
         """Dates and fractions are no ids."""
         cells = self._some(column)
-        dates = sum(not cell.isdecimal() and is_date(cell) for cell in cells)
         fractions = any(map(is_fraction, cells)) and self._is_numeric(column)
-        return 2 * dates <= len(cells) and not fractions
+        return not (fractions or _are_dates(cells))
 
     def _looks_like_ids(self, column: int) -> bool:
         """By its name, or by words that are many and yet repeat."""
         name = self.table.names[column] if self.table.names else ""
-        if _words(name)[-1:] and _words(name)[-1] in columns.ID_ENDINGS:
+        if {*words_of(name)[-1:]} & {*columns.ID_ENDINGS}:
             return True
         repeats = _FEW < len(self.ids[column]) < 0.9 * len(self.cells[column])
         return repeats and 2 * sum(map(is_number, self.ids[column])) < len(self.ids[column])
@@ -198,8 +228,7 @@ def _refuse_neighbour_lists(table: Table, ends: Pair) -> None:
 
 def check_one_type(table: Table, ends: Pair, source: Any, target: Any, nodes: Index) -> None:
     """User 1 and film 1 must not become one node."""
-    words = [_words(table.names[end]) if table.names else [] for end in ends]
-    things = [[w for w in each if w not in (*columns.ID_ENDINGS, "idx", "node")] for each in words]
+    things = [_things(table, end) for end in ends]
     for a, b in (*_SIDES, *(side[::-1] for side in _SIDES)):  # But student,subject are two things.
         if a in things[0] and b in things[1]:
             things = [[word for word in each if word not in (a, b)] for each in things]
@@ -222,10 +251,10 @@ def check_one_type(table: Table, ends: Pair, source: Any, target: Any, nodes: In
         table.ask(f"{cause}, but the ends have {counted(len(shared), 'id')} in common.", readings)
 
 
-def _words(name: str) -> list[str]:
-    name = re.sub(r":(token|int|long|string)$", "", name)
-    words = re.findall(r"[A-Z]+(?![a-z])|[^\W\d_][^\W\d_A-Z]*", name)
-    return [fold(word) for word in words if len(word) > 1]
+def _things(table: Table, column: int) -> list[str]:
+    """The words of a column's name that may say what its ids stand for."""
+    words = words_of(table.names[column]) if table.names else []
+    return [word for word in words if word not in (*columns.ID_ENDINGS, "idx", "node")]
 
 
 def value_columns(table: Table, ends: Pair, options: Options) -> tuple[int | None, int | None]:
@@ -250,8 +279,8 @@ def value_columns(table: Table, ends: Pair, options: Options) -> tuple[int | Non
             f"{table.origin} must have weights, but has {counted(len(rest), 'column')} beside the "
             "source and the target. Add a column named weight, or give `weight_column`."
         )
-    # Under another name a third column is as likely a time or a type. NetworkX writes {} there.
-    if table.names is None and len(rest) == 1 and table.sample(rest, [0]) != {rest[0]: ["{}"]}:
+    # Under another name a third column is as likely a time or a type.
+    if table.names is None and len(rest) == 1 and _may_be_weights(table, rest[0]):
         return rest[0], time
     return rest[0] if options.weighted else None, time
 

@@ -8,7 +8,7 @@ from pyg_sage_ext.io.description import Entry
 from pyg_sage_ext.io.index import Index
 from pyg_sage_ext.io.messages import quoted
 from pyg_sage_ext.io.names import fold, usual
-from pyg_sage_ext.io.roles.columns import ID, find, given, is_number, named
+from pyg_sage_ext.io.roles.columns import ID, LABEL, find, given, is_fraction, is_number, named
 from pyg_sage_ext.io.sources.table import INDEX, Table
 
 
@@ -35,7 +35,7 @@ def id_column(table: Table, entry: Entry, words: list[str], nodes: Callable[[], 
     that the other tables give to the `nodes`."""
     columns = _named_columns(table, entry, words)
     column = columns[0] if len(columns) == 1 else _by_contents(table, columns, nodes())
-    if table.role == "features" and table.names and not columns:
+    if table.role == "features" and table.names and not columns and column != INDEX:
         entry.found["ids"] = table.names[column]
     return column
 
@@ -51,6 +51,7 @@ def _by_contents(table: Table, columns: list[int], known: Index) -> int:
         return sum(cell.removesuffix(".0") in known for cell in cells), len(cells) == len(table)
 
     own, is_key = held(first)
+    is_label = table.role == "labels" and named(table, LABEL[:3], [first]) is not None
     # Of two columns, or without a header, the first holds the ids unless another does better.
     least = max(own + (len(table.columns) == 2 or table.names is None), 1)
     rivals = sorted(filter(hits.__getitem__, hits), key=lambda column: -hits[column])[:4]
@@ -61,7 +62,16 @@ def _by_contents(table: Table, columns: list[int], known: Index) -> int:
         return rivals[0]
     readings = {f"ids in {table.title(c)}": {"id_column": table.key(c)} for c in (first, *rivals)}
     poor = table.role == "features" and (2 * own <= len(known) or (len(others) > 2 and not is_key))
-    if poor and len(known) and all(node.isdecimal() and int(node) < len(table) for node in known):
+    # An unnamed pandas index that is not just 0, 1, 2 goes with its rows through any sorting.
+    indexed = table.index is not None and (table.index != np.arange(len(table.index))).any()
+    half = min(len(known), len(table)) / 2
+    unfit = is_label or own <= half  # Classes may be numbered like nodes.
+    if indexed and unfit and half < sum(node in known for node in table.cells(INDEX)):
+        if not rivals and (is_label or (not own and any(map(is_fraction, table.texts(first)[0])))):
+            return INDEX
+        question = "its index may hold the ids. If so, name it with rename_axis('id')."
+        table.ask(question, readings if own or rivals else {})
+    elif poor and len(known) and all(node.isdecimal() and int(node) < len(table) for node in known):
         readings["node i in row i"] = {"row_ids": True}
     if len(readings) > 1:
         table.ask("no name says which column holds the ids.", readings)

@@ -9,7 +9,7 @@ import numpy as np
 from pyg_sage_ext.graph.examples import PARTS
 from pyg_sage_ext.io.cells.ids import whole_number
 from pyg_sage_ext.io.cells.spelling import distinct, is_missing
-from pyg_sage_ext.io.names import fold
+from pyg_sage_ext.io.names import fold, words_of
 from pyg_sage_ext.io.options import Options
 from pyg_sage_ext.io.roles.columns import LABEL, find, given, is_number, named
 from pyg_sage_ext.io.rows import Rows
@@ -17,6 +17,7 @@ from pyg_sage_ext.io.sources.table import Table
 
 _PARTS = {"train": 0, "training": 0, "test": 2, "testing": 2}
 _PARTS |= dict.fromkeys(("validation", "valid", "val", "dev"), 1)
+_HELD_OUT = {*_PARTS, "eval", "evaluation", "holdout", "heldout"} - {"train", "training"}
 _MASK = re.compile(rf"(is|in|mask)?({'|'.join(_PARTS)})(mask|set|split)?\d*")
 _FLAGS = {"0": 0, "1": 1, "false": 0, "true": 1, "no": 0, "yes": 1, "-1": -1}
 OTHER = 3  # A cell that is no flag, or names no part.
@@ -49,18 +50,20 @@ class Split:
     masks: dict[int, int]
 
     @staticmethod
-    def of(table: Table, options: Options, features: Sequence[int] = ()) -> "Split":
+    def of(table: Table, options: Options, features: Sequence[int | None] = ()) -> "Split":
         """Takes them from the table's free columns, but for those that are known as `features`."""
         stated, usual = find(table, options.split_column), named(table, ["split"], table.free)
         sample = table.sample(sorted(set(table.free) - {stated, *features}), slice(20))
-        worded = [c for c in sample if all(not cell or fold(cell) in _PARTS for cell in sample[c])]
-        worded += [usual] if usual in sample and usual not in worded else []  # type: ignore[list-item]
         found = [] if stated is None else [stated]
-        for column, codes in zip(worded, _parts(table, worded), strict=True):
-            parts = set(np.unique(codes).tolist()) - {-1}
-            # Among features, a column named split may be anything.
-            by_name = column == usual and (0 in parts or table.role == "labels")
-            found += [column] * (by_name or {0} < parts <= {0, 1, 2})
+        for column, first in sample.items():
+            if column != usual and any(first) and not {*_PARTS, *_HELD_OUT} & {*map(fold, first)}:
+                continue
+            words = {fold(text) for text in table.texts(column)[0] if not is_missing(text)}
+            trains = bool(words & {"train", "training"})
+            # Among features, a column named split may be anything, and a train a vehicle.
+            by_name = column == usual and (trains or table.role == "labels")
+            by_cells = trains and bool(words & _HELD_OUT) and len(words - {*_PARTS}) <= 1
+            found += [column] * (by_name or by_cells)
 
         names = {
             c: m for c in sample if table.names and (m := _MASK.fullmatch(fold(table.names[c])))
@@ -74,7 +77,15 @@ class Split:
             for c in names
             if OTHER not in marks[c] and (divide or c not in bare)
         }
-        masks = masks if 0 in masks.values() or any("mask" in names[c][0] for c in masks) else {}
+        if masks and 0 not in masks.values() and not any("mask" in names[c][0] for c in masks):
+            tests = [column for column, part in masks.items() if PARTS[part] == "test"]
+            if tests and options.labels is not None and not (found or options.split_by):
+                advice = "If so, write train and test in a column named split."
+                readings = {
+                    "a feature": {"categorical": [*options.categorical, table.key(tests[0])]}
+                }
+                table.ask(f"{table.titles(tests)} may be a split. {advice}", readings)
+            masks = {}
         table.take([*found, *masks])
         return Split(table, found, masks)
 
@@ -87,7 +98,8 @@ class Split:
                 readings = {table.title(c): {"split_column": table.key(c)} for c in self.named[:3]}
                 table.ask(f"any of {table.titles(self.named)} may be the split.", readings)
             [parts] = _parts(table, [column := self.named[0] if column is None else column])
-            table.refuse(parts == OTHER, column, "but a split is train, val, test or empty.")
+            problem = "but a split is train, val, test or empty. `missing` can name an empty cell."
+            table.refuse(parts == OTHER, column, problem)
             table.note(f"split in {table.title(column)}")
             return parts
         if len(set(self.masks.values())) < len(masks):
@@ -118,13 +130,16 @@ def label_columns(table: Table, options: Options) -> tuple[list[int], Split]:
         raise ValueError(f"{table.origin}: {cause}. Give `id_column`.")
     columns = columns or (list(table.free) if len(table.free) == 1 or table.is_array else [])
     table.take(columns)
-    split = Split.of(table, options)
+    split = Split.of(table, options, [find(table, name) for name in options.categorical])
     times = [find(table, options.split_by), time_column(table, options.label_time)]
     if not columns:
         columns = rest = [column for column in table.free if column not in times]
         usual = named(table, LABEL if options.task == "regression" else LABEL[:3], rest)
         if usual is not None:
             columns = [usual]
+            if len(rivals := [c for c in table.header.usual(*LABEL[:4]) if c in rest]) > 1:
+                readings = {table.title(c): {"label_column": table.key(c)} for c in rivals}
+                table.ask(f"any of {table.titles(rivals)} may be the label.", readings)
         elif len(rest) != 1 and (
             not rest or options.multilabel is False or OTHER in flags(table, rest)
         ):
@@ -137,7 +152,7 @@ def label_columns(table: Table, options: Options) -> tuple[list[int], Split]:
 
 def label_copies(features: Rows, labels: Rows, columns: list[int]) -> list[int]:
     """The columns of `features` with the name of one of the label `columns`, or with its values at
-    so many nodes that it is no chance."""
+    so many nodes that it is no chance. One such as label_id may have other codes for them."""
     table, names = features.table, labels.table.names
     # pandas calls the columns of any table 0, 1 and so on.
     found = {
@@ -148,11 +163,15 @@ def label_copies(features: Rows, labels: Rows, columns: list[int]) -> list[int]:
     }
     free = [column for column in table.free if not table.is_list(column)]
     samples: dict[bytes, np.ndarray] = {}
-    for cells in labels.table.each(columns):
+    for own_column, cells in zip(columns, labels.table.each(columns), strict=True):
         by_node = np.full(len(labels.nodes), "", object)
         by_node[labels.positions] = _values(cells, labels.table)
         label = by_node[features.positions]
         rows = np.flatnonzero((label != "") & ((label != -1) | (not labels.table.is_array)))
+        if len(columns) == 1 and names:
+            kin = _named_after(table, free, names[own_column])
+            for column, own in zip(kin, table.each(kin, rows), strict=True):
+                found |= {column} if _is_recoded(_values(own, table), label[rows]) else set()
         if (key := (first := rows[:300]).tobytes()) not in samples:
             samples[key] = np.array(
                 [_values(c, table) for c in table.each(free, first)], object
@@ -164,6 +183,18 @@ def label_copies(features: Rows, labels: Rows, columns: list[int]) -> list[int]:
             if (values == label[rows])[filled].all() and _chance_to_agree(values[filled]) < 1e-9:
                 found.add(column)
     return [column for column in free if column in found]
+
+
+def _named_after(table: Table, columns: list[int], label: str) -> list[int]:
+    """Those whose name is usual for labels, or has a word of the name `label`."""
+    words = {*words_of(label), *LABEL}
+    return [c for c in columns if table.names and words & {*words_of(table.names[c])}]
+
+
+def _is_recoded(values: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether each class has a value of its own, in too many rows for chance."""
+    pairs = {*zip(values.tolist(), labels.tolist(), strict=True)}
+    return 1 < len({*values}) == len({*labels}) == len(pairs) <= len(labels) / 10
 
 
 def _values(cells: np.ndarray, table: Table) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,14 @@ _UNREAD = {
     "graph6 or sparse6": (".g6 .s6", rb">>(graph|sparse)6<<"),
     "an adjacency list": (".adjlist .metis", None),
 }
+# Types of pandas that DuckDB lacks, or would hand on as text.
+_CONVERSIONS: dict[str, Callable[[Any], Any]] = {
+    "float16": lambda column: column.astype("float32"),
+    "interval": lambda column: column.astype("string").astype("category"),
+    "period": lambda column: column.dt.start_time,
+    "timedelta64": lambda column: column.dt.total_seconds(),
+    "Sparse": lambda column: column.sparse.to_dense(),
+}
 
 
 def load_table(db: Database, source: Any, role: str, options: Options) -> Table:
@@ -49,6 +58,8 @@ def _load(db: Database, source: Any, role: str, options: Options) -> Table:
     origin = origin_of(source, role)
     if role == "ids" and isinstance(source, list | tuple):
         source = np.array([str(node) for node in source])
+    if hasattr(source, "isna") and not hasattr(source, "index"):  # The `values` of a Series.
+        source = np.ma.array(source.to_numpy(object), mask=source.isna())
     if is_array(source):
         return _array(load_array(source), origin, role)
     if not is_path(source):
@@ -86,10 +97,14 @@ def _frame(db: Database, frame: Any, origin: str, role: str, options: Options) -
             frame = frame.reset_index(allow_duplicates=True)
         names = [str(name) for name in frame.columns]
         frame = frame.set_axis([f"c{column}" for column in range(len(names))], axis=1)
-        frame = frame.astype({c: "float32" for c, old in frame.dtypes.items() if old == "float16"})
+        for name, dtype in frame.dtypes.items():
+            if (plain := _plain(dtype)) is not None:
+                frame[name] = plain(frame[name])
     try:
         registered = db.register(frame)
     except (db.Error, TypeError) as error:
+        if names:
+            raise ValueError(f"Cannot read {origin}: {error}") from error
         raise TypeError(
             f"`{role}` must be a path, a data frame or an array, not {type(frame).__name__}."
         ) from error
@@ -98,6 +113,12 @@ def _frame(db: Database, frame: Any, origin: str, role: str, options: Options) -
     table.lacks_ids = index is not None and len(table.columns) == 1
     table.saved_index = [0] if names and index is None else []
     return table
+
+
+def _plain(dtype: Any) -> Callable[[Any], Any] | None:
+    """The conversion that a type of pandas needs, if any."""
+    name = str(dtype.categories.dtype if dtype == "category" else dtype)
+    return _CONVERSIONS.get(re.split(r"\W", name)[0])
 
 
 def _array(array: np.ndarray, origin: str, role: str) -> Table:
