@@ -17,6 +17,7 @@ PATH = "source,target\n1,2\n2,3\n3,4\n"
     [
         ("item_id,user_id", ("users", "items")),
         ("category_id,user_id", ("users", "categories")),
+        ("ItemNr,Buyer", ("user", "item")),
         ("fk_item,buyerUserId", ("user", "item")),
         (":START_ID(Item),:END_ID(User)", ("user", "item")),
     ],
@@ -133,3 +134,9 @@ def test_a_model_is_not_offered_another_kind_for_its_column():
     with pytest.raises(ValueError, match="missing=") as refusal:
         read_for_model(Options(edges=saved("e.csv", PATH), features=features), {"age": "number"})
     assert "categorical" not in str(refusal.value)
+
+
+def test_numbered_classes_are_not_taken_for_ids():
+    edges, labels = "source,target\n0,1\n1,2\n", "label,split\n1,train\n0,test\n2,train\n"
+    chosen = readings(edges, labels=labels, match="holds the ids")[-1]
+    assert labels_of(read(edges, labels=labels, **chosen)) == {"0": "1", "1": "0", "2": "2"}

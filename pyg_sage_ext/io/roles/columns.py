@@ -22,7 +22,7 @@ WEIGHT = ("weight", "weights", "edgeweight", "w")
 FEATURE = ("featureid", "featurename", "feature")
 LABEL = ("label", "labels", "class", "target", "y")
 KNOWN = {*WEIGHT, *FEATURE, *LABEL, "split", "value"}
-ID_ENDINGS = ("id", "key", "code", "no", "number")
+ID_ENDINGS = ("id", "key", "code", "no", "nr", "number", "uuid")
 
 
 def is_number(cell: str) -> bool:

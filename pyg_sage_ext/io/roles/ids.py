@@ -71,7 +71,11 @@ def _by_contents(table: Table, columns: list[int], known: Index) -> int:
             return INDEX
         question = "its index may hold the ids. If so, name it with rename_axis('id')."
         table.ask(question, readings if own or rivals else {})
-    elif poor and len(known) and all(node.isdecimal() and int(node) < len(table) for node in known):
+    elif (
+        (poor or is_label)
+        and len(known)
+        and all(node.isdecimal() and int(node) < len(table) for node in known)
+    ):
         readings["node i in row i"] = {"row_ids": True}
     if len(readings) > 1:
         table.ask("no name says which column holds the ids.", readings)
