@@ -132,7 +132,7 @@ def check_roles(graph: Graph, name: EdgeType, split_by: str | None) -> None:
         raise ValueError(
             f"The column {column!r} of the links{of_type(name)} may say which rows are no links. "
             f"If it does, read them with `edge_label={column!r}`. If every row is a link, give "
-            "`weighted=False`."
+            f"`weighted={edges.weight is not None}`."
         )
     known = (
         *map(edges.summary.get, ("split_by", "time_column")),

@@ -187,7 +187,7 @@ class EdgeReader:
         labels, columns = self.values.read(with_split)
         if self.values.labels:
             self.summary["label_column"] = str(table.key(self.values.labels[0]))
-        if with_split and weight is None and not self.values.labels and options.weighted is None:
+        if with_split and not self.values.labels and options.weighted is None:
             self._note_answers()
         table.note(note + (f"; left out {table.titles(table.free)}" if table.free else ""))
         return values, labels, columns

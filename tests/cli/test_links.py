@@ -80,6 +80,13 @@ def test_a_column_that_may_say_no_is_read_or_refused(run):
     assert mean(int(row[0]) % 8 == int(row[2]) % 8 for row in rows_of("best.csv")[1:]) > 0.85
 
 
+def test_weights_do_not_hide_a_column_of_yes_and_no(run):
+    write_log("weight,liked", ([*pair, 2.5, pair[1] % 2] for pair in picks().T.tolist()))
+    said = run(TRAIN, status=1).err
+    assert "--edge-label liked" in said and "give --weighted" in said
+    assert "1,200 training" in run(f"{TRAIN} --weighted --steps-per-epoch 1").out
+
+
 def test_repeats_are_reported_and_offered_among_the_candidates(run):
     pairs = picks(each=3, shift=None).T.tolist()
     write_log("day", ([*pair, f"2024-05-{day:02}"] for day in range(1, 6) for pair in pairs))
