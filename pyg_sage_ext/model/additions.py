@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,13 +31,14 @@ class Rules(NamedTuple):
     mirrors: dict[EdgeType, list[EdgeType]]  # the relations that get an edge's reverse
     default: list[EdgeType]  # those that a plain list of edges might be meant for
     linker: Linker | None = None
+    timed: Collection[EdgeType] = ()  # those whose edges are events
 
     def repeats(self, name: EdgeType) -> bool:
         """Whether an edge that is there already counts again."""
         head = self.linker
         if head is None or head.repeat_weight is None:
-            return False
-        return name in (head.relation, negative_name(head.relation))
+            return name in self.timed
+        return name in self.timed or name in (head.relation, negative_name(head.relation))
 
 
 def checked_additions(
@@ -98,14 +99,17 @@ def _edges(edges: Any, rules: Rules, nodes: dict[NodeType, GrowingNodes]) -> Ite
         head = rules.linker
         may_say_no = head is not None and head.reads_no and name == head.relation
         labelled = may_say_no and negative_name(name) in rules.units
+        timed = name in rules.timed
         for edge in listed:
-            if not isinstance(edge, tuple | list) or len(edge) not in (
-                2 + weighted,
-                2 + (weighted or labelled),
-            ):
-                form = "(source, target, weight)" if weighted else "(source, target)"
-                raise ValueError(f"An edge{of_type(name)} must be {form}, not {edge!r}.")
-            weight = edge[2] if len(edge) == 3 else 1.0
+            most = 2 + (weighted or labelled) + timed
+            if not isinstance(edge, tuple | list) or not 2 + weighted <= len(edge) <= most:
+                form = ", ".join(["source", "target", *["weight"] * weighted, *["time"] * timed])
+                raise ValueError(f"An edge{of_type(name)} must be ({form}), not {edge!r}.")
+            weight = edge[2] if len(edge) > 2 else 1.0
+            # This model reads all edges, whatever their times. A lone 0 is a no, and never a time.
+            is_no = may_say_no and isinstance(weight, numbers.Real) and float(weight) <= 0
+            if timed and len(edge) == 3 and not (weighted or is_no):
+                weight = 1.0
             if not isinstance(weight, numbers.Real) or not abs(float(weight)) <= _LARGEST:
                 raise ValueError(f"The weight of the edge {edge!r} must be a finite number.")
             says_no = may_say_no and float(weight) <= 0

@@ -63,12 +63,13 @@ class StandingGraph:
             name: GrowingEdges(relation.rowptr, relation.col, relation.message_weight)
             for name, relation in topology.relations.items()
         }
-        head = network.head
+        head, events = network.head, network.schema.keeps_repeats
         self._rules = Rules(
             network.schema.relations,
             {name: mirrors(graph, name) for name in graph.edges},
             [head.relation] if isinstance(head, Linker) else graph.given_relations,
             head if isinstance(head, Linker) else None,
+            [name for name, edges in graph.edges.items() if edges.time is not None and events],
         )
         # For recommendations: the edges by source, and every target's vector. The vectors within
         # reach of the `touched` nodes are out of date.
@@ -98,15 +99,16 @@ class StandingGraph:
         """Add edges, and the nodes that are new among their ends or in `features`.
 
         An edge gets its reverse if the graph's edges of that relation have theirs. An edge that
-        is there already is not added again, unless the model was trained with ``repeats``. If
-        anything is refused, nothing is added.
+        is there already is not added again, unless its relation has times or the model was
+        trained with ``repeats``. If anything is refused, nothing is added.
 
         Args:
             edges: ``(source, target)`` pairs, or ``(source, target, weight)`` if the model was
                 trained with weights. Nodes are ids or, in a graph without ``node_ids``, positions,
                 where a new node takes the next one. With several relations, a dict of such lists
                 by edge type or by the relation's name; a plain list is of the predicted links. If
-                some of those said no in training, a third value of 0 says no here too.
+                some of those said no in training, a third value of 0 says no here too. Where a
+                relation has times, an edge may end in its time.
             features: The values of each new node whose type has features: ``{node: values}``, or
                 for a `HeteroData` ``{type: {node: values}}``. Values are a dict by column, as raw
                 as in the training files, or a row of ``x``.

@@ -111,3 +111,22 @@ def test_a_standing_graph_with_edge_features_takes_links_and_negatives(typed):
     found, expected = live.recommend(k=3), trained.recommend(whole, k=3)
     assert found.targets == expected.targets
     torch.testing.assert_close(found.scores, expected.scores)
+
+
+@pytest.mark.parametrize("value", [None, "edge_weight", "edge_label"])
+def test_an_added_event_counts_as_a_row_of_a_log_with_times_does(value):
+    def events(pairs, values):
+        more = {value: values.float() if value == "edge_weight" else values} if value else {}
+        return log(pairs, edge_time=torch.arange(1, pairs.size(1) + 1), **more)
+
+    pairs, values = picks(), (torch.arange(1500) % 7 > 0).long()
+    data = events(pairs, values)
+    trained, user, item = link_fit(data, epochs=1), "u0", f"i{pairs[1, 1]}"
+    live, yes = trained.bind(data), (1,) if value else ()
+    live.add([(user, item, *yes), (user, item, *yes, 1502)])
+    live.add([(user, item, *yes, "2024-01-31")])
+    longer = events(torch.cat([pairs, pairs[:, [1] * 3]], 1), torch.cat([values, values[[1] * 3]]))
+    torch.testing.assert_close(live.recommend().scores, trained.recommend(longer).scores)
+    if not value:
+        with pytest.raises(ValueError, match="says no"):
+            live.add([(user, item, 0)])
