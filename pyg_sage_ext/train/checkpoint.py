@@ -110,6 +110,15 @@ class Checkpoint:
             lambda: write_archive(self.path, "checkpoint", header, self._tensors | state.tensors())
         )
 
+    def remove_others(self, pattern: str) -> None:
+        """Those in this folder whose names match, and which this one supersedes."""
+
+        def remove() -> None:
+            for path in {*self.path.parent.glob(pattern + self.path.suffix)} - {self.path}:
+                path.unlink()
+
+        self.ranks.from_first(remove)
+
     def _other_data(self) -> ValueError:
         return ValueError(
             f"{self.path} was made on other data. Resume on the same graph, labels and split, or "

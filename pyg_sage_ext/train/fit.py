@@ -206,6 +206,8 @@ def _refit(
     name, start = ("refit", None) if task.refits_anew else (f"refit_{best}", trained._network)
     checkpoint = _checkpoint(settings, ranks, name)
     run = _prepared(task, settings, ranks, checkpoint, start)
+    if checkpoint:
+        checkpoint.remove_others("refit_[0-9]*")
     _, trained.report["interrupted"] = train(run, checkpoint, stop)
     if not trained.report["interrupted"]:
         trained._network, trained.report["refitted"] = run.network, True

@@ -292,6 +292,7 @@ def test_an_extended_run_refits_from_its_new_best_epoch(tmp_path):
     for epochs in 1, 2:
         resumed = link_fit(shop(), epochs=epochs, patience=0, checkpoint=tmp_path, resume=True)
     assert same_weights(resumed, link_fit(shop(), epochs=2, patience=0))
+    assert {path.stem for path in tmp_path.iterdir()} == {"checkpoint", "refit_2"}
 
 
 def test_the_marked_relation_is_predicted_and_the_others_lose_only_its_held_out_pairs():
