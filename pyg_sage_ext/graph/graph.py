@@ -181,6 +181,27 @@ class Graph:
                         "its seconds since 1970."
                     )
 
+    def check_added(self, time: Tensor) -> None:
+        """Refuses the times of new rows if they would be read wrongly, or never."""
+        self.check_unit(time, "A new row")
+        if self.until is not None and (time > self.until).any():
+            raise ValueError(
+                "The graph was read with `until`, so a later row would never be seen. Bind a graph "
+                "that was read without it."
+            )
+
+    def outline(self) -> "Graph":
+        """With only each relation's earliest and latest edge, which is all that `check_added`
+        needs, and with no features of nodes."""
+        kept = {
+            name: torch.stack([edges.time.argmin(), edges.time.argmax()])
+            if edges.time is not None and len(edges.time)
+            else torch.arange(0)
+            for name, edges in self.edges.items()
+        }
+        nodes = {name: NodeTable(each.count, time=each.time) for name, each in self.nodes.items()}
+        return replace(self.keeping(kept), nodes=nodes)
+
     def edge_times(self, name: EdgeType) -> Tensor:
         """From when each edge exists: the latest of its own time and its ends', in float64 on the
         host. Where there is none, it has always been there."""

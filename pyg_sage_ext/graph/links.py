@@ -111,6 +111,16 @@ def with_negatives_apart(graph: Graph, name: EdgeType, always: bool = False) -> 
     return replace(graph, edges=graph.edges | edges)
 
 
+def with_both_answers(graph: Graph, name: EdgeType) -> Graph:
+    """With the labels of `name` as the classes no and yes. A new row can then say either, however
+    the others spell it, and even if none of them says so."""
+    if (table := graph.edges.get(name)) is None or table.labels is None or not table.has_targets:
+        return graph
+    target = (~_labelled_no(table, name)).long()
+    labels = replace(table.labels, target=target, class_names=["no", "yes"], target_names=None)
+    return replace(graph, edges=graph.edges | {name: replace(table, labels=labels)})
+
+
 def with_reverses(graph: Graph, wanted: Collection[EdgeType] | None = None) -> Graph:
     """With the reverses that are `wanted`. By default, these are of the relations that have no
     mirror, so that a node also hears of the edges that leave it."""
@@ -148,11 +158,13 @@ def check_roles(graph: Graph, name: EdgeType, split_by: str | None) -> None:
 
 def _says_no(edges: EdgeTable, name: EdgeType) -> Tensor:
     """The mask of the rows with a label of 0, or a weight of 0 or less."""
-    no = torch.zeros(edges.index.size(1), dtype=torch.bool)
-    if edges.weight is not None:
-        no |= edges.weight.cpu() <= 0
+    no = _labelled_no(edges, name)
+    return no if edges.weight is None else no | (edges.weight.cpu() <= 0)
+
+
+def _labelled_no(edges: EdgeTable, name: EdgeType) -> Tensor:
     if edges.labels is None or (target := edges.labels.target) is None:
-        return no
+        return torch.zeros(edges.index.size(1), dtype=torch.bool)
     values, rows = target.reshape(len(target), target.shape[1:].numel()).unique(return_inverse=True)
     names = edges.labels.class_names
     words = [
@@ -165,4 +177,4 @@ def _says_no(edges: EdgeTable, name: EdgeType) -> Tensor:
             f"{quoted(words)}. For a link's strength use `weight_column`, where 0 or less says no. "
             "To predict the label itself, drop `task='link'`."
         )
-    return no | torch.tensor([word in NO for word in words], dtype=torch.bool)[rows[:, 0]]
+    return torch.tensor([word in NO for word in words], dtype=torch.bool)[rows[:, 0]]

@@ -3,19 +3,26 @@
 import math
 import numbers
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from pyg_sage_ext.graph.graph import of_type
-from pyg_sage_ext.graph.links import negative_name
+from pyg_sage_ext.graph.appending import Row, as_row
+from pyg_sage_ext.graph.graph import Graph, of_type
+from pyg_sage_ext.graph.links import NO, YES, negative_name
+from pyg_sage_ext.io.cells.columns import read_numbers, read_times
+from pyg_sage_ext.io.cells.spelling import Spelling, text_of
+from pyg_sage_ext.io.names import fold
 from pyg_sage_ext.model.growing_edges import GrowingEdges
 from pyg_sage_ext.model.growing_nodes import GrowingNodes, Name
 from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
 from pyg_sage_ext.tasks.linker import Linker
 
 _LARGEST = float(np.finfo(np.float32).max)
+_FIELDS = "weight", "time", "label"
 
 
 class Additions(NamedTuple):
@@ -30,8 +37,12 @@ class Rules(NamedTuple):
     units: dict[EdgeType, float | None]  # of each relation's weights; None if it has none
     mirrors: dict[EdgeType, list[EdgeType]]  # the relations that get an edge's reverse
     default: list[EdgeType]  # those that a plain list of edges might be meant for
+    outline: Graph  # the bound graph's, for the names of its columns and the unit of its times
     linker: Linker | None = None
     timed: Collection[EdgeType] = ()  # those whose edges are events
+
+    def may_say_no(self, name: EdgeType) -> bool:
+        return self.linker is not None and self.linker.reads_no and name == self.linker.relation
 
     def repeats(self, name: EdgeType) -> bool:
         """Whether an edge that is there already counts again."""
@@ -95,28 +106,77 @@ def _edges(edges: Any, rules: Rules, nodes: dict[NodeType, GrowingNodes]) -> Ite
         if not (listed := list(listed)):
             continue
         name = relation_of(key, list(rules.units), rules.default)
-        weighted, (source, target) = rules.units[name] is not None, ends(name)
-        head = rules.linker
-        may_say_no = head is not None and head.reads_no and name == head.relation
-        labelled = may_say_no and negative_name(name) in rules.units
-        timed = name in rules.timed
-        for edge in listed:
-            most = 2 + (weighted or labelled) + timed
-            if not isinstance(edge, tuple | list) or not 2 + weighted <= len(edge) <= most:
-                form = ", ".join(["source", "target", *["weight"] * weighted, *["time"] * timed])
-                raise ValueError(f"An edge{of_type(name)} must be ({form}), not {edge!r}.")
-            weight = edge[2] if len(edge) > 2 else 1.0
-            # This model reads all edges, whatever their times. A lone 0 is a no, and never a time.
-            is_no = may_say_no and isinstance(weight, numbers.Real) and float(weight) <= 0
-            if timed and len(edge) == 3 and not (weighted or is_no):
-                weight = 1.0
-            if not isinstance(weight, numbers.Real) or not abs(float(weight)) <= _LARGEST:
-                raise ValueError(f"The weight of the edge {edge!r} must be a finite number.")
-            says_no = may_say_no and float(weight) <= 0
-            if head and says_no and not labelled:
+        rows = [_row(edge, name, rules) for edge in listed]
+        if cells := [row["time"] for row in rows if "time" in row]:
+            _check_times(cells, rules.outline)
+        (source, target), head = ends(name), rules.linker
+        for edge, row in zip(listed, rows, strict=True):
+            weight = _weight(row.get("weight", 1.0), edge)
+            says_no = rules.may_say_no(name) and (weight <= 0 or _is(row.get("label"), NO))
+            if head and says_no and negative_name(name) not in rules.units:
                 raise head.unknown_negatives()
             pair = nodes[source].name(edge[0]), nodes[target].name(edge[1])
-            yield negative_name(name) if says_no else name, *pair, float(weight)
+            yield negative_name(name) if says_no else name, *pair, weight
+
+
+def _row(edge: Any, name: EdgeType, rules: Rules) -> Row:
+    """The weight, the time and the label that follow an edge's ends, as far as it has them."""
+    table, weighted = rules.outline.edges[name], rules.units[name] is not None
+    labelled = rules.may_say_no(name) and (table.has_targets or not weighted)
+    has = weighted, name in rules.timed, labelled
+    fields = [field for field, is_read in zip(_FIELDS, has, strict=True) if is_read]
+    rest = list(edge[2:]) if isinstance(edge, tuple | list) else []
+    named = as_row(rest.pop()) if rest and isinstance(rest[-1], Mapping) else {}
+    for field in fields:
+        if (column := fold(table.summary.get(f"{field}_column", ""))) in named:
+            named[field] = named.pop(column)
+    free = [field for field in fields if field not in named]
+    row = named | dict(zip(free, rest, strict=False))
+    is_edge = isinstance(edge, tuple | list) and len(edge) >= 2 and len(rest) <= len(free)
+    if not is_edge or row.keys() - {*fields} or (weighted and "weight" not in row):
+        form = ", ".join(["source", "target", *fields])
+        raise ValueError(f"An edge{of_type(name)} must be ({form}), not {edge!r}.")
+    # A link may leave out its time, or end in it, so a yes or a no can stand in the time's place.
+    if free[-2:] == ["time", "label"] and _is(row.get("time"), YES + NO):
+        first, second = row["time"], row.get("label")
+        if "label" not in row:
+            row["label"] = row.pop("time")
+        elif not _is(second, YES + NO):
+            row |= {"label": first, "time": second}
+        elif _is(first, NO) != _is(second, NO):
+            raise ValueError(
+                f"In {edge!r}, either value could be the label. Name them, as in (source, target, "
+                f"{{'time': {first!r}, 'label': {second!r}}})."
+            )
+    if "label" in row and not _is(row["label"], YES + NO):
+        raise ValueError(f"The label of the link {edge!r} must say yes or no, as 1 and 0 do.")
+    return row
+
+
+def _is(value: Any, words: tuple[str, ...]) -> bool:
+    return text_of(value).lower() in words
+
+
+def _weight(value: Any, edge: Any) -> float:
+    if isinstance(value, str):
+        with suppress(ValueError):
+            [value] = read_numbers([value], Spelling(), "weight")
+    if not isinstance(value, numbers.Real) or not abs(float(value)) <= _LARGEST:
+        raise ValueError(f"The weight of the edge {edge!r} must be a finite number.")
+    return float(value)
+
+
+def _check_times(cells: list[Any], graph: Graph) -> None:
+    """This model reads all edges, whatever their times. But a value that is no time was meant as
+    something else, and a row after `until` is not to be read."""
+    problem = "An edge's time must be a number, or a date such as 2024-01-31"
+    try:
+        time = torch.from_numpy(read_times(cells, Spelling(), "time"))
+    except ValueError as error:
+        raise ValueError(f"{problem}. {error}") from None
+    if len(missing := time.isnan().nonzero()):
+        raise ValueError(f"{problem}, not {cells[int(missing[0])]!r}.")
+    graph.check_added(time)
 
 
 def relation_of(key: Any, relations: list[EdgeType], default: list[EdgeType]) -> EdgeType:

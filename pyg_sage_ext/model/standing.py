@@ -68,6 +68,7 @@ class StandingGraph:
             network.schema.relations,
             {name: mirrors(graph, name) for name in graph.edges},
             [head.relation] if isinstance(head, Linker) else graph.given_relations,
+            graph.outline(),
             head if isinstance(head, Linker) else None,
             [name for name, edges in graph.edges.items() if edges.time is not None and events],
         )
@@ -107,8 +108,9 @@ class StandingGraph:
                 trained with weights. Nodes are ids or, in a graph without ``node_ids``, positions,
                 where a new node takes the next one. With several relations, a dict of such lists
                 by edge type or by the relation's name; a plain list is of the predicted links. If
-                some of those said no in training, a third value of 0 says no here too. Where a
-                relation has times, an edge may end in its time.
+                some of those said no in training, a label such as 0 or "no" says no here too.
+                Where a relation has times, an edge may also have its time. A dict at the end of
+                an edge may name these values, as in ``{"time": 0, "label": 1}``.
             features: The values of each new node whose type has features: ``{node: values}``, or
                 for a `HeteroData` ``{type: {node: values}}``. Values are a dict by column, as raw
                 as in the training files, or a row of ``x``.

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from pyg_sage_ext.graph.examples import Examples
 from pyg_sage_ext.graph.graph import Graph
+from pyg_sage_ext.graph.links import with_both_answers
 from pyg_sage_ext.graph.memory import check_fits
 from pyg_sage_ext.graph.nodes import Nodes, positions
 from pyg_sage_ext.graph.pyg import AnyData, from_pyg
@@ -192,7 +193,9 @@ class TrainedModel:
             >>> live.predict([34]).ids
             [34]
         """
-        schema = self._network.schema
+        schema, head = self._network.schema, self._network.head
+        if schema.edge_encoders and isinstance(head, Linker):
+            return StandingLog(self, with_both_answers(from_pyg(data), head.relation))
         if schema.timing or schema.edge_encoders:
             return StandingLog(self, from_pyg(data))
         return StandingGraph(self, self._graph(data))

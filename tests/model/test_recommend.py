@@ -1,3 +1,5 @@
+from datetime import date
+
 import pytest
 import torch
 from torch.nn.functional import normalize
@@ -124,9 +126,67 @@ def test_an_added_event_counts_as_a_row_of_a_log_with_times_does(value):
     trained, user, item = link_fit(data, epochs=1), "u0", f"i{pairs[1, 1]}"
     live, yes = trained.bind(data), (1,) if value else ()
     live.add([(user, item, *yes), (user, item, *yes, 1502)])
-    live.add([(user, item, *yes, "2024-01-31")])
+    live.add([(user, item, *yes, {"time": "1503"})])
     longer = events(torch.cat([pairs, pairs[:, [1] * 3]], 1), torch.cat([values, values[[1] * 3]]))
     torch.testing.assert_close(live.recommend().scores, trained.recommend(longer).scores)
     if not value:
         with pytest.raises(ValueError, match="says no"):
             live.add([(user, item, 0)])
+
+
+@pytest.fixture(scope="module")
+def dated():
+    """A log of likes and dislikes in May 2024, and its model."""
+    rows = torch.arange(300)
+    values = {"edge_time": 1_714_521_600 + 3600 * rows, "edge_label": (rows % 4 > 0).long()}
+    data = log(picks(60, 60, 5), 60, 60, **values)
+    return data, link_fit(data, epochs=1, baselines=False)
+
+
+def test_an_added_link_says_yes_or_no_as_a_cell_of_the_log_does(dated):
+    def scores(*values):
+        live = dated[1].bind(dated[0])
+        live.add([("new", "i1"), ("new", "i2", *values)])
+        return live.recommend(["new"]).scores
+
+    day, yes, no = "2024-06-01", scores(), scores(0)
+    assert not torch.equal(yes, no)
+    for values in [1], ["Yes"], [day], [day, True], [1, date(2024, 6, 1)], [{"time": day}]:
+        assert torch.equal(scores(*values), yes)
+    for values in [-1], ["no"], ["0"], [False], [day, -1], [0, day], [day, {"label": "no"}]:
+        assert torch.equal(scores(*values), no)
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        (["soon"], "time must be a number, or a date.*'soon'"),
+        ([None], "time must be a number, or a date"),
+        ([[1, 2]], "time must be a number, or a date"),
+        ([5], "in one unit"),
+        (["2024-07-01"], "`until`"),
+        (["2024-06-01", 5], "must say yes or no"),
+        ([1, 0], "either value could be the label"),
+        ([{"stars": 5}], r"must be \(source, target, time, label\)"),
+        (["2024-06-01", 1, 1], r"must be \(source, target, time, label\)"),
+    ],
+)
+def test_an_added_value_that_is_no_time_or_label_is_refused(dated, values, cause):
+    data = dated[0].clone()
+    data.until = 1_718_000_000
+    with pytest.raises(ValueError, match=cause):
+        dated[1].bind(data).add([("u1", "i2", *values)])
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+def test_links_with_features_take_a_no_where_the_labels_are_1_and_minus_1(dtype):
+    def graph(count):
+        rows = torch.arange(300)[-count:]
+        values = {"edge_attr": rows[:, None] % 7, "edge_label": (rows % 4 > 0).to(dtype) * 2 - 1}
+        return log(picks(60, 60, 5)[:, -count:], 60, 60, **values)
+
+    trained, (user, item) = link_fit(graph(300), epochs=1, baselines=False), picks(60, 60, 5)[:, 0]
+    (column,) = trained._network.schema.edge_encoders[BUYS].kinds
+    live = trained.bind(graph(299))
+    live.add([(f"u{user}", f"i{item}", -1, {column: 0})])
+    torch.testing.assert_close(live.recommend().scores, trained.recommend(graph(300)).scores)
