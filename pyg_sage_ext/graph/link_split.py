@@ -47,6 +47,11 @@ class LinkSplit:
         self.undirected = relation in turned
         self.graph = graph = _with_times_in(graph, relation, turned)
         table = graph.edges[relation]
+        if repeats and table.time is None:
+            raise ValueError(
+                f"`repeats` needs the times of the links{of_type(relation)}, since a repeat is a "
+                "pair at a later time. Name their column with `time_column`, or drop `repeats`."
+            )
         pairs, given = table.index.cpu().long(), _given_parts(table)
         rows = (pairs[0] != pairs[1]) | (len(set(ends(relation))) == 2)
         if not rows.any():

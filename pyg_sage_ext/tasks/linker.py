@@ -60,6 +60,13 @@ class Linker(Head):
 
     def arranged(self, graph: Graph, relations: Collection[EdgeType]) -> Graph:
         graph = graph.without_later_labels()
+        links = graph.edges.get(self.relation)
+        merged = links and links.time is None and links.summary.get("repeated_edges")
+        if merged and self.repeat_weight is not None:
+            raise ValueError(
+                f"The model counts a pair's repeats, but the links{of_type(self.relation)} were "
+                "read without times, which merges them. Name their times with `time_column`."
+            )
         if self.reads_no and self.relation in graph.edges:
             known = (negatives := negative_name(self.relation)) in relations
             graph = with_negatives_apart(graph, self.relation, always=known)

@@ -54,7 +54,7 @@ class Settings:
         metavar="COLUMN",
     )
     repeats: bool = _setting(
-        False, bool, "links: also score and recommend the targets that a source already has"
+        False, bool, "links with times: also score and recommend the targets that a source has"
     )
     split_seed: int | None = _setting(
         None, int, "seed of a random split (default: the seed)", limits=(0, 2**63 - 1)
