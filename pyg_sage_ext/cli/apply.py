@@ -15,11 +15,11 @@ from pyg_sage_ext.cli.console import rank, say
 from pyg_sage_ext.cli.outputs import check_id_list, check_outputs
 from pyg_sage_ext.cli.requests import request
 from pyg_sage_ext.cli.sources import Source
-from pyg_sage_ext.graph.graph import Graph
+from pyg_sage_ext.graph.graph import Graph, NodeTable
 from pyg_sage_ext.graph.schema import Schema
 from pyg_sage_ext.io import write
 from pyg_sage_ext.io.atomic import naming
-from pyg_sage_ext.io.lists import read_nodes, read_pairs
+from pyg_sage_ext.io.lists import read_dated_nodes, read_edges
 from pyg_sage_ext.io.messages import counted
 from pyg_sage_ext.io.sources.matrix import scanning
 from pyg_sage_ext.kernels.compiling import compiling_announced
@@ -103,11 +103,11 @@ class Job:
                 write.write_embeddings(self.out, ids, found[kind])
 
     def recommend(self) -> None:
-        source = linker_of(self.network).node_type
+        source, target = ends(linker_of(self.network).relation)
         self._read()
         nodes, _ = self._asked(source)
         recommender, listed = Recommender(self.network, self.graph), self.arguments.candidates
-        offered = read_nodes(listed, recommender.targets, self.list_options) if listed else None
+        offered = self._listed(listed, target, recommender.targets) if listed else None
         with self._working(counted(len(nodes), "node")) as (scorer, view):
             runs = recommender.best(scorer, view, nodes, self.arguments.top, offered)
             chunks = ((self._ids(source, run.sources), run.targets, run.scores) for run in runs)
@@ -119,7 +119,12 @@ class Job:
         self._read()
         recommender = Recommender(self.network, self.graph)
         known = replace(self.graph, nodes=self.graph.nodes | {target: recommender.targets})
-        pairs = read_pairs(self.arguments.pairs, known, relation, self.list_options)
+        column = self.graph.edges[relation].summary.get("time_column", "time")
+        names = [column, "time"] if self.graph.has_times else []
+        asked = read_edges(self.arguments.pairs, known, relation, self.list_options, names, [])
+        pairs, time = asked.examples.nodes.T, asked.examples.time
+        if time is not None:
+            self._check_times(time)
         if source == target and (pairs[0] >= self.graph.num_nodes[source]).any():
             name = known.nodes[source].called(int(pairs[0].max()))
             raise ValueError(
@@ -145,8 +150,23 @@ class Job:
         """The positions and the ids of the nodes that --nodes lists, or of all."""
         if self.arguments.nodes is None:
             return torch.arange(self.graph.num_nodes[kind]), self._ids(kind)
-        nodes = read_nodes(self.arguments.nodes, self.graph.nodes[kind], self.list_options)
+        nodes = self._listed(self.arguments.nodes, kind, self.graph.nodes[kind])
         return nodes, self._ids(kind, nodes)
+
+    def _listed(self, path: str, kind: NodeType, nodes: NodeTable) -> Tensor:
+        """The column of ids may be named after their type."""
+        return read_dated_nodes(path, kind, nodes, self.list_options, []).examples.nodes
+
+    def _check_times(self, time: Tensor) -> None:
+        """A link model reads the whole graph, which is right only for pairs that follow it."""
+        self.graph.check_unit(time, self.arguments.pairs)
+        if len(early := (time <= self.graph.latest_time).nonzero()):
+            raise ValueError(
+                f"{self.arguments.pairs}: pair {int(early[0]) + 1:,} is no later than the graph's "
+                "latest row, and a link model reads the whole graph. To score as of an earlier "
+                "time, give --until with a time before all the pairs. To score as of now, remove "
+                "their column of times."
+            )
 
     @contextmanager
     def _working(self, what: str) -> Iterator[tuple[Scorer, View]]:

@@ -99,6 +99,40 @@ def test_repeats_are_reported_and_offered_among_the_candidates(run):
     run("recommend m.sage --edges e.csv --candidates stock.txt --out best.csv")
     assert [int(row[2]) for row in rows_of("best.csv")[1:]] == [own, other]
 
+    # Without times, the reader keeps a pair once, so its repeats could not be counted.
+    Path("e.csv").write_text("user,item\n" + "".join(f"{a},{b}\n" for a, b in pairs * 2))
+    assert "--repeats needs the times" in run(f"{TRAIN} --repeats", status=1).err
+    assert "read without times" in run("recommend m.sage --edges e.csv", status=1).err
+
+
+def train_on_days(run):
+    pairs = picks(60, 60, 5).T.tolist()
+    write_log("day", ([*pair, f"2024-05-0{1 + n % 5}"] for n, pair in enumerate(pairs)))
+    run(f"{TRAIN} --time-column day --no-baselines --out m.sage")
+
+
+def test_a_pair_is_not_scored_from_links_of_its_time_or_later(run):
+    def scored(header, cells, flags="", status=0):
+        Path("pairs.csv").write_text(f"user,item{header}\n1,9{cells}\n")
+        return run(f"predict m.sage --edges e.csv --pairs pairs.csv {flags}", status=status)
+
+    train_on_days(run)
+    now = scored("", "").out
+    assert scored(",day", ",2024-05-06").out == now
+    assert scored(",day", ",2024-05-05", "--until 2024-05-04").out != now
+    for header in ",day", ",time":
+        assert "--until" in scored(header, ",2024-05-05", status=1).err
+    assert "one unit" in scored(",day", ",1715000000000", status=1).err
+
+
+def test_a_column_named_after_a_type_holds_the_listed_ids(run):
+    train_on_days(run)
+    Path("lists.csv").write_text("rank,item,user\n1,58,7\n")
+    run("recommend m.sage --edges e.csv --nodes lists.csv --candidates lists.csv --out best.csv")
+    assert [row[:3] for row in rows_of("best.csv")[1:]] == [["7", "1", "58"]]
+    out = run("embed m.sage --edges e.csv --node-type item --nodes lists.csv").out
+    assert out.splitlines()[1].startswith("58,")
+
 
 def test_a_model_with_the_targets_features_is_described_in_json(run):
     data = shop()
