@@ -14,7 +14,7 @@ from pyg_sage_ext.graph.appending import Row, as_row
 from pyg_sage_ext.graph.graph import Graph, of_type
 from pyg_sage_ext.graph.links import NO, YES, negative_name
 from pyg_sage_ext.io.cells.columns import read_numbers, read_times
-from pyg_sage_ext.io.cells.spelling import Spelling, text_of
+from pyg_sage_ext.io.cells.spelling import CellError, Spelling, text_of
 from pyg_sage_ext.io.names import fold
 from pyg_sage_ext.model.growing_edges import GrowingEdges
 from pyg_sage_ext.model.growing_nodes import GrowingNodes, Name
@@ -172,8 +172,8 @@ def _check_times(cells: list[Any], graph: Graph) -> None:
     problem = "An edge's time must be a number, or a date such as 2024-01-31"
     try:
         time = torch.from_numpy(read_times(cells, Spelling(), "time"))
-    except ValueError as error:
-        raise ValueError(f"{problem}. {error}") from None
+    except CellError as error:  # Its advice names keywords of the reader, which `add` lacks.
+        raise ValueError(f"{problem}, not {error.faults[0].cell!r}.") from None
     if len(missing := time.isnan().nonzero()):
         raise ValueError(f"{problem}, not {cells[int(missing[0])]!r}.")
     graph.check_added(time)
