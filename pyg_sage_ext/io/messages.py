@@ -22,6 +22,11 @@ def keywords(values: Mapping[str, Any]) -> str:
     return "`" + text.replace("`", r"\x60") + "`"
 
 
+def advice(readings: Mapping[str, Mapping[str, Any]]) -> str:
+    """For each thing that the user may have meant, a sentence with the keywords that say so."""
+    return "".join(f" For {each}, give {keywords(given)}." for each, given in readings.items())
+
+
 def respelt(message: str, spell: Callable[[dict[str, Any]], str | None]) -> str:
     """`message` with each run of `keywords` as `spell` writes it, unless that gives None."""
 

@@ -1,7 +1,7 @@
 """How cells are spelt, which of them are missing, and the error about those that cannot be read."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import count
@@ -9,25 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pyg_sage_ext.io.messages import advice
+
 Cells = np.ndarray | Sequence[Any]
 
 # In lower case: what programs, people and spreadsheets write where they have no value.
 EMPTY_MARKS = frozenset(
-    (
-        "",
-        "nan",
-        "na",
-        "<na>",
-        "nat",
-        "null",
-        "\\n",
-        "n/a",
-        "#n/a",
-        "none",
-        "?",
-        "-",
-        *"\u2013\u2014",
-    )
+    ("", "nan", "na", "<na>", "nat", "null", "\\n", "n/a", "#n/a", "none", *"?-\u2013\u2014")
 )
 ERROR_MARKS = frozenset(("#n/a", "#ref!", "#value!", "#div/0!", "#name?", "#num!", "#null!"))
 
@@ -54,26 +42,20 @@ class Fault(NamedTuple):
     readings: Mapping[str, Mapping[str, Any]]
 
     def describe(self, title: str) -> str:
-        advice = "".join(
-            f" For {reading}, give {', '.join(f'`{k}={v!r}`' for k, v in keywords.items())}."
-            for reading, keywords in self.readings.items()
-        )
-        return f"{title} holds {self.cell[:60]!r}, {self.problem}.{advice}"
+        return f"{title} holds {self.cell[:60]!r}, {self.problem}."
 
 
 class CellError(ValueError):
     """The first fault of each column that has one. Its text names no row: a reader knows how its
-    rows are numbered, and calls `describe`."""
+    rows are numbered, and calls each fault's `describe`."""
 
     def __init__(self, faults: Sequence[Fault]) -> None:
         super().__init__(faults)
         self.faults = faults
 
-    def describe(self, title: Callable[[Fault], str]) -> str:
-        return "\n".join(fault.describe(title(fault)) for fault in self.faults)
-
     def __str__(self) -> str:
-        return self.describe(lambda fault: f"Column {fault.column!r}")
+        lines = (f.describe(f"Column {f.column!r}") + advice(f.readings) for f in self.faults)
+        return "\n".join(lines)
 
 
 def is_missing(text: str) -> bool:

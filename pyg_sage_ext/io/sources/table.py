@@ -12,7 +12,7 @@ import numpy as np
 
 from pyg_sage_ext.io.cells.ids import read_ids
 from pyg_sage_ext.io.cells.spelling import CellError, Spelling, distinct, text_of
-from pyg_sage_ext.io.messages import keywords, quoted
+from pyg_sage_ext.io.messages import advice, quoted
 from pyg_sage_ext.io.names import Names
 from pyg_sage_ext.io.options import Options
 from pyg_sage_ext.io.sources.stores import Relation, Store
@@ -153,15 +153,13 @@ class Table:
         except CellError as error:
             for fault in error.faults:
                 column = columns[fault.column]
-                problem = fault._replace(readings={}).describe(self.title(column))
-                # The parser knows a column by the name that it was given, and the user by this.
+                # The parser knows a column by the name that it was given, and the user by its key.
+                key = self.key(column)
                 readings = {
-                    reading: {
-                        k: self.key(column) if v == fault.column else v for k, v in to.items()
-                    }
-                    for reading, to in fault.readings.items()
+                    reading: {k: key if v == fault.column else v for k, v in given.items()}
+                    for reading, given in fault.readings.items()
                 }
-                self.ask(problem, readings, fault.index)
+                self.ask(fault.describe(self.title(column)), readings, fault.index)
             raise ValueError("\n".join(self.questions)) from None
 
     def is_list(self, column: int) -> bool:
@@ -201,8 +199,7 @@ class Table:
         """`readings` maps each possible answer to the keywords that give it. The reader goes on
         with one of them, so that one refusal holds all that is open."""
         place = ": " if row is None else f", row {self.number(row)}: "
-        answers = "".join(f" For {k}, give {keywords(given)}." for k, given in readings.items())
-        self.questions.append(f"{self.origin}{place}{question}{answers}")
+        self.questions.append(f"{self.origin}{place}{question}{advice(readings)}")
 
 
 @contextmanager
