@@ -1,8 +1,7 @@
 """A table of features into columns or, from entries or lists of ids, into a sparse matrix."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 
 from pyg_sage_ext.graph.column import CATEGORY, DATE, NUMBER, TEXT, VECTOR, Column, unnamed
 from pyg_sage_ext.graph.graph import NodeTable
-from pyg_sage_ext.io.cells.columns import kinds_settled, read_columns, read_numbers
+from pyg_sage_ext.io.cells.columns import read_columns, read_numbers
 from pyg_sage_ext.io.cells.spelling import CellError, text_of
 from pyg_sage_ext.io.description import Entry
 from pyg_sage_ext.io.index import Index, first_of_each
@@ -198,8 +197,8 @@ class FeatureReader:
                 kinds[name] = (
                     self.vocabulary[name] if isinstance(self.vocabulary, Mapping) else NUMBER
                 )
-        with table.naming_faults(sources), kinds_settled() if known else nullcontext():
-            columns = self._parsed(sources, kinds)
+        with table.naming_faults(sources):
+            columns = self._parsed(sources, kinds, settled=bool(known))
         groups = defaultdict(list)
         for name, read in columns.items():
             if (empty := read.empty()).any() and known and not isinstance(self.vocabulary, Mapping):
@@ -211,17 +210,22 @@ class FeatureReader:
             table.note(f"{kind}: {', '.join(titles[:30])}{more}")
         return self._by_node(columns)
 
-    def _parsed(self, sources: dict[str, int], kinds: dict[str, str | None]) -> dict[str, Column]:
+    def _parsed(
+        self, sources: dict[str, int], kinds: dict[str, str | None], settled: bool
+    ) -> dict[str, Column]:
         """Where a table does not show its decimal mark, that of the model's table holds."""
         spelling, earlier = self.table.spelling, self.entry.remembered.get("decimal_mark")
+
+        def read(decimal: str | None) -> dict[str, Column]:
+            cells = zip(sources, self.table.each([*sources.values()]), strict=True)
+            return read_columns(cells, replace(spelling, decimal=decimal), kinds, settled)
+
         try:
-            columns = read_columns(_Cells(self.table, sources), spelling, kinds)
+            columns = read(spelling.decimal)
         except CellError:
             if spelling.decimal or not earlier:
                 raise
-            return read_columns(
-                _Cells(self.table, sources), replace(spelling, decimal=earlier), kinds
-            )
+            return read(earlier)
         for mark in {column.spelling.decimal for column in columns.values()} - {spelling.decimal}:
             if mark == "," or (mark and spelling.comma_locale):
                 self.entry.found["decimal_mark"] = mark
@@ -243,22 +247,6 @@ class FeatureReader:
             pairs = zip(unnamed(vectors.values.shape[1]), vectors.values.T, strict=True)
             columns = {name: Column(NUMBER, values) for name, values in pairs}
         return replace(self.empty, columns=columns, summary=summary)
-
-
-class _Cells(Mapping[str, np.ndarray]):
-    """Columns by name. They must be asked for in order, and only a batch is in memory at a time."""
-
-    def __init__(self, table: Table, columns: dict[str, int]) -> None:
-        self.columns, self.cells = columns, table.each(list(columns.values()))
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        return next(self.cells)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.columns)
-
-    def __len__(self) -> int:
-        return len(self.columns)
 
 
 def _flat(lists: list[Any]) -> np.ndarray:

@@ -1,7 +1,7 @@
 """The cells of a table into `Column`s, or one error about all the columns that are in doubt."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -25,19 +25,26 @@ from pyg_sage_ext.io.cells.spelling import (
     texts_of,
 )
 
+_OTHER_KINDS = {"categories": "categorical", "text": "text", "no such feature": "ignore_columns"}
+
 
 def read_columns(
-    table: Mapping[str, Cells], spelling: Spelling, kinds: Mapping[str, str | None] | None = None
+    table: Mapping[str, Cells] | Iterable[tuple[str, Cells]],
+    spelling: Spelling,
+    kinds: Mapping[str, str | None] | None = None,
+    settled: bool = False,
 ) -> dict[str, Column]:
     """Each column as the kind that `kinds` states for it, or else as the kind that its cells show.
-    All columns share one decimal mark. `table` is asked for one column at a time, once.
+    All columns share one decimal mark. Pairs of name and cells are taken one at a time. If the
+    kinds are `settled`, an error offers no other kind as a way out.
 
     Dates whose order of day and month is unclear stay text, since a model may know the order."""
     found: dict[str, Any] = {}
     faults: dict[str, Fault] = {}
-    for name in table:
+    for name, cells in table.items() if isinstance(table, Mapping) else table:
+        found[name] = None  # Faults are listed in the order of the columns.
         with _collected(faults):
-            found[name] = _read(name, table[name], spelling, (kinds or {}).get(name))
+            found[name] = _read(name, cells, spelling, (kinds or {}).get(name))
     numeric = [column for column in found.values() if isinstance(column, _Texts)]
     decimal = spelling.decimal
     with _collected(faults):
@@ -48,7 +55,8 @@ def read_columns(
         with _collected(faults):
             found[texts.name] = texts.as_numbers(replace(spelling, decimal=mark))
     if faults:
-        raise CellError([faults[name] for name in table if name in faults])
+        listed = [faults[name] for name in found if name in faults]
+        raise CellError([*map(_without_other_kinds, listed)] if settled else listed)
     return found
 
 
@@ -67,8 +75,7 @@ def read_times(cells: Cells, spelling: Spelling, name: str = "") -> np.ndarray:
 
 def read_column(cells: Cells, spelling: Spelling, name: str, kind: str) -> Column:
     """A column that must be of this `kind`."""
-    with kinds_settled():
-        column = read_columns({name: cells}, spelling, {name: kind})[name]
+    column = read_columns({name: cells}, spelling, {name: kind}, settled=True)[name]
     if kind == DATE and column.cells is not None:
         seconds = date_readings(column.cells)
         problem = (
@@ -78,21 +85,6 @@ def read_column(cells: Cells, spelling: Spelling, name: str, kind: str) -> Colum
         texts = _Texts(name, column.cells, column.values)
         raise CellError([texts.fault(np.abs(seconds[:, 0] - seconds[:, 1]) > 0, problem, {})])
     return column
-
-
-@contextmanager
-def kinds_settled() -> Iterator[None]:
-    """Errors inside do not offer another kind of column as a way out."""
-    try:
-        yield
-    except CellError as error:
-        kept = [
-            each._replace(
-                readings={k: v for k, v in each.readings.items() if k not in _ways_out("")}
-            )
-            for each in error.faults
-        ]
-        raise CellError(kept) from None
 
 
 def _read(name: str, cells: Cells, spelling: Spelling, kind: str | None) -> "Column | _Texts":
@@ -183,7 +175,7 @@ def _decimal_mark(columns: list["_Texts"], comma_locale: bool) -> str | None:
             f"with a decimal comma, but column {point.column!r} holds {point.cell[:60]!r}, with a "
             "decimal point. Use one of them throughout"
         )
-        raise CellError([comma._replace(problem=problem, readings=_ways_out(comma.column))])
+        raise CellError([comma._replace(problem=problem, readings=_other_kinds(comma.column))])
     mark = next(iter(shown), None)
     if mark and any(separates_thousands(c.texts, c.numerals, mark) for c in columns):
         return mark
@@ -207,9 +199,13 @@ def _collected(faults: dict[str, Fault]) -> Iterator[None]:
         faults.setdefault(error.faults[0].column, error.faults[0])
 
 
-def _ways_out(name: str) -> dict[str, dict[str, Any]]:
-    options = {"categories": "categorical", "text": "text", "no such feature": "ignore_columns"}
-    return {reading: {option: name} for reading, option in options.items()}
+def _other_kinds(name: str) -> dict[str, dict[str, Any]]:
+    return {reading: {option: name} for reading, option in _OTHER_KINDS.items()}
+
+
+def _without_other_kinds(fault: Fault) -> Fault:
+    kept = {k: given for k, given in fault.readings.items() if k not in _OTHER_KINDS}
+    return fault._replace(readings=kept)
 
 
 @dataclass
@@ -236,7 +232,7 @@ class _Texts:
             marks = [*spelling.missing, *dict.fromkeys(compress(self.texts, wrong))]
             few = len(marks) <= 5 and max(map(len, map(str, marks))) <= 60
             readings = {"an empty cell": {"missing": marks}} if few else {}
-            readings |= _ways_out(self.name)
+            readings |= _other_kinds(self.name)
             raise CellError([self.fault(wrong, f"but must be {wanted}", readings)])
 
     def as_numbers(self, spelling: Spelling) -> Column:
