@@ -142,24 +142,19 @@ def stored_as(relation: Relation, options: Options) -> list[Relation]:
     return [relation] if alone else [relation, (target, f"rev_{name}", source)]
 
 
-def subset(options: Options, keys: tuple[str, ...]) -> dict[str, Any]:
-    """An option about the columns of features or of a split goes to the table that has them."""
-    values = {key: getattr(options, key) for key in keys}
-    for key in (*KINDS, "split_column"):
-        own = options.of_edges(key)
-        rest = (
-            [name for name in values[key] if name not in own]
-            if key in KINDS
-            else None
-            if own
-            else values[key]
-        )
-        values[key] = own if keys is EDGE_KEYS else rest
-    if bool(options.edge_label) != (keys is EDGE_KEYS):
-        values["multilabel"] = None
-    alone = options.edges is not None and options.labels is None and options.features is None
-    on_edges = options.edge_label or options.task == "link" or alone
-    return values | ({} if bool(on_edges) == (keys is EDGE_KEYS) else {"split_by": None})
+def _for_edges(options: Options) -> dict[str, Any]:
+    return {key: getattr(options, key) for key in EDGE_KEYS} | options.of_edges()
+
+
+def _for_nodes(options: Options) -> dict[str, Any]:
+    """Without what is about the edges."""
+    values = {key: getattr(options, key) for key in NODE_KEYS}
+    for key, taken in options.of_edges().items():
+        if key in KINDS:
+            values[key] = [name for name in values[key] if name not in taken]
+        elif taken is not None:
+            values[key] = None
+    return values
 
 
 def describe(options: Options) -> Description:
@@ -169,7 +164,7 @@ def describe(options: Options) -> Description:
         raise TypeError(
             "`edges` must be a path, a data frame or an array, unless `graph` is given."
         )
-    edges, nodes = (Entry.of(subset(options, keys), {}) for keys in (EDGE_KEYS, NODE_KEYS))
+    edges, nodes = Entry.of(_for_edges(options), {}), Entry.of(_for_nodes(options), {})
     if not (options.source_type or options.target_type):
         return Description({None: nodes}, {None: edges})
     description = Description({"": nodes})
@@ -269,7 +264,7 @@ class _File:
         try:
             if predict and description.predict:
                 raise ValueError(f"{description.predict} has `predict: true` too. Keep one.")
-            shared = subset(self.options, EDGE_KEYS)
+            shared = _for_edges(self.options)
             if "edge_label" in own:
                 shared["split_by"] = self.options.split_by
             relation = description.add_relation(Entry.of(shared, own), name)
@@ -302,7 +297,7 @@ class _File:
                     f"both {labelled[0]!r} and {name!r} have `labels`, but a model predicts one "
                     "type. Keep the labels of one."
                 )
-            shared = subset(self.options, NODE_KEYS)
+            shared = _for_nodes(self.options)
             if "labels" not in own:
                 shared["split_by"] = None
             if own:

@@ -147,14 +147,10 @@ class Options:
         self._check_conflicts()
 
     def _check_conflicts(self) -> None:
+        of_edges = self.of_edges()
         for file, names in NEEDS.items():
-            for name in names:
-                if (
-                    getattr(self, file) is None
-                    and _is_given(getattr(self, name))
-                    and not self.of_edges(name)
-                    and not (name == "multilabel" and self.edge_label)
-                ):
+            for name in names if getattr(self, file) is None else ():
+                if self._has(name) and not of_edges.get(name):
                     raise ValueError(f"`{name}` has no effect without `{file}`.")
         for first, second in _CONFLICTS:
             if self._has(first) and self._has(second):
@@ -162,16 +158,16 @@ class Options:
         if len(self.label_column) > 1 and self.multilabel is False and self.task != "regression":
             raise ValueError("Several `label_column` names conflict with `multilabel=False`.")
 
-    def of_edges(self, option: str) -> Any:
-        """As much of an option about columns as concerns the table of edges."""
-        value = getattr(self, option)
-        if option in KINDS:
-            return [name for name in value if name in self.edge_features]
-        return (
-            value
-            if option == "split_column" and self.labels is None and self.edges is not None
-            else None
-        )
+    def of_edges(self) -> dict[str, Any]:
+        """The options that may be about nodes or about edges, as far as they are about edges."""
+        unlabelled = self.edges is not None and self.labels is None
+        splits = self.edge_label or self.task == "link" or (unlabelled and self.features is None)
+        return {
+            **{kind: [n for n in getattr(self, kind) if n in self.edge_features] for kind in KINDS},
+            "multilabel": self.multilabel if self.edge_label else None,
+            "split_column": self.split_column if unlabelled else None,
+            "split_by": self.split_by if splits else None,
+        }
 
     def _has(self, choice: str) -> bool:
         name, _, value = choice.partition("=")
