@@ -3,7 +3,8 @@
 import difflib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 from pyg_sage_ext.io.messages import respelt
 from pyg_sage_ext.io.names import fold
 from pyg_sage_ext.io.options import FILES, KINDS, NEEDS, SHARED, Options, Remembered
-from pyg_sage_ext.io.sources.paths import same_source
+from pyg_sage_ext.io.sources.paths import is_path, same_source
 
 Relation = tuple[str, str, str]
 
@@ -48,20 +49,18 @@ class Entry:
     @staticmethod
     def of(shared: dict[str, Any], own: dict[str, Any]) -> "Entry":
         options = Options(**shared | own)
-        keys = set(own) - {"source_type", "target_type", *FILES}
-        return Entry(options, {key: getattr(options, key) for key in own if key in keys})
+        keys = [key for key in own if key not in ("source_type", "target_type", *FILES)]
+        return Entry(options, {key: getattr(options, key) for key in keys})
 
     def recall(self, remembered: Mapping[str, Any]) -> None:
         """A model needs no labels, but those that stand among the features are still left out."""
         options, self.remembered = self.options, remembered
         given = options.record() | self.found | {name: getattr(options, name) for name in FILES}
-        on_edges = "edge_label" in {*given, *remembered}  # Those labels are inputs.
-        unused = (
-            "labels",
-            "split_by",
-            *(k for k in NEEDS["labels"] if not (on_edges and k == "multilabel")),
-            *["id_column"] * (options.features is None),
-        )
+        unused = {"labels", "split_by", *NEEDS["labels"]}
+        if "edge_label" in {*given, *remembered}:  # Those labels are inputs.
+            unused.remove("multilabel")
+        if options.features is None:
+            unused.add("id_column")
         self.options = Options.replay(remembered, given | dict.fromkeys(unused))
         if options.labels is not None and same_source(options.features, options.labels):
             answers = map(Remembered, filter(None, (*options.label_column, options.split_column)))
@@ -125,21 +124,19 @@ class Description:
                 raise ValueError(f"a type cannot be {end!r}. Give the type another name.")
             if (first := seen.setdefault(fold(end), end)) != end:
                 raise ValueError(f"{first!r} and {end!r} may be one type. Give one name or two.")
-        taken = {
-            r for other, each in self.edges.items() if other for r in stored_as(other, each.options)
-        }
-        if clash := taken.intersection(stored_as(relation, options)):
+        taken = [_stored_as(other, each.options) for other, each in self.edges.items() if other]
+        if clash := _stored_as(relation, options) & set().union(*taken):
             raise ValueError(
                 f"another entry already gives the relation {min(clash)}. Give each its own `name`."
             )
         self.nodes |= {end: Entry() for end in relation[::2] if end not in self.nodes}
 
 
-def stored_as(relation: Relation, options: Options) -> list[Relation]:
+def _stored_as(relation: Relation, options: Options) -> set[Relation]:
     """The relation, and its reverse if it needs one. Within one type, it is its own reverse."""
     source, name, target = relation
     alone = options.directed or source == target
-    return [relation] if alone else [relation, (target, f"rev_{name}", source)]
+    return {relation} if alone else {relation, (target, f"rev_{name}", source)}
 
 
 def _for_edges(options: Options) -> dict[str, Any]:
@@ -159,7 +156,7 @@ def _for_nodes(options: Options) -> dict[str, Any]:
 
 def describe(options: Options) -> Description:
     if options.graph is not None:
-        return read_description(options)
+        return _File(options).read()
     if options.edges is None:
         raise TypeError(
             "`edges` must be a path, a data frame or an array, unless `graph` is given."
@@ -182,45 +179,44 @@ def in_yaml(message: str) -> str:
     return respelt(message, spell)
 
 
-def read_description(options: Options) -> Description:
-    """The file `options.graph`. The other `options` hold for the entries that do not set them."""
-    if options.source_type or options.target_type:
-        raise ValueError(
-            "`graph` names the node types itself. Drop `source_type` and `target_type`."
-        )
-    file = _File(options)
-    top = file.mapping(file.root(), "the file", ("nodes", "edges"))
-    description, types = Description(), file.mapping(top.get("nodes"), "`nodes`")
-    listed = top.get("edges")
-    for entry in listed.value if listed is not None and listed.id == "sequence" else ():
-        file.add_relation(description, entry)
-    for name, entry in types.items():
-        file.add_references(description, name, entry)
-    if not description.types() or not (description.edges or listed is None or not listed.value):
-        raise file.error(
-            listed,
-            "`edges` must list the relations, each like "
-            "`- {edges: wrote.csv, source_type: author, target_type: paper}`.",
-        )
-    for name, entry in types.items():
-        file.add_type(description, name, entry)
-    entries = [each.options for each in description.entries().values()]
-    if options.split_by and not any(each.split_by for each in entries):
-        raise file.error(None, "`split_by` needs a node type with labels.")
-    for relation, each in description.edges.items() if options.time_column else ():
-        if description.predict not in (None, relation) and "time_column" not in each.found:
-            each.options = replace(each.options, time_column=Remembered(options.time_column))
-    return description
-
-
 class _File:
-    """Reads YAML's tree of text, and not its values: a tree knows its lines and its repeated
-    keys, and keeps a column called `no` or `007` as it is."""
+    """The file `options.graph`. The other `options` hold for the entries that do not set them.
+
+    Reads YAML's tree of text, and not its values: a tree knows its lines and its repeated keys, and
+    keeps a column called `no` or `007` as it is."""
 
     def __init__(self, options: Options) -> None:
-        if not isinstance(options.graph, str | os.PathLike):
+        if options.source_type or options.target_type:
+            raise ValueError(
+                "`graph` names the node types itself. Drop `source_type` and `target_type`."
+            )
+        if not is_path(options.graph):
             raise TypeError(f"`graph` must be a path, not {type(options.graph).__name__}.")
         self.options, self.path = options, Path(options.graph).expanduser()
+        self.description = Description()
+
+    def read(self) -> Description:
+        options, description = self.options, self.description
+        top = self.mapping(self.root(), "the file", ("nodes", "edges"))
+        types, listed = self.mapping(top.get("nodes"), "`nodes`"), top.get("edges")
+        for entry in listed.value if listed and listed.id == "sequence" else ():
+            self.add_relation(entry)
+        for name, entry in types.items():
+            self.add_references(name, entry)
+        if not description.types() or (listed and listed.value and not description.edges):
+            raise self.error(
+                listed,
+                "`edges` must list the relations, each like "
+                "`- {edges: wrote.csv, source_type: author, target_type: paper}`.",
+            )
+        for name, entry in types.items():
+            self.add_type(name, entry)
+        if options.split_by and not any(e.options.split_by for e in description.entries().values()):
+            raise self.error(None, "`split_by` needs a node type with labels.")
+        for relation, each in description.edges.items() if options.time_column else ():
+            if description.predict not in (None, relation) and "time_column" not in each.found:
+                each.options = replace(each.options, time_column=Remembered(options.time_column))
+        return description
 
     def root(self) -> Any:
         try:
@@ -257,36 +253,32 @@ class _File:
             found[name] = value
         return found
 
-    def add_relation(self, description: Description, entry: Any) -> None:
-        keys = tuple(key for key in (*EDGE_KEYS, "name", "predict") if key not in SHARED)
-        own = self._values(entry, "an entry of `edges`", keys)
+    def add_relation(self, entry: Any) -> None:
+        description, shared = self.description, _for_edges(self.options)
+        own = self._values(entry, "an entry of `edges`", (*EDGE_KEYS, "name", "predict"))
         name, predict = own.pop("name", DEFAULT_NAME), own.pop("predict", False)
-        try:
-            if predict and description.predict:
-                raise ValueError(f"{description.predict} has `predict: true` too. Keep one.")
-            shared = _for_edges(self.options)
-            if "edge_label" in own:
-                shared["split_by"] = self.options.split_by
+        if predict and description.predict:
+            raise self.error(entry, f"{description.predict} has `predict: true` too. Keep one.")
+        if "edge_label" in own:
+            shared["split_by"] = self.options.split_by
+        with self._at(entry):
             relation = description.add_relation(Entry.of(shared, own), name)
-        except ValueError as error:
-            raise self.error(entry, str(error)) from None
-        description.predict = relation if predict else description.predict
+        if predict:
+            description.predict = relation
 
-    def add_references(self, description: Description, name: str, entry: Any) -> None:
+    def add_references(self, name: str, entry: Any) -> None:
         keys = self.mapping(entry, f"the type {name!r}")
         for column, node in self.mapping(keys.get("references"), "`references`").items():
-            try:
+            with self._at(node):
                 if "features" not in keys or node.id != "scalar" or _is_null(node):
                     raise ValueError("`references` maps columns of the type's `features` to types.")
-                description.add_reference((name, column, node.value))
-            except ValueError as error:
-                raise self.error(node, str(error)) from None
+                self.description.add_reference((name, column, node.value))
 
-    def add_type(self, description: Description, name: str, entry: Any) -> None:
-        keys = tuple(k for k in (*NODE_KEYS, "time_column", "references") if k not in SHARED)
-        own, types = self._values(entry, f"the type {name!r}", keys), description.types()
-        labelled = [other for other, given in description.nodes.items() if given.options.labels]
-        try:
+    def add_type(self, name: str, entry: Any) -> None:
+        nodes, types = self.description.nodes, self.description.types()
+        own = self._values(entry, f"the type {name!r}", (*NODE_KEYS, "time_column", "references"))
+        labelled = [other for other, given in nodes.items() if given.options.labels]
+        with self._at(entry):
             if name not in types:
                 raise ValueError(
                     f"no relation has the type {name!r} as `source_type` or `target_type`. The "
@@ -301,12 +293,17 @@ class _File:
             if "labels" not in own:
                 shared["split_by"] = None
             if own:
-                description.nodes[name] = Entry.of(shared, own)
+                nodes[name] = Entry.of(shared, own)
+
+    @contextmanager
+    def _at(self, node: Any) -> Iterator[None]:
+        try:
+            yield
         except ValueError as error:
-            raise self.error(entry, str(error)) from None
+            raise self.error(node, str(error)) from None
 
     def _values(self, entry: Any, what: str, keys: tuple[str, ...]) -> dict[str, Any]:
-        given = self.mapping(entry, what, keys).items()
+        given = self.mapping(entry, what, tuple(key for key in keys if key not in SHARED)).items()
         return {k: self._value(k, node) for k, node in given if not _is_null(node) and k in _TYPES}
 
     def _value(self, key: str, node: Any) -> Any:
@@ -314,7 +311,7 @@ class _File:
         if many and node.id == "sequence" and all(item.id == "scalar" for item in node.value):
             return [item.value for item in node.value]
         if node.id != "scalar":
-            raise self.error(node, f"`{key}` takes one value{', or a list' * many}.")
+            raise self.error(node, f"`{key}` takes one value{', or a list' if many else ''}.")
         if _TYPES[key]["type"] is bool:
             if node.value.lower() not in _TRUTHS:
                 raise self.error(node, f"`{key}` is {node.value!r}, but must be true or false.")

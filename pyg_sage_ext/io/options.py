@@ -8,6 +8,7 @@ a model remembers about its files.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from itertools import permutations
 from typing import Any
 
 ROLES = ("edges", "features", "labels")
@@ -220,15 +221,16 @@ class Options:
         """The `given` options, and those of `record` that apply to the given files and that no
         given option contradicts."""
         options = Options(**given)
-        # A matrix has no columns, and options about them would be refused.
-        tabular = options.features is not None and not str(options.features).endswith(".npy")
         dropped = {*SHARED, *NEEDS["labels"], "until"}
-        dropped |= set() if tabular else {*NEEDS["features"], "id_column", "row_ids"}
-        dropped -= set(KINDS) if record.get("edge_features") else set()
-        dropped -= {"multilabel"} if record.get("edge_label") else set()
+        # A matrix has no columns, and options about them would be refused.
+        if options.features is None or str(options.features).endswith(".npy"):
+            dropped |= {*NEEDS["features"], "id_column", "row_ids"}
+        if record.get("edge_features"):
+            dropped -= set(KINDS)
+        if record.get("edge_label"):
+            dropped.remove("multilabel")
         for pair in _CONFLICTS:
-            for one, other in (pair, pair[::-1]):
-                dropped |= {other.partition("=")[0]} if options._has(one) else set()
+            dropped |= {b.partition("=")[0] for a, b in permutations(pair) if options._has(a)}
         kept = {}
         for spec in fields(Options):
             if (value := record.get(spec.name)) is None or spec.name in dropped:
