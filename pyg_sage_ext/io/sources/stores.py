@@ -68,13 +68,9 @@ class Relation(Store):
         with self.db.reading(self.origin):
             return list(self.db.connection.execute(sql).fetchnumpy().values())
 
-    def where(self, condition: str) -> np.ndarray:
-        """A mask of the rows."""
-        return self.query(f"SELECT ({condition}) IS TRUE FROM {self.sql}")[0]
-
     def fetch(self, columns: Sequence[int], limit: int | None = None) -> list[np.ndarray]:
         cells = ", ".join(f"{self._cell(c)} AS v{place}" for place, c in enumerate(columns))
-        return self.query(f"SELECT {cells} FROM {self.sql}" + f" LIMIT {limit}" * bool(limit))
+        return self.query(f"SELECT {cells} FROM {self.sql}" + (f" LIMIT {limit}" if limit else ""))
 
     def factorize(self, columns: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
         """Text is joined in DuckDB, so that only the distinct cells become Python's strings."""
@@ -102,7 +98,7 @@ class Relation(Store):
             return cell
         if item != "BLOB":
             fractions = item.startswith("DECIMAL") and not item.endswith(",0)")
-            return f"{cell}::{'DOUBLE' if fractions else 'VARCHAR'}" + "[]" * bool(bracket)
+            return f"{cell}::{'DOUBLE' if fractions else 'VARCHAR'}" + ("[]" if bracket else "")
         # Some writers store text as bytes. Bytes that are no text, such as a hash, become hex.
         items = f"(SELECT {f'unnest({cell})' if bracket else cell} AS item FROM {self.sql})"
         [binary] = self.query(f"FROM {items} WHERE item NOT NULL AND try(decode(item)) IS NULL")

@@ -49,67 +49,72 @@ class TextTable(Table):
         [cells] = self.store.db.rows(f"FROM {self.store.sql} WHERE rowid = {self.rows[row]}")
         return [cell.strip() for cell in cells if cell is not None]
 
-    def top(self, count: int = 30) -> list[list[str]]:
+    def top(self) -> list[list[str]]:
         """The first rows, without the empty cells at their ends."""
-        rows = [
-            [*row] for row in zip(*self.sample(self.columns, slice(count)).values(), strict=True)
-        ]
-        return [
-            row[: max((c + 1 for c, cell in enumerate(row) if cell), default=1)] for row in rows
-        ]
+        rows = [*map(list, zip(*self.sample(self.columns, slice(30)).values(), strict=True))]
+        for row in rows:
+            while len(row) > 1 and not row[-1]:
+                row.pop()
+        return rows
 
     def starting_with(self, cells: Sequence[str]) -> np.ndarray:
         """A mask of the rows."""
         same = [f"trim(c{column}) = {literal(cell)}" for column, cell in enumerate(cells[:3])]
         # The plain test spares nearly every row the others.
-        return self.store.where(
-            f"if(contains(c0, {literal(cells[0])}), {' AND '.join(same)}, NULL)"
-        )[self.rows]
+        return self._where(f"if(contains(c0, {literal(cells[0])}), {' AND '.join(same)}, NULL)")
 
     def ended(self, column: int) -> np.ndarray:
         """A mask of the rows that end before `column`."""
-        return self.store.where(f"c{column} IS NULL")[self.rows]
+        return self._where(f"c{column} IS NULL")
 
     def filled(self, columns: Sequence[int]) -> np.ndarray:
         """A mask of the rows that hold anything in `columns`."""
         cells = ", ".join(["''", *(f"c{column}" for column in columns)])
         first = f"c{columns[0]} >= '!'" if columns else "false"
-        return self.store.where(rf"if({first}, true, regexp_matches(concat({cells}), '\S'))")[
-            self.rows
-        ]
+        return self._where(rf"if({first}, true, regexp_matches(concat({cells}), '\S'))")
+
+    def _where(self, condition: str) -> np.ndarray:
+        return self.store.query(f"SELECT ({condition}) IS TRUE FROM {self.store.sql}")[0][self.rows]
 
 
-@dataclass
 class _Text:
-    """A file, and what its first lines show."""
+    """What the first lines of `path` show. DuckDB knows the file by `name`."""
 
-    path: Path
-    name: Path  # For DuckDB.
-    skip: int
-    comment: re.Pattern[str]
-    delimiters: list[str]  # Several, if they fit equally well.
-    top: list[str]  # The skipped, blank and comment lines above the first row.
-    rows: list[str]  # The first lines that are none of those.
-
-    @property
-    def delimiter(self) -> str:
-        return self.delimiters[0]
+    def __init__(self, path: Path, name: Path, role: str, skip: int, options: Options) -> None:
+        self.path, self.name, self.role, self.skip = path, name, role, skip
+        with opened(path, "rt", through=name) as file:
+            lines = [line.rstrip("\n") for line in itertools.islice(file, skip)]
+            lines += next(_chunks(file, path), "").split("\n")[:-1]
+        self.comment = dialect.comment_pattern(lines[skip:])
+        filled = (
+            place
+            for place in range(skip, len(lines))
+            if lines[place].strip() and not _is_comment(lines[place], self.comment)
+        )
+        places = list(itertools.islice(filled, dialect.SAMPLE_LINES))
+        self.top = lines[: places[0]] if places else lines  # Skipped, blank or comments.
+        self.rows = [lines[place] for place in places]  # The first lines that are none of those.
+        self.delimiters = []  # Several, if they fit equally well.
+        # A list of ids is never split at spaces, and at other marks only if it is named as a table.
+        if places and (role != "ids" or {".csv", ".tsv"} & set(Path(path.name.lower()).suffixes)):
+            self.delimiters = dialect.delimiters(self.rows, options.delimiter, role != "ids")
+        self.delimiter = self.delimiters[0] if self.delimiters else dialect.NO_DELIMITER
 
 
 def read_text(db: Database, path: Path, role: str, options: Options) -> TextTable:
     """Every row of `path` that is not skipped, blank or a comment, a header included."""
     name = plain_name(db, path, *options.for_table("encoding", role, ""))
     skip = int([*options.for_table("skip_rows", role, ""), "0"][0])
-    text = _begin(path, name, role, skip, options)
+    text = _Text(path, name, role, skip, options)
     # One number serves all tables and is remembered for later ones, which may have no title.
     for_all = skip and not options.for_table("skip_rows", role)
-    if spared := for_all and _starts_with_header(text, role, options):
-        text = _begin(path, name, role, 0, options)
+    if spared := for_all and _starts_with_header(text, options):
+        text = _Text(path, name, role, 0, options)
     if not text.rows:
         raise ValueError(f"{path} has no rows{' below those of `skip_rows`' if skip else ''}.")
     if any(line.startswith("%%MatrixMarket") for line in text.top[text.skip :]):
         raise ValueError(f"{path} is no table. For Matrix Market, end its name in .mtx.")
-    table = _load_clean(db, text, role) or _load_untidy(db, text, role)
+    table = _load_clean(db, text) or _load_untidy(db, text)
     name.unlink()
     table.drop(~table.filled(table.columns))
     table.skipped = text.top[: text.skip]
@@ -123,31 +128,12 @@ def read_text(db: Database, path: Path, role: str, options: Options) -> TextTabl
     return table
 
 
-def _begin(path: Path, name: Path, role: str, skip: int, options: Options) -> _Text:
-    with opened(path, "rt", through=name) as file:
-        lines = [line.rstrip("\n") for line in itertools.islice(file, skip)]
-        lines += next(_chunks(file, path), "").split("\n")[:-1]
-    comment = dialect.comment_pattern(lines[skip:])
-    filled = (
-        place
-        for place in range(skip, len(lines))
-        if lines[place].strip() and not _is_comment(lines[place], comment)
-    )
-    places = list(itertools.islice(filled, dialect.SAMPLE_LINES))
-    rows = [lines[place] for place in places]
-    # A list of ids is never split at spaces, and at other marks only if it is named as a table.
-    tabular = role != "ids" or {".csv", ".tsv"} & set(Path(path.name.lower()).suffixes)
-    marks = dialect.delimiters(rows, options.delimiter, role != "ids") if rows and tabular else []
-    top = lines[: places[0]] if rows else lines
-    return _Text(path, name, skip, comment, marks or [dialect.NO_DELIMITER], top, rows)
-
-
-def _starts_with_header(text: _Text, role: str, options: Options) -> bool:
+def _starts_with_header(text: _Text, options: Options) -> bool:
     """Whether the lines to skip are the table's own header and first rows."""
     rows = [split(line, text.delimiter) for line in (*text.top[: text.skip], *text.rows[:1])]
     if len(set(map(len, rows))) != 1:
         return False
-    first, last = (header_score(cells, role, options) for cells in (rows[0], rows[-1]))
+    first, last = (header_score(cells, text.role, options) for cells in (rows[0], rows[-1]))
     return first > 0 and not last
 
 
@@ -160,12 +146,12 @@ def split(line: str, delimiter: str) -> list[str]:
         return line.split(_END)
 
 
-def _load_clean(db: Database, text: _Text, role: str) -> TextTable | None:
+def _load_clean(db: Database, text: _Text) -> TextTable | None:
     if '"' in "".join(text.top) or not _is_clean(text):  # DuckDB skips rows, and not lines.
         return None
     width, above = len(split(text.rows[0], text.delimiter)), len(text.top)
     with suppress(db.InvalidInput):  # The tidied copy gets over the fault, or names its row.
-        table = _load(db, text, role, text.name, width, f"skip = {above}")
+        table = _load(db, text, text.name, width, f"skip = {above}")
         table.first_row = above + 1
         table.comments = _comments(text.top[text.skip :], text.comment, text.skip)
         return table
@@ -175,8 +161,8 @@ def _load_clean(db: Database, text: _Text, role: str) -> TextTable | None:
 def _is_clean(text: _Text) -> bool:
     """Whether nothing below the top would be read otherwise, or counted otherwise, by DuckDB.
     DuckDB itself refuses uneven rows, mixed line ends, open quotes and other encodings."""
-    signs = ["\0", _BOM, "\n\n", "\r\r", "\n\r", "\r#", "\r%"]
-    signs += ["\t", "  ", "\n ", "\r ", " \n", " \r"] if text.delimiter == " " else []
+    signs = [b"\0", _BOM.encode(), b"\n\n", b"\r\r", b"\n\r", b"\r#", b"\r%"]
+    signs += [b"\t", b"  ", b"\n ", b"\r ", b" \n", b" \r"] if text.delimiter == " " else []
     with open(text.name, "rb") as file:
         file.seek(3 if file.read(3) == _BOM.encode() else 0)
         if any(b"\r" in file.readline().removesuffix(b"\r\n") for _ in text.top):
@@ -184,9 +170,7 @@ def _is_clean(text: _Text) -> bool:
         while chunk := file.read(_CHUNK) + file.readline():
             chunk = b"\n" + (chunk if file.peek(1) else chunk.rstrip(b"\r\n"))
             # Looking for one byte is far faster, and mostly settles it.
-            if any(
-                s[-1:] in chunk and s[:1] in chunk and s in chunk for s in map(str.encode, signs)
-            ):
+            if any(sign[-1:] in chunk and sign[:1] in chunk and sign in chunk for sign in signs):
                 return False
             marked = b"#" in chunk or b"%" in chunk
             if marked and text.comment.search(chunk.decode(errors="replace").replace("\r", "\n")):
@@ -194,7 +178,7 @@ def _is_clean(text: _Text) -> bool:
     return True
 
 
-def _load_untidy(db: Database, text: _Text, role: str) -> TextTable:
+def _load_untidy(db: Database, text: _Text) -> TextTable:
     copy, row, quotes = db.new_file(), text.skip, True
     comments: dict[int, str] = {}
     with (
@@ -217,9 +201,7 @@ def _load_untidy(db: Database, text: _Text, role: str) -> TextTable:
 
     width = 1 + max(_tidy(line, text.delimiter).count(text.delimiter) for line in text.rows)
     try:
-        table = _load(
-            db, text, role, copy, width + 1, "null_padding = true, parallel = false", quotes
-        )
+        table = _load(db, text, copy, width + 1, "null_padding = true, parallel = false", quotes)
     except db.InvalidInput as error:
         cause = re.sub(r"(?<=on Line: )\d+", lambda n: str(int(n[0]) + text.skip), brief(error))
         raise ValueError(
@@ -236,10 +218,10 @@ def _load_untidy(db: Database, text: _Text, role: str) -> TextTable:
 
 
 def _load(
-    db: Database, text: _Text, role: str, file: Path, width: int, settings: str, quotes: bool = True
+    db: Database, text: _Text, file: Path, width: int, settings: str, quotes: bool = True
 ) -> TextTable:
     check_width(str(text.path), len(split(text.rows[-1], text.delimiter)))
-    name, quote = db.new_name(), literal('"' * quotes)
+    name, quote = db.new_name(), literal('"' if quotes else "")
     types = ", ".join(f"c{column}: 'VARCHAR'" for column in range(width))
     db.rows(
         f"CREATE TABLE {name} AS FROM read_csv({literal(file)}, delim = {literal(text.delimiter)}, "
@@ -247,7 +229,7 @@ def _load(
         f"columns = {{{types}}}, nullstr = chr(1), hive_partitioning = false, {settings})"
     )
     store = Relation(db, str(text.path), name, ["VARCHAR"] * width, "rowid")
-    return TextTable(str(text.path), role, store, delimiter=text.delimiter)
+    return TextTable(str(text.path), text.role, store, delimiter=text.delimiter)
 
 
 def _chunks(file: IO[str], path: Path) -> Iterator[str]:
