@@ -10,7 +10,6 @@ import numpy as np
 
 from pyg_sage_ext.io.cells.spelling import text_of
 from pyg_sage_ext.io.sources.table import INDEX, Ids, Table
-from pyg_sage_ext.io.sources.text import TextTable
 
 _WHOLE = re.compile(r"-?[0-9]{1,38}").fullmatch
 _ROW_NUMBER = re.compile(r"0|[1-9][0-9]{0,17}").fullmatch
@@ -104,8 +103,8 @@ class Index:
 
     def check_comments(self, table: Table) -> None:
         """Refuses a line that was skipped as a comment, but starts with the id of a node."""
-        for row, line in table.comments.items() if isinstance(table, TextTable) else ():
-            if (first := line.split(table.delimiter)[0].strip()) in self:  # type: ignore[attr-defined]
+        for row, line in table.comments.items():
+            if (first := line.split(table.delimiter)[0].strip()) in self:
                 raise ValueError(
                     f"{table.origin}, row {row}: this may be a comment, or a row about the node "
                     f"{first!r}. Remove it, or put the id in double quotes."
@@ -128,11 +127,8 @@ def _loosely(name: str) -> str:
 def first_of_each(keys: np.ndarray, values: np.ndarray | None) -> tuple[np.ndarray, int | None]:
     """Where each distinct key first occurs, by key; and a row, if any, whose values differ from
     those of an earlier row with its key."""
-    order = np.argsort(keys, kind="stable")
-    repeats = np.flatnonzero(np.diff(keys[order]) == 0) + 1
-    clash = None
-    if values is not None and len(repeats):
-        differ = values[order[repeats]] != values[order[repeats - 1]]
-        rows = order[repeats[differ.reshape(len(repeats), -1).any(1)]]
-        clash = int(rows.min()) if len(rows) else None
-    return np.delete(order, repeats), clash
+    _, first, places = np.unique(keys, return_index=True, return_inverse=True)
+    if values is None or len(first) == len(keys):
+        return first, None
+    differ = (values != values[first[places]]).reshape(len(keys), -1).any(1)
+    return first, int(differ.argmax()) if differ.any() else None

@@ -113,10 +113,7 @@ class _Reader:
         self.nodes = {name: NodeReader(db, entry) for name, entry in description.nodes.items()}
         self.tables = [(each.table, each.options) for each in self.edges.values()]
         self.tables += [(t, n.options) for n in self.nodes.values() for t in n.tables.values()]
-        mark, used = (
-            options.delimiter,
-            [getattr(table, "delimiter", "") for table, _ in self.tables],
-        )
+        mark, used = options.delimiter, [table.delimiter for table, _ in self.tables]
         if mark and mark not in used and not isinstance(mark, Remembered):
             raise ValueError(f"No text table is split evenly at the `delimiter` {mark!r}.")
 

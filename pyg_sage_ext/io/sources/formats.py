@@ -16,7 +16,7 @@ from pyg_sage_ext.io.sources.parquet import read_parquet
 from pyg_sage_ext.io.sources.paths import ending, is_path, local, opened, origin_of, start_of
 from pyg_sage_ext.io.sources.stores import Relation, Store, check_width
 from pyg_sage_ext.io.sources.table import Table
-from pyg_sage_ext.io.sources.text import TextTable, read_text
+from pyg_sage_ext.io.sources.text import read_text
 
 # Formats that are not read: their endings, and a pattern for their first bytes.
 _UNREAD = {
@@ -49,8 +49,7 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
 
 def load_table(db: Database, source: Any, role: str, options: Options) -> Table:
     table = _load(db, source, role, options)
-    semicolons = isinstance(table, TextTable) and table.delimiter == ";"
-    table.spelling = Spelling(options.decimal, options.marks(role), semicolons)
+    table.spelling = Spelling(options.decimal, options.marks(role), table.delimiter == ";")
     return table
 
 
@@ -98,7 +97,8 @@ def _frame(db: Database, frame: Any, origin: str, role: str, options: Options) -
         names = [str(name) for name in frame.columns]
         frame = frame.set_axis([f"c{column}" for column in range(len(names))], axis=1)
         for name, dtype in frame.dtypes.items():
-            if (plain := _plain(dtype)) is not None:
+            kind = str(dtype.categories.dtype if dtype == "category" else dtype)
+            if plain := _CONVERSIONS.get(re.split(r"\W", kind)[0]):
                 frame[name] = plain(frame[name])
     try:
         registered = db.register(frame)
@@ -113,12 +113,6 @@ def _frame(db: Database, frame: Any, origin: str, role: str, options: Options) -
     table.lacks_ids = index is not None and len(table.columns) == 1
     table.saved_index = [0] if names and index is None else []
     return table
-
-
-def _plain(dtype: Any) -> Callable[[Any], Any] | None:
-    """The conversion that a type of pandas needs, if any."""
-    name = str(dtype.categories.dtype if dtype == "category" else dtype)
-    return _CONVERSIONS.get(re.split(r"\W", name)[0])
 
 
 def _array(array: np.ndarray, origin: str, role: str) -> Table:
@@ -186,11 +180,10 @@ def _json(path: Path, role: str) -> Table:
         )
     shape = next((type(value) for _, value in pairs if isinstance(value, list | tuple)), None)
     for node, value in pairs:
-        items = [v for _, v in value] if type(value) is tuple else value if shape else [value]
-        unlike = shape and type(value) is not shape
-        if (value is not None or role != "labels") and (
-            unlike or {list, tuple} & {*map(type, items)}
-        ):
+        if value is None and role == "labels":
+            continue
+        items = [item for _, item in value] if type(value) is tuple else value
+        if shape and (type(value) is not shape or {list, tuple} & {*map(type, items)}):
             raise ValueError(f"{path}: the value of {node!r} is nested, or unlike the others.")
     try:
         json.dumps(pairs, ensure_ascii=False).encode()

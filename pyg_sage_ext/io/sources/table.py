@@ -40,6 +40,8 @@ class Table:
     names: list[str] | None = None
     spelling: Spelling = field(default_factory=Spelling)
     first_row: int = 1  # The number of the store's first row.
+    delimiter: str = ""  # Of a text table.
+    comments: dict[int, str] = field(default_factory=dict)  # By the number of their row.
     id_column: int = INDEX  # Of features or labels, once it is found.
     lacks_ids: bool = False  # As an array of labels does.
     saved_index: list[int] = field(default_factory=list)  # The columns of a pandas index of ids.
@@ -47,9 +49,7 @@ class Table:
     two_types: str | None = None  # What in the file says that it joins two types of node.
     notes: list[str] = field(default_factory=list)  # What was decided, for the summary.
     questions: list[str] = field(default_factory=list)  # Any of them refuses the table.
-    numbers: np.ndarray | None = (
-        None  # Of the store's rows, if they do not count up from the first.
-    )
+    numbers: np.ndarray | None = None  # Of the store's rows, unless they count up from the first.
 
     def __post_init__(self) -> None:
         self.columns = list(range(len(self.store.types)))  # Those in use.
@@ -58,9 +58,6 @@ class Table:
 
     def __len__(self) -> int:
         return len(self.rows)
-
-    def __bool__(self) -> bool:
-        return True
 
     @property
     def is_array(self) -> bool:
@@ -142,7 +139,8 @@ class Table:
         to be something."""
         with self.naming_faults({"": column}):
             values = read(self.cells(column), self.spelling)
-        self.refuse(np.isnan(values) & bool(wanted), column, f"but must be {wanted}.")
+        if wanted:
+            self.refuse(np.isnan(values), column, f"but must be {wanted}.")
         return values
 
     @contextmanager

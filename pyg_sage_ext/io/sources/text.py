@@ -37,9 +37,7 @@ class TextTable(Table):
     where its row had ended."""
 
     store: Relation
-    delimiter: str = ","
     skipped: list[str] = field(default_factory=list)  # The lines of `skip_rows`.
-    comments: dict[int, str] = field(default_factory=dict)  # By the number of their row.
 
     def set_header(self, names: list[str] | None, width: int) -> None:
         self.names, self.columns, self.header = names, list(range(width)), Names(names or ())
