@@ -23,15 +23,13 @@ _HEADER_OR_NOT = {"a header": {"header": True}, "data": {"header": False}}
 def find_headers(tables: Sequence[tuple[Table, Options]], listed: Sequence[Container[str]]) -> None:
     """Names the columns of a graph's text tables, and leaves only their rows of data. `listed` are
     further ids of its nodes."""
-    heads = [_Head(table, options, listed) for table, options in tables]
-    # If features list all nodes, a first edge between two others is a header.
-    roles = [table.role for table, _ in tables]
-    complete = roles.count("edges") == 1 and ("features" in roles or listed)
+    heads: list[_Head] = []
+    for table, options in tables:
+        heads.append(_Head(table, options, heads, listed))
     for head in heads:
-        head.complete = bool(complete) and not any(o.fill_features for _, o in tables)
         if isinstance(table := head.table, TextTable) and head.top:
-            place, is_header = head.first_row(table, heads)
-            _check_skipped(table, head, place, is_header, heads)
+            place, is_header = head.first_row()
+            _check_skipped(table, head, place, is_header)
             _cut(table, head, place, is_header)
             head.start = 0
         if not len(table):
@@ -39,12 +37,14 @@ def find_headers(tables: Sequence[tuple[Table, Options]], listed: Sequence[Conta
 
 
 class _Head:
-    """The `top` rows of a table. Those from `start` on are certainly data."""
+    """The `top` rows of a table. Those from `start` on are certainly data. `heads` are those of
+    all the graph's tables."""
 
-    def __init__(self, table: Table, options: Options, listed: Sequence[Container[str]]) -> None:
-        self.table, self.options, self.listed, self.start = table, options, listed, 0
-        self.complete = False
-        self.top = table.top() if isinstance(table, TextTable) and table.role != "ids" else []
+    def __init__(
+        self, table: Table, options: Options, heads: list["_Head"], listed: Sequence[Container[str]]
+    ) -> None:
+        self.table, self.options, self.heads, self.listed = table, options, heads, listed
+        self.top, self.start = table.top() if isinstance(table, TextTable) else [], 0
         names = [options.source_column, options.target_column]
         if table.role != "edges":
             names = [] if options.row_ids else [options.id_column]
@@ -70,24 +70,23 @@ class _Head:
             return False
         for columns in [self.ids] if isinstance(table, TextTable) else zip(self.ids):
             cells, places = table.store.factorize(columns)
-            if np.array([text_of(cell) in ids for cell in cells])[
-                places[:, table.rows[rows]]
-            ].any():
+            wanted = np.array([text_of(cell) in ids for cell in cells])
+            if wanted[places[:, table.rows[rows]]].any():
                 return True
         return False
 
-    def names_a_node(self, table: TextTable, cells: list[str], heads: list["_Head"]) -> bool:
+    def names_a_node(self, cells: list[str]) -> bool:
         ids = {cells[column] for column in self.ids if column < len(cells)} - {""}
-        if any(map(is_number, ids)) and (table.delimiter != " " or is_number(cells[0])):
+        if any(map(is_number, ids)) and (self.table.delimiter != " " or is_number(cells[0])):
             return True
         words = {cell for cell in ids if not is_number(cell)}
-        return any(head.holds(words, cells if head is self else ()) for head in heads)
+        return any(head.holds(words, cells if head is self else ()) for head in self.heads)
 
-    def first_row(self, table: TextTable, heads: list["_Head"]) -> tuple[int, bool]:
+    def first_row(self) -> tuple[int, bool]:
         """The place of the first row below any titles, and whether it is a header."""
         header, first = self.options.header, self.top[0]
         if header is None and first == [*map(str, range(max(len(first), 2)))]:
-            return 0, self._is_pandas_header(heads)
+            return 0, self._is_pandas_header()
         if not self.ids:
             guess = header is None and (self.score(first) > 2 or self._looks_like_names(0))
             return 0, bool(header or guess)
@@ -97,10 +96,10 @@ class _Head:
             if place not in named:
                 # Above a header, Year,2024 is no edge. A row with another delimiter is no title.
                 fact = named and place < named[0] and len(cells) > 1 and is_number(cells[-1])
-                if self.names_a_node(table, cells[:-1] if fact else cells, heads):
+                if self.names_a_node(cells[:-1] if fact else cells):
                     break
                 words = re.split(r"[\s,;|]+", cells[0])
-                ends = (self.names_a_node(table, [w], heads) for w in words[: len(self.ids)])
+                ends = (self.names_a_node([word]) for word in words[: len(self.ids)])
                 whole_row = len(cells) == 1 < len(words) <= len(self.top[-1])
                 if whole_row and (self.score(words) > 1 or all(ends)):
                     break
@@ -111,19 +110,19 @@ class _Head:
             return scores.index(max(scores)), True
 
         # A title is one cell or, if a table's cells are words, words that outnumber them.
-        widths, spaced = [len(cells) for cells in self.top], table.delimiter == " "
+        widths, spaced = [len(cells) for cells in self.top], self.table.delimiter == " "
         titles = [width < 2 or (spaced and width != widths[-1]) for width in widths[: len(scores)]]
         place = [*titles, False].index(False) % len(widths)
         if header is None:
             header = place < len(scores) and widths[place] > 1 and self._looks_like_names(place)
         return place, header
 
-    def _is_pandas_header(self, heads: list["_Head"]) -> bool:
+    def _is_pandas_header(self) -> bool:
         """0,1 is what pandas calls unnamed columns, and also how a list sorted by id starts."""
         below = [cells[c] for cells in self.top[1:] for c in self.ids if c < len(cells)]
         if below and not any(map(is_number, below)):
             return True
-        is_node = any(head.holds({"0"}) for head in heads)
+        is_node = any(head.holds({"0"}) for head in self.heads)
         if self.table.role == "edges":
             in_order = not below or {"0", "1", "2"} & set(below[:2])
             is_node = bool(in_order) or (is_node and len(self.table) < 20)
@@ -154,7 +153,11 @@ class _Head:
         for column, values in zip(rest, table.each(rest), strict=True):
             if cells[column] and cells[column] in map(text_of, values[others]):
                 return False
-        if table.role == "edges" and not self.complete:
+        # If features list all nodes, a first edge between two others is a header.
+        roles = [head.table.role for head in self.heads]
+        complete = roles.count("edges") == 1 and ("features" in roles or self.listed)
+        filled = any(head.options.fill_features for head in self.heads)
+        if table.role == "edges" and (filled or not complete):
             table.ask(f"{quoted(cells)} may be column names or an edge.", _HEADER_OR_NOT, place)
         return True
 
@@ -166,11 +169,9 @@ def _count_up(cells: list[str]) -> bool:
     return cells == [str(int(cells[0]) + step) for step in range(len(cells))]
 
 
-def _check_skipped(
-    table: TextTable, head: _Head, place: int, is_header: bool, heads: list[_Head]
-) -> None:
+def _check_skipped(table: TextTable, head: _Head, place: int, is_header: bool) -> None:
     """Titles and comments may be data."""
-    options, width = head.options, len(head.top[place])
+    options, heads, width = head.options, head.heads, len(head.top[place])
     if titles := table.skipped + [" ".join(title) for title in head.top[:place]]:
         table.note(f"skipped {counted(len(titles), 'title row')}: {quoted(titles, 2)}")
     # One number for all tables, or one from a model's files, may not be meant for this table.
@@ -213,10 +214,11 @@ def _cut(table: TextTable, head: _Head, place: int, is_header: bool) -> None:
     if names is None:  # The first row may end in a missing value.
         width = min(max(map(len, head.top[place:])), max(len(table.written(0)), least))
     if width < least:
+        by_row = "" if table.role == "edges" else " If row i is node i, give `row_ids`."
         raise ValueError(
             f"{table.origin} has one column, but {table.role} need an id and more. If its cells "
             "are separated by another mark than a comma, semicolon, tab, | or space, give "
-            "`delimiter`." + " If row i is node i, give `row_ids`." * (table.role != "edges")
+            f"`delimiter`.{by_row}"
         )
     if len(table):
         _check_width(table, head, width, head.score(names or ()) > 0)
