@@ -35,9 +35,9 @@ class EdgeValues:
     def read(self, with_split: bool) -> tuple[Examples | None, dict[str, Column]]:
         table, entry, options = self.table, self.entry, self.entry.options
         split = Split.of(table, options) if with_split and table.names else None
-        if split and options.split_column:
+        if with_split and table.names and options.split_column:
             require(table, options.split_column, "split_column")
-        split = split if split and (split.named or split.masks) and not options.split_by else None
+        split = None if options.split_by else split
         if not (self.labels or self.features or split):
             return None, {}
         rows = Rows(table, Index(len(table)), np.arange(len(table)))

@@ -45,7 +45,8 @@ class EdgeReader:
         self.ends = roles.end_columns(table, self.options, named, known)
         if table.names:
             self.summary["ends"] = [table.names[end] for end in self.ends]
-            self.entry.found |= {"ends": self.summary["ends"]} if None in named else {}
+            if None in named:
+                self.entry.found["ends"] = self.summary["ends"]
 
     def titles(self, node_type: str | None) -> list[str]:
         """The folded names of the columns of a type, if they say more than which end that is."""
@@ -67,9 +68,9 @@ class EdgeReader:
         for node_type in dict.fromkeys(self.types):
             columns = self.columns_of(node_type)
             whole = all(table.is_whole(c) and not np.ma.is_masked(table.cells(c)) for c in columns)
-            for names, written, places in (
-                [] if whole and not table.spelling.missing else self.ids(node_type)
-            ):
+            if whole and not table.spelling.missing:
+                continue
+            for names, written, places in self.ids(node_type):
                 if "" in names:
                     known = listed.get(node_type, ())
                     pairs = zip(names, written, strict=True)
@@ -107,8 +108,9 @@ class EdgeReader:
         targets = nodes[self.types[1]]
         if self.types[0] is None:
             roles.check_one_type(self.table, self.ends, source, target, targets)
-        turned = source > target if (both_ways := one_type and not options.directed) else None
+        both_ways, turned = one_type and not options.directed, None
         if both_ways:
+            turned = source > target
             source, target = np.minimum(source, target), np.maximum(source, target)
         values, labels, columns = self._values(with_split)
         bits = len(targets).bit_length()  # An edge's key is its source's bits and its target's.
@@ -148,7 +150,7 @@ class EdgeReader:
         for column, positions in zip(columns, found, strict=True):
             if len(unknown := np.flatnonzero(positions < 0)):
                 node = text_of(table.cells(column)[unknown[0]])
-                others = f" ({len(unknown):,} rows have such an id)" * (len(unknown) > 1)
+                others = f" ({len(unknown):,} rows have such an id)" if len(unknown) > 1 else ""
                 advice = " Add it there, or give `fill_features` to treat its features as missing."
                 if len(unknown) == len(positions) > 1:
                     advice = (
@@ -157,7 +159,7 @@ class EdgeReader:
                 raise table.error(
                     unknown[0],
                     f"{name or 'node'} {node!r} has no features: it is not in {origin}{others}."
-                    f"{nodes.hint(node)}{advice * (nodes.ids is not None)}",
+                    f"{nodes.hint(node)}{'' if nodes.ids is None else advice}",
                 )
         return found
 
@@ -196,7 +198,7 @@ class EdgeReader:
         """A left-out column of yes and no may mean that some rows are no links. Only link
         prediction minds that, and the task may not be known yet."""
         table = self.table
-        for column, first in table.sample(table.free, slice(20)).items() if table.free else ():
+        for column, first in table.sample(table.free, slice(20)).items():
             if all(cell.lower() in (*YES, *NO) for cell in first):
                 words = {cell.lower() for cell in table.texts(column)[0][1:]}
                 if words <= {*YES, *NO} and words & {*YES} and words & {*NO}:
@@ -218,13 +220,8 @@ class EdgeReader:
             return np.lexsort([*values.values(), keys])
         target = [] if labels is None or labels.target is None else [labels.target.numpy()]
         parts = [mask.numpy() for mask in labels.split.values()] if labels else []
-        answers, others = (
-            _cells(each)
-            for each in (
-                [*values.values(), *target],
-                [*parts, *(c.values for c in columns.values())],
-            )
-        )
+        answers = _cells([*values.values(), *target])
+        others = _cells([*parts, *(column.values for column in columns.values())])
         order = np.lexsort([*others, *answers, keys])
 
         def differ(arrays: list[np.ndarray]) -> np.ndarray:

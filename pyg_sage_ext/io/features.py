@@ -35,14 +35,13 @@ class FeatureReader:
 
     def __init__(self, rows: Rows, entry: Entry, vocabulary: Vocabulary) -> None:
         self.rows, self.table, self.entry, self.vocabulary = rows, rows.table, entry, vocabulary
+        self.kinds = vocabulary if isinstance(vocabulary, Mapping) else {}  # A matrix has none.
         self.covered = len(np.unique(rows.positions))  # The nodes that have a row.
         self.empty = NodeTable(len(rows.nodes), rows.nodes.ids)
 
     def stated_columns(self) -> list[int]:
         """Those that an option or the model calls features."""
-        known = [
-            column for name in self.vocabulary or () for column in self.table.header.find(name)
-        ]
+        known = chain.from_iterable(map(self.table.header.find, self.vocabulary or ()))
         return [*known, *self._stated_kinds()]
 
     def read(self, copies: list[int]) -> NodeTable:
@@ -58,10 +57,12 @@ class FeatureReader:
         if not (used := list(known) or table.free):
             raise ValueError(f"{table.origin} has no column of features beside the ids and labels.")
         lists = len(used) == 1 and table.is_list(used[0]) and {*stated.values()} <= {VECTOR}
-        layout = "lists" if lists else "entries" if feature is not None else "a row for each node"
+        layout = "a row for each node" if feature is None else "entries"
         unused = sorted(set(table.columns) - {table.id_column, *used})
         left_out = f"; left out {table.titles(unused)}" if unused else ""
-        table.note(f"{layout}, ids in {table.title(table.id_column)}{left_out}")
+        table.note(
+            f"{'lists' if lists else layout}, ids in {table.title(table.id_column)}{left_out}"
+        )
         if lists and list(known.values()) in ([], unnamed(1)):
             features = self._lists(used[0], bool(stated))
         else:
@@ -85,7 +86,7 @@ class FeatureReader:
             return dict(zip((table.free[i] for i in places(wanted, names)), wanted, strict=False))
         if len(table.free) > len(wanted):
             table.take([int(number) - 1 for number in self.entry.remembered.get("copies", ())])
-        by_position = len(table.free) == len(wanted) and isinstance(self.vocabulary, Mapping)
+        by_position = len(table.free) == len(wanted) and self.kinds
         return dict(zip(table.free, wanted, strict=True)) if by_position else {}
 
     def _stated_kinds(self) -> dict[int, str]:
@@ -191,17 +192,16 @@ class FeatureReader:
         sources = dict(zip(list(known.values()) or names, used, strict=True))
         kinds: dict[str, str | None] = {}
         for name, column in sources.items():
-            enum = CATEGORY if table.store.types[column].startswith("ENUM") else None
-            kinds[name] = stated.get(column, enum or _KIND_ENDINGS.get(name.partition(":")[2]))
-            if known:  # A model without kinds reads a matrix.
-                kinds[name] = (
-                    self.vocabulary[name] if isinstance(self.vocabulary, Mapping) else NUMBER
-                )
+            if known:
+                kinds[name] = self.kinds.get(name, NUMBER)
+            else:
+                enum = CATEGORY if table.store.types[column].startswith("ENUM") else None
+                kinds[name] = stated.get(column, enum or _KIND_ENDINGS.get(name.partition(":")[2]))
         with table.naming_faults(sources):
             columns = self._parsed(sources, kinds, settled=bool(known))
         groups = defaultdict(list)
         for name, read in columns.items():
-            if (empty := read.empty()).any() and known and not isinstance(self.vocabulary, Mapping):
+            if (empty := read.empty()).any() and known and not self.kinds:
                 table.refuse(empty, sources[name], "but the model was trained on numbers alone.")
             note = f" ({empty.sum():,} empty)" if empty.any() else ""
             groups[read.kind].append(table.titles([sources[name]]) + note)

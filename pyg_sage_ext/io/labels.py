@@ -24,6 +24,7 @@ from pyg_sage_ext.io.sources.table import Table
 Labels = list[list[str] | None]  # For each distinct cell its classes, or None if it is missing.
 
 _MANY_CLASSES = 50
+_LIKE_NUMBERS = re.compile(r"[-+$\[]*[\d.,|; ]+[%\]]?")
 _NO_LABEL = "gives none of the graph's nodes a label."
 
 
@@ -63,9 +64,7 @@ def _classes(rows: Rows, column: int, options: Options) -> tuple[np.ndarray, lis
         table.refuse(broken, column, "which is several lines. Is a quote unclosed?")
         uses = np.bincount(places, minlength=len(texts))  # A masked value has none.
         marks = _missing_marks(table, [*compress(texts, uses)])
-        texts = [
-            text if n and text not in marks else "" for text, n in zip(texts, uses, strict=True)
-        ]
+        texts = [t if n and t not in marks else "" for t, n in zip(texts, uses, strict=True)]
         parts = _parts(table, column, [*filter(None, texts)], options.multilabel)
         if parts is None:
             several, names = False, _class_names(table, column, texts, places, options.task)
@@ -128,11 +127,7 @@ def _missing_marks(table: Table, texts: list[str]) -> set[str]:
         return marks
     marks |= {text for text in texts if is_missing(text) and text.lower() != "none"}
     rest = [text for text in texts if text not in marks]
-    words = [
-        text
-        for text in rest
-        if not re.fullmatch(r"[-+$\[]*[\d.,|; ]+[%\]]?", text) and not is_number(text)
-    ]
+    words = [text for text in rest if not (_LIKE_NUMBERS.fullmatch(text) or is_number(text))]
     negative = [text for text in rest if re.fullmatch(r"-\d+", whole_number(text) or text)]
     unclear = [mark for mark in marks if words and mark.lower() in ("na", "nat", "-")]
     if 0 < len(words) <= min(2, len(rest) - 2):

@@ -35,24 +35,28 @@ class NodeReader:
 
     def __init__(self, db: Database, entry: Entry) -> None:
         self.entry, self.options = entry, (options := entry.options)
-        matrix, forms = is_array(options.features), ("a table", "a matrix")
+        matrix = is_array(options.features)
+        if options.feature_ids is not None and not matrix:
+            raise ValueError("`feature_ids` is for a matrix, but got a table.")
         for name in NEEDS["features"]:
-            value, for_matrix = getattr(options, name), name == "feature_ids"
-            if (value is not None if for_matrix else value) and matrix != for_matrix:
-                raise ValueError(f"`{name}` is for {forms[for_matrix]}, but got {forms[matrix]}.")
+            if matrix and name != "feature_ids" and getattr(options, name):
+                raise ValueError(f"`{name}` is for a table, but got a matrix.")
         self.origin = origin_of(options.features, "features")
         self.x = read_matrix(options.features) if matrix else None
         self.listed = None if self.x is None else matrix_rows(db, len(self.x), options)
         sources = {"features": None if matrix else options.features, "labels": options.labels}
         self.one_table = options.labels is not None and same_source(*sources.values())
-        roles = [role for role in sources if sources[role] is not None][: 2 - self.one_table]
+        if self.one_table:
+            del sources["labels"]
+        roles = [role for role in sources if sources[role] is not None]
         self.tables = {role: load_table(db, sources[role], role, options) for role in roles}
 
     def probable_ids(self, words: list[str]) -> Index | None:
         """Those of the matrix or the first table, before the edges can confirm their column."""
-        for table in [] if self.listed else self.tables.values():
-            return Index.of(table.ids(ids.probable_id_column(table, self.entry, words)))
-        return self.listed
+        if self.listed or not self.tables:
+            return self.listed
+        table = next(iter(self.tables.values()))
+        return Index.of(table.ids(ids.probable_id_column(table, self.entry, words)))
 
     def find_ids(self, words: list[str], in_edges: Callable[[], Index], keys: list[int]) -> None:
         """`words` are the names that the type and the edges suggest for a column of its ids.
@@ -65,14 +69,10 @@ class NodeReader:
         self.has_keys = bool(keys)
         for table in tables:
             column = ids.id_column(table, self.entry, words, lambda: self.listed or in_edges())
-            if (
-                table.role == "features"
-                and not name
-                and column in (*keys, find(table, self.options.time_column))
-            ):
-                column = (
-                    column if len(table.texts(column)[0]) > len(table) and column in keys else INDEX
-                )  # A log needs no ids.
+            if table.role == "features" and not name:  # A log needs no ids.
+                repeats = column in keys and len(table.texts(column)[0]) <= len(table)
+                if repeats or column == find(table, self.options.time_column):
+                    column = INDEX
             table.id_column = column
             table.take([column])
             if table.role == "features":
@@ -81,32 +81,31 @@ class NodeReader:
     def read(
         self, name: str | None, nodes: Index, vocabulary: Vocabulary
     ) -> tuple[NodeTable, Examples | None]:
-        options = self.options
-        summary: dict[str, Any] = {"nodes": len(nodes)} | (
-            {"time_column": options.time_column} if options.time_column else {}
-        )
+        options, summary = self.options, dict[str, Any](nodes=len(nodes))
         joined = {role: Rows.by_id(table, nodes) for role, table in self.tables.items()}
         if features := joined.get("features"):
             features.table.take(given(features.table, options, "ignore_columns"))
             if self.one_table:
-                joined["labels"] = replace(
-                    features, table=features.table.seen_as("labels", options)
-                )
-        result, examples, answers = NodeTable(len(nodes), nodes.ids, self.x), None, []
-        time = self._times([*joined.values()], "time_column") if options.time_column else None
+                as_labels = features.table.seen_as("labels", options)
+                joined["labels"] = replace(features, table=as_labels)
+        result, examples, time = NodeTable(len(nodes), nodes.ids, self.x), None, None
+        copies, splits = [], []
+        if options.time_column:
+            summary["time_column"] = options.time_column
+            time = self._times([*joined.values()], "time_column")
         if labels := joined.get("labels"):
             summary["unknown_ids"] = self._join_labels(labels, features, name)
             columns, split = label_columns(labels.table, options)
-            answers = label_copies(features, labels, columns) if features else []
+            copies = label_copies(features, labels, columns) if features else []
             labels, of_nodes, when = self._dated(labels, time)
-            examples, splits = read_labels(labels, columns, options, name), [(labels, split)]
+            examples = read_labels(labels, columns, options, name)
             examples = replace(examples, nodes=torch.from_numpy(of_nodes), time=when)
+            splits.append((labels, split))
         if features:
             reader = FeatureReader(features, self.entry, vocabulary)
-            split = Split.of(features.table, options, reader.stated_columns())
-            splits = [*(splits if labels else ()), (features, split)]
+            splits.append((features, Split.of(features.table, options, reader.stated_columns())))
             if features.table.free or not (self.has_keys or options.time_column):
-                result = reader.read(answers)
+                result = reader.read(copies)
         if examples is not None and not (options.split_by and options.label_time):
             examples = replace(examples, split=self._split(splits, of_nodes))
         if options.split_by and not options.label_time:
@@ -129,26 +128,20 @@ class NodeReader:
             time = table.parsed(column, read_times, "a number, or a date such as 2024-01-31")
             self.entry.found["label_time"] = str(table.key(column))
             table.take([column])
-        elif stated == "latest" or is_number(stated) or is_date(stated):
-            one = (
-                np.inf
-                if stated == "latest"
-                else read_times([stated], table.spelling, "label_time")[0]
-            )
-            time = np.full(len(table), one)
+        elif stated == "latest":
+            time = np.full(len(table), np.inf)
+        elif is_number(stated) or is_date(stated):
+            time = read_times([stated], table.spelling, "label_time").repeat(len(table))
         else:
             raise ValueError(
                 f"`label_time` is {stated!r}, but must be a column of {table.origin}, a date, a "
                 f"number or latest. Its columns are {table.titles(table.columns)}."
             )
-        if exists is not None and len(
-            early := np.flatnonzero(exists.numpy()[labels.positions] > time)
-        ):
-            node = nodes.name(labels.positions[early[0]])
-            raise table.error(early[0], f"this label is earlier than {node!r} is in {self.origin}.")
-        pairs, places = np.unique(
-            np.stack([labels.positions, time], 1), axis=0, return_inverse=True
-        )
+        if exists is not None and (early := exists.numpy()[labels.positions] > time).any():
+            node = nodes.name(labels.positions[row := early.argmax()])
+            raise table.error(row, f"this label is earlier than {node!r} is in {self.origin}.")
+        pairs = np.stack([labels.positions, time], 1)
+        pairs, places = np.unique(pairs, axis=0, return_inverse=True)
         of_nodes = pairs[:, 0].astype(np.int64)
         rows = Rows(table, Index(len(pairs), [*map(nodes.name, of_nodes.tolist())]), places.ravel())
         return rows, of_nodes, torch.from_numpy(pairs[:, 1].copy())
@@ -174,7 +167,7 @@ class NodeReader:
         return labels.drop_unknown(name or "node", self.origin if strict else None)
 
     def _split(
-        self, splits: list[tuple[Rows, Split]], nodes: np.ndarray
+        self, splits: list[tuple[Rows, Split | None]], nodes: np.ndarray
     ) -> dict[str, torch.Tensor]:
         """From the table that has `split_column`, or else from the first that has a split. Two
         must agree. `nodes` are those of the examples."""
@@ -183,7 +176,7 @@ class NodeReader:
             splits = [(rows, split) for rows, split in splits if find(rows.table, name) is not None]
         found = []
         for rows, split in splits:
-            if split.named or split.masks:
+            if split:
                 parts = rows.by_node(split.read(self.options), "another split. Keep one.")
                 found.append(parts if rows.table.role == "labels" else parts[nodes])
         if found and ((found[0] != found[-1]) & (np.minimum(found[0], found[-1]) >= 0)).any():

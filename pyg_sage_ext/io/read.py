@@ -24,11 +24,10 @@ from pyg_sage_ext.io.names import usual
 from pyg_sage_ext.io.nodes import NodeReader
 from pyg_sage_ext.io.options import Options, Remembered
 from pyg_sage_ext.io.references import ReferenceReader
-from pyg_sage_ext.io.roles.columns import find, named, type_names
+from pyg_sage_ext.io.roles.columns import find, type_names
 from pyg_sage_ext.io.roles.header import find_headers
 from pyg_sage_ext.io.roles.ids import described_type, probable_id_column
 from pyg_sage_ext.io.sources.database import Database, database
-from pyg_sage_ext.io.sources.stores import MAX_COLUMNS
 from pyg_sage_ext.io.sources.table import Table, refusing
 
 
@@ -187,9 +186,8 @@ class _Reader:
         if listed and not self.nodes[name].options.fill_features:
             return listed
         nodes = listed.joined(self._in_edges(name)) if listed else self._in_edges(name)
-        nodes.check_lookalikes(
-            " or ".join(e.table.origin for e in self.edges.values() if name in e.types)
-        )
+        origins = [each.table.origin for each in self.edges.values() if name in each.types]
+        nodes.check_lookalikes(" or ".join(origins))
         for each in self.edges.values():
             each.check_words(name, nodes, listed)
         return nodes
@@ -197,9 +195,8 @@ class _Reader:
     def _words(self, name: str | None) -> list[str]:
         """The folded names that a column of a type's ids may have beside the usual ones."""
         keys = [usual(key) for source, key, target in self.references if source != target == name]
-        return (
-            type_names(name) + keys + [w for each in self.edges.values() for w in each.titles(name)]
-        )
+        titles = [title for each in self.edges.values() for title in each.titles(name)]
+        return type_names(name) + keys + titles
 
     def _described_type(self, edges: EdgeReader) -> Any:
         """Which end the features and labels beside one file of edges are about."""
@@ -210,13 +207,9 @@ class _Reader:
         found: dict[Any, Table] = {}
         for table in reader.tables.values():
             # In user,age,movie, the earlier of the two columns holds the ids.
-            both = sorted(
-                chain(*words.values()), key=lambda w: table.header.usual(w) or [MAX_COLUMNS]
-            )
-            column = [probable_id_column(table, entry, both)]
-            found |= {
-                name: table for name in types if named(table, words[name], column) is not None
-            }
+            present = [word for word in chain(*words.values()) if table.header.usual(word)]
+            column = probable_id_column(table, entry, sorted(present, key=table.header.usual))
+            found |= {name: table for name in types if column in table.header.usual(*words[name])}
         if len(found) > 1:
             sides = " and ".join(f"{found[name].origin} describes {name!r}" for name in types)
             raise ValueError(f"{sides}. List the tables of several types in a `graph` file.")
@@ -224,7 +217,6 @@ class _Reader:
             whole = reader.options.features is not None
             origin = reader.origin if whole else reader.tables["labels"].origin
             ids = {name: self._in_edges(name) for name in types}
-            name = entry.found["type"] = described_type(
-                origin, reader.probable_ids([]) or Index(0), whole, ids
-            )
+            own = reader.probable_ids([]) or Index(0)
+            name = entry.found["type"] = described_type(origin, own, whole, ids)
         return name

@@ -96,5 +96,5 @@ def header_score(cells: Sequence[str], role: str, options: Options) -> int:
     if role == "edges":
         ends = words & set(SOURCE), words & set(TARGET)
         like_nodes = any(len(word) == 1 or word[-1] == "1" for word in ends[0])  # u, node1
-        return all(ends) * (2 - like_nodes)
-    return bool(words & set(ANY_ID)) * (1 + bool(words & KNOWN))
+        return 2 - like_nodes if all(ends) else 0
+    return 1 + bool(words & KNOWN) if words & set(ANY_ID) else 0

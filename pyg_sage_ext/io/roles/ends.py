@@ -60,7 +60,7 @@ def _first(table: Table, wanted: Sequence[Any]) -> list[list[str]]:
 
 
 def _are_dates(cells: list[str]) -> bool:
-    return 2 * sum(not cell.isdecimal() and is_date(cell) for cell in cells) > len(cells)
+    return 2 * sum(map(is_date, cells)) > len(cells)
 
 
 def _may_be_weights(table: Table, column: int) -> bool:
@@ -178,9 +178,8 @@ class _Candidates:
     def _listed_share(self, pair: Pair) -> float:
         """The share of a column's ids that its type's table lists, for the worse of the two."""
         ends = [(self.ids[c], ids) for c, ids in zip(pair, self.listed, strict=True) if ids]
-        return min(
-            (sum(map(ids.__contains__, own)) / max(len(own), 1) for own, ids in ends), default=1
-        )
+        shares = [sum(map(ids.__contains__, own)) / max(len(own), 1) for own, ids in ends]
+        return min(shares, default=1)
 
     def _may_be_ids(self, column: int) -> bool:
         """Dates and fractions are no ids."""

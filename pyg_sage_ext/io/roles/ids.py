@@ -20,8 +20,10 @@ def _named_columns(table: Table, entry: Entry, words: list[str]) -> list[int]:
         ignored = given(table, options, "ignore_columns") if table.role == "features" else []
         column = named(table, ID, set(table.columns) - set(ignored))
         return [INDEX if column is None else column]
-    if table.lacks_ids or (column := find(table, options.id_column)) is not None:
-        return [INDEX if table.lacks_ids else column]  # type: ignore[list-item]
+    if table.lacks_ids:
+        return [INDEX]
+    if (column := find(table, options.id_column)) is not None:
+        return [column]
     found = {named(table, each, table.columns): None for each in (ID, earlier + words)}
     return [column for column in found if column is not None] or table.saved_index[:1]
 
@@ -71,11 +73,7 @@ def _by_contents(table: Table, columns: list[int], known: Index) -> int:
             return INDEX
         question = "its index may hold the ids. If so, name it with rename_axis('id')."
         table.ask(question, readings if own or rivals else {})
-    elif (
-        (poor or is_label)
-        and len(known)
-        and all(node.isdecimal() and int(node) < len(table) for node in known)
-    ):
+    elif (poor or is_label) and known and all(n.isdecimal() and int(n) < len(table) for n in known):
         readings["node i in row i"] = {"row_ids": True}
     if len(readings) > 1:
         table.ask("no name says which column holds the ids.", readings)

@@ -50,8 +50,9 @@ class Split:
     masks: dict[int, int]
 
     @staticmethod
-    def of(table: Table, options: Options, features: Sequence[int | None] = ()) -> "Split":
-        """Takes them from the table's free columns, but for those that are known as `features`."""
+    def of(table: Table, options: Options, features: Sequence[int | None] = ()) -> "Split | None":
+        """Takes them from the table's free columns, but for those that are known as `features`.
+        None if there are none."""
         stated, usual = find(table, options.split_column), named(table, ["split"], table.free)
         sample = table.sample(sorted(set(table.free) - {stated, *features}), slice(20))
         found = [] if stated is None else [stated]
@@ -63,11 +64,11 @@ class Split:
             # Among features, a column named split may be anything, and a train a vehicle.
             by_name = column == usual and (trains or table.role == "labels")
             by_cells = trains and bool(words & _HELD_OUT) and len(words - {*_PARTS}) <= 1
-            found += [column] * (by_name or by_cells)
+            if by_name or by_cells:
+                found.append(column)
 
-        names = {
-            c: m for c in sample if table.names and (m := _MASK.fullmatch(fold(table.names[c])))
-        }
+        matches = {c: _MASK.fullmatch(fold(table.names[c])) for c in sample if table.names}
+        names = {column: match for column, match in matches.items() if match}
         marks = dict(zip(names, flags(table, list(names)), strict=True))
         # Columns that are just called train and test may count words, or be labels.
         bare = [c for c, name in names.items() if name[0] == name[2]]
@@ -81,13 +82,11 @@ class Split:
             tests = [column for column, part in masks.items() if PARTS[part] == "test"]
             if tests and options.labels is not None and not (found or options.split_by):
                 advice = "If so, write train and test in a column named split."
-                readings = {
-                    "a feature": {"categorical": [*options.categorical, table.key(tests[0])]}
-                }
-                table.ask(f"{table.titles(tests)} may be a split. {advice}", readings)
+                feature = {"categorical": [*options.categorical, table.key(tests[0])]}
+                table.ask(f"{table.titles(tests)} may be a split. {advice}", {"a feature": feature})
             masks = {}
         table.take([*found, *masks])
-        return Split(table, found, masks)
+        return Split(table, found, masks) if found or masks else None
 
     def read(self, options: Options) -> np.ndarray:
         """Each row's place in `PARTS`, or -1."""
@@ -122,7 +121,7 @@ def time_column(table: Table, label_time: str | None) -> int | None:
     return None if is_time else find(table, label_time)
 
 
-def label_columns(table: Table, options: Options) -> tuple[list[int], Split]:
+def label_columns(table: Table, options: Options) -> tuple[list[int], Split | None]:
     """Takes them from the table's free columns."""
     columns = given(table, options, "label_column")
     if table.id_column in columns:
@@ -152,15 +151,12 @@ def label_columns(table: Table, options: Options) -> tuple[list[int], Split]:
 
 def label_copies(features: Rows, labels: Rows, columns: list[int]) -> list[int]:
     """The columns of `features` with the name of one of the label `columns`, or with its values at
-    so many nodes that it is no chance. One such as label_id may have other codes for them."""
+    so many nodes that it is no chance. One such as label_id, with a usual name for labels or a word
+    of their own name, may have other codes for them."""
     table, names = features.table, labels.table.names
     # pandas calls the columns of any table 0, 1 and so on.
-    found = {
-        c
-        for n in columns
-        if names and not names[n].isdecimal()
-        for c in table.header.find(names[n])
-    }
+    titles = [names[column] for column in columns if names and not names[column].isdecimal()]
+    found = {column for title in titles for column in table.header.find(title)}
     free = [column for column in table.free if not table.is_list(column)]
     samples: dict[bytes, np.ndarray] = {}
     for own_column, cells in zip(columns, labels.table.each(columns), strict=True):
@@ -169,13 +165,15 @@ def label_copies(features: Rows, labels: Rows, columns: list[int]) -> list[int]:
         label = by_node[features.positions]
         rows = np.flatnonzero((label != "") & ((label != -1) | (not labels.table.is_array)))
         if len(columns) == 1 and names:
-            kin = _named_after(table, free, names[own_column])
+            words = {*words_of(names[own_column]), *LABEL}
+            kin = [c for c in free if table.names and words & {*words_of(table.names[c])}]
             for column, own in zip(kin, table.each(kin, rows), strict=True):
-                found |= {column} if _is_recoded(_values(own, table), label[rows]) else set()
-        if (key := (first := rows[:300]).tobytes()) not in samples:
-            samples[key] = np.array(
-                [_values(c, table) for c in table.each(free, first)], object
-            ).reshape(len(free), len(first))
+                if _is_recoded(_values(own, table), label[rows]):
+                    found.add(column)
+        first = rows[:300]
+        if (key := first.tobytes()) not in samples:
+            sample = [_values(each, table) for each in table.each(free, first)]
+            samples[key] = np.array(sample, object).reshape(len(free), len(first))
         alike = ((samples[key] == label[first]) | (samples[key] == "")).all(1)
         suspects = [column for column, same in zip(free, alike, strict=True) if same]
         for column, own in zip(suspects, table.each(suspects, rows), strict=True):
@@ -183,12 +181,6 @@ def label_copies(features: Rows, labels: Rows, columns: list[int]) -> list[int]:
             if (values == label[rows])[filled].all() and _chance_to_agree(values[filled]) < 1e-9:
                 found.add(column)
     return [column for column in free if column in found]
-
-
-def _named_after(table: Table, columns: list[int], label: str) -> list[int]:
-    """Those whose name is usual for labels, or has a word of the name `label`."""
-    words = {*words_of(label), *LABEL}
-    return [c for c in columns if table.names and words & {*words_of(table.names[c])}]
 
 
 def _is_recoded(values: np.ndarray, labels: np.ndarray) -> bool:
@@ -201,9 +193,8 @@ def _values(cells: np.ndarray, table: Table) -> np.ndarray:
     """Cells that compare equal if they are the same number or word. "" is a missing one."""
     texts, places = distinct(cells, table.spelling)
     words = ("" if is_missing(text) else text.lower() for text in texts)
-    return np.array([float(w.replace(",", ".")) if is_number(w) else w for w in words], object)[
-        places
-    ]
+    values = [float(word.replace(",", ".")) if is_number(word) else word for word in words]
+    return np.array(values, object)[places]
 
 
 def _chance_to_agree(values: np.ndarray) -> float:
