@@ -63,7 +63,11 @@ class EdgeValues:
                 f"{table.origin}: {table.titles(copies)} is a copy of the label. Drop it from "
                 "`edge_features`."
             )
-        return FeatureReader(rows, self.entry, None).columns()
+        reader = FeatureReader(rows, self.entry, None)
+        columns = reader.columns({}, reader.stated_kinds())
+        # A file of pairs to predict is asked for its columns by these names.
+        names = list(columns) if table.names else [f"#{column + 1}" for column in self.features]
+        return dict(zip(names, columns.values(), strict=True))
 
 
 def masks_of(parts: np.ndarray) -> dict[str, torch.Tensor]:

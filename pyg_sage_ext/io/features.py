@@ -42,12 +42,12 @@ class FeatureReader:
     def stated_columns(self) -> list[int]:
         """Those that an option or the model calls features."""
         known = chain.from_iterable(map(self.table.header.find, self.vocabulary or ()))
-        return [*known, *self._stated_kinds()]
+        return [*known, *self.stated_kinds()]
 
     def read(self, copies: list[int]) -> NodeTable:
         """From the table's free columns. If each is a feature, `copies` of the labels are not."""
         table, options = self.table, self.entry.options
-        known, stated = self._known(), self._stated_kinds()
+        known, stated = self._known(), self.stated_kinds()
         feature = None if stated or known else self._feature_column()
         if feature is None and copies:
             table.take(copies)
@@ -60,23 +60,19 @@ class FeatureReader:
         layout = "a row for each node" if feature is None else "entries"
         unused = sorted(set(table.columns) - {table.id_column, *used})
         left_out = f"; left out {table.titles(unused)}" if unused else ""
-        table.note(
-            f"{'lists' if lists else layout}, ids in {table.title(table.id_column)}{left_out}"
-        )
+        ids = table.title(table.id_column)
+        table.note(f"{'lists' if lists else layout}, ids in {ids}{left_out}")
         if lists and list(known.values()) in ([], unnamed(1)):
             features = self._lists(used[0], bool(stated))
+        elif feature is not None:
+            features = self._entries(feature)
         else:
-            features = self._columns(known, stated) if feature is None else self._entries(feature)
+            features = self._by_node(self.columns(known, stated))
         if options.fill_features:
             filled = features.summary["filled_nodes"] = features.count - self.covered
             gift = "empty cells" if features.columns else "no features"
             table.note(f"gave {gift} to {counted(filled, 'node')} that it lacks")
         return features
-
-    def columns(self) -> dict[str, Column]:
-        """The table's free columns, whatever they look like."""
-        read = self._columns({}, self._stated_kinds())
-        return read.columns or {"#1": Column(VECTOR, read.x.numpy())}  # type: ignore[union-attr]
 
     def _known(self) -> dict[int, str]:
         """The column of each of a model's features, with the model's name for it."""
@@ -89,7 +85,7 @@ class FeatureReader:
         by_position = len(table.free) == len(wanted) and self.kinds
         return dict(zip(table.free, wanted, strict=True)) if by_position else {}
 
-    def _stated_kinds(self) -> dict[int, str]:
+    def stated_kinds(self) -> dict[int, str]:
         table, options, kinds = self.table, self.entry.options, dict[int, str]()
         for option, kind in _KIND_OPTIONS.items():
             for column in given(table, options, option):
@@ -184,7 +180,8 @@ class FeatureReader:
         summary = {"repeated_features": len(nodes) - len(kept)}
         return replace(self.empty, x=to_csr(x), feature_names=list(features), summary=summary)
 
-    def _columns(self, known: dict[int, str], stated: dict[int, str]) -> NodeTable:
+    def columns(self, known: dict[int, str], stated: dict[int, str]) -> dict[str, Column]:
+        """Those that a model has `known`, or else all the free ones, with a cell for each row."""
         table, used = self.table, list(known) or self.table.free
         names = [table.names[column] for column in used] if table.names else unnamed(len(used))
         if repeated := [name for name, count in Counter(names).items() if count > 1]:
@@ -208,7 +205,7 @@ class FeatureReader:
         for kind, titles in groups.items():
             more = f" and {len(titles) - 30:,} more" if len(titles) > 30 else ""
             table.note(f"{kind}: {', '.join(titles[:30])}{more}")
-        return self._by_node(columns)
+        return columns
 
     def _parsed(
         self, sources: dict[str, int], kinds: dict[str, str | None], settled: bool

@@ -149,6 +149,11 @@ def test_a_copy_of_the_labels_is_no_feature_and_a_later_file_may_have_it(values,
     assert read_for_model(options, data.summary["columns"], data.read_options).x.equal(data.x)
 
 
+def test_a_copy_of_the_labels_is_left_out_though_its_kind_is_given():
+    features = "id,p,team,q\na,1,7,2\nb,3,8,4\nc,5,9,6\n"
+    assert features_of(read(features=features, labels="id,team\na,1\n", categorical="team")) == WIDE
+
+
 def test_a_table_without_ids_is_asked_about():
     text = "p,q\n0.5,6\n1.5,2\n3.5,4\n"
     by_row = readings("0,1\n1,2\n", features=text, match="which column holds the ids")[-1]

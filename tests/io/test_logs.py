@@ -5,6 +5,9 @@ from pathlib import Path
 import pytest
 
 from pyg_sage_ext import read_graph
+from pyg_sage_ext.io.lists import read_edges
+from pyg_sage_ext.io.options import Options
+from pyg_sage_ext.io.read import read_tables
 
 pytest.importorskip("yaml")
 
@@ -153,3 +156,18 @@ def test_multilabel_says_how_the_labels_of_edges_are_read(multilabel, classes):
     text = "user,film,tags\nu,x,a|b\nv,x,b\n"
     data = edges(text, **TYPES, edge_label="tags", multilabel=multilabel)
     assert data["user", "to", "film"].class_names == classes
+
+
+@pytest.mark.parametrize(
+    ("header", "column", "cells"),
+    [("source,target,stars,fit\n", "fit", ["0.5 1", "1.5 2"]), ("", "4", ["0.5", "1.5"])],
+    ids=["one vector", "no header"],
+)
+def test_a_file_of_pairs_gives_the_features_that_the_edges_had(header, column, cells):
+    Path("edges.csv").write_text(header + "1,2,1,{}\n2,3,2,{}\n".format(*cells))
+    options = Options(edges="edges.csv", edge_label="3", edge_features=column)
+    graph, _ = read_tables(options)
+    names = list(graph.edges[None].columns)
+    pairs = read_edges("edges.csv", graph, None, Options(), [], names).examples
+    assert pairs.nodes.tolist() == [[0, 1], [1, 2]]
+    assert pairs.columns[names[0]].as_written().tolist() == cells
