@@ -30,13 +30,13 @@ class EdgeValues:
                 "`edge_features`. The labels of other edges are inputs anyway."
             )
         self.features = list(dict.fromkeys(named))
-        table.take([*self.labels, *self.features])
+        split = [require(table, name, "split_column") for name in [options.split_column] if name]
+        table.take([*self.labels, *self.features, *split])
 
     def read(self, with_split: bool) -> tuple[Examples | None, dict[str, Column]]:
         table, entry, options = self.table, self.entry, self.entry.options
-        split = Split.of(table, options) if with_split and table.names else None
-        if with_split and table.names and options.split_column:
-            require(table, options.split_column, "split_column")
+        wanted = options.split_column or (with_split and table.names)
+        split = Split.of(table, options) if wanted else None
         split = None if options.split_by else split
         if not (self.labels or self.features or split):
             return None, {}

@@ -136,8 +136,9 @@ class _Reader:
             each.drop_rows_without_an_end(listed)
         indices = {name: self._numbered(name) for name in self.description.types()}
         origins = {name: reader.origin for name, reader in nodes.items()}
-        # Beside the labels of nodes, a split of the edges has no meaning.
-        with_split = all(each.options.labels is None for each in nodes.values())
+        # When nodes are predicted, a split of the edges has no meaning.
+        labelled = any(each.options.labels is not None for each in nodes.values())
+        with_split = options.task == "link" or not labelled
         relations = {
             name: each.read(indices, origins, with_split) for name, each in self.edges.items()
         }

@@ -171,3 +171,20 @@ def test_a_file_of_pairs_gives_the_features_that_the_edges_had(header, column, c
     pairs = read_edges("edges.csv", graph, None, Options(), [], names).examples
     assert pairs.nodes.tolist() == [[0, 1], [1, 2]]
     assert pairs.columns[names[0]].as_written().tolist() == cells
+
+
+def test_a_stated_split_of_edges_needs_no_header():
+    data = edges("1,2,0.5,train\n2,3,2,test\n", split_column=4, directed=True)
+    assert (data.edge_weight.tolist(), data.test_mask.tolist()) == ([0.5, 2], [False, True])
+
+
+@pytest.mark.parametrize(("keys", "task"), [("", "link"), (", split_column: split", None)])
+def test_links_keep_their_split_beside_the_labels_of_nodes(keys, task):
+    Path("ratings.csv").write_text("user,film,split\nu,a,train\nv,a,test\n")
+    Path("users.csv").write_text("user,plan\nu,free\nv,pro\n")
+    Path("graph.yaml").write_text(
+        "nodes:\n  user: {labels: users.csv}\n"
+        f"edges:\n  - {{edges: ratings.csv, source_type: user, target_type: film{keys}}}\n"
+    )
+    data = read_graph(graph="graph.yaml", task=task)
+    assert data["user", "to", "film"].test_mask.tolist() == [False, True]
