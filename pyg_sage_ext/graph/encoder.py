@@ -20,7 +20,6 @@ from pyg_sage_ext.graph.column import (
     unnamed,
 )
 from pyg_sage_ext.graph.column_encoders import MOST_TOKENS, Dates, Entries, Numbers, Tokens, Vectors
-from pyg_sage_ext.graph.features import csr
 from pyg_sage_ext.graph.graph import NodeTable
 from pyg_sage_ext.graph.pyg_columns import matrix_columns
 from pyg_sage_ext.io.cells.columns import read_column
@@ -28,6 +27,7 @@ from pyg_sage_ext.io.cells.numbers import Numerals
 from pyg_sage_ext.io.cells.spelling import Spelling, distinct, text_of
 from pyg_sage_ext.io.messages import counted, quoted
 from pyg_sage_ext.io.names import fold
+from pyg_sage_ext.ops.features import csr
 
 Part = Numbers | Vectors | Tokens
 

@@ -1,7 +1,6 @@
 """The rows that the first layer reads. A dense matrix may be a memory map, so it is never copied:
 its columns are chosen and scaled batch by batch."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,7 +11,7 @@ from torch import Tensor
 from pyg_sage_ext.graph.graph import Graph
 from pyg_sage_ext.io.names import places
 from pyg_sage_ext.ops.blocks import NodeType
-from pyg_sage_ext.ops.features import take_rows, to_csr
+from pyg_sage_ext.ops.features import csr, take_rows, to_csr
 
 DEGREE_FEATURES = 32
 _CHUNK_VALUES = 1 << 21
@@ -159,15 +158,6 @@ class Features:
                 row, column = cells.indices()[:, first].tolist()
                 return f"x[{int(nodes[row])}, {column}] is {float(cells.values()[first])}"
         return None
-
-
-def csr(pointers: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """A sparse matrix of our own making, which needs no check."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
-        return torch.sparse_csr_tensor(
-            pointers, columns, values, shape, device=values.device, check_invariants=False
-        )
 
 
 def to_scipy(rows: Tensor) -> scipy.sparse.csr_array:

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pyg_sage_ext.graph.features import Features, csr, from_degrees
+from pyg_sage_ext.graph.features import Features, from_degrees
 from pyg_sage_ext.graph.graph import Graph, NodeTable, of_type
 from pyg_sage_ext.graph.nodes import Nodes, positions
 from pyg_sage_ext.graph.structure import End
@@ -21,7 +21,7 @@ from pyg_sage_ext.io.messages import quoted
 from pyg_sage_ext.io.options import Options
 from pyg_sage_ext.model.network import Network
 from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
-from pyg_sage_ext.ops.features import to_csr
+from pyg_sage_ext.ops.features import csr, to_csr
 
 Name = str | int  # an id or, in a graph without ids, a position
 

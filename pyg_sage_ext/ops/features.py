@@ -23,6 +23,15 @@ def as_dense(x: Tensor) -> Tensor:
     return x.to_dense() if is_sparse(x) else x
 
 
+def csr(pointers: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A sparse matrix of our own making, which needs no check."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+        return torch.sparse_csr_tensor(
+            pointers, columns, values, shape, device=values.device, check_invariants=False
+        )
+
+
 def to_csr(x: Tensor) -> Tensor:
     """A user's sparse matrix in compressed rows, with its indices checked."""
     if x.dim() != 2 or x.dense_dim() != 0:

@@ -19,9 +19,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyg_sage_ext.graph.features import csr
 from pyg_sage_ext.graph.mapped import mapped_at
 from pyg_sage_ext.ops.exchange import as_bytes
+from pyg_sage_ext.ops.features import csr
 
 _SMALL = 1 << 16  # bytes, up to which each process gets a copy of an array
 _ALIGNMENT = 64
