@@ -6,7 +6,7 @@ computed. Memory that NumPy shared from the start can change unseen, so it is co
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from torch import Tensor
 from pyg_sage_ext.nn.deferred import errors
 from pyg_sage_ext.nn.deferred.memory import is_foreign, memory_of
 from pyg_sage_ext.nn.deferred.nodes import Node, Ungathered
-from pyg_sage_ext.nn.deferred.tensor import Deferred
+from pyg_sage_ext.nn.deferred.tensor import Deferred, tensors_in
 from pyg_sage_ext.ops.features import as_dense
 from pyg_sage_ext.ops.rows import Rows
 
@@ -23,6 +23,35 @@ if TYPE_CHECKING:
 
 _SMALL = 1 << 16  # elements, whose copy costs next to nothing
 _FIRST_ROWS = "a result of which the first rows have already been computed apart from the others"
+
+
+def differentiated(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors whose gradient a call asks for."""
+    if func in (Tensor.register_hook, Tensor.retain_grad):
+        return [args[0]]
+    if func is torch.autograd.grad:
+        return tensors_in(args[1])
+    is_backward = func in (Tensor.backward, torch.autograd.backward)
+    return tensors_in(kwargs.get("inputs")) if is_backward else []
+
+
+class Parted(Tensor):
+    """A result that the model has kept, although its outputs came from a copy of the first rows.
+    Its values are right, and so is all that is computed from it, but its own gradient is not."""
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if any(isinstance(each, Parted) for each in differentiated(func, args, kwargs or {})):
+            raise errors.untraceable(f"keeps {_FIRST_ROWS}, and its gradient is now asked for", "")
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.as_subclass(Tensor).__reduce_ex__(
+            protocol
+        )  # A saved model names no such class.
 
 
 class Guard:
@@ -97,6 +126,12 @@ class Guard:
     def before_gradient_of(self, nodes: list[Node]) -> None:
         if any(node is each for node in nodes for each, _ in self.partial):
             raise errors.untraceable(f"asks for the gradient of {_FIRST_ROWS}")
+
+    def mark_kept(self) -> None:
+        """Once the model has returned, and what it has kept is computed."""
+        for node in {node for node, first in self.partial if first.requires_grad}:
+            if node.is_held() and node.is_computed():
+                node.rows = Rows(node.whole().as_subclass(Parted))
 
     def _readers(self, memory: set[int]) -> list[Node]:
         trace = self.trace

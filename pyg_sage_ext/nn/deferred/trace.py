@@ -14,7 +14,7 @@ from torch.nn import Module
 
 from pyg_sage_ext.nn.deferred import errors, memory, rules
 from pyg_sage_ext.nn.deferred.evaluation import evaluate
-from pyg_sage_ext.nn.deferred.guard import Guard
+from pyg_sage_ext.nn.deferred.guard import Guard, differentiated
 from pyg_sage_ext.nn.deferred.nodes import Known, Mode, Node, version
 from pyg_sage_ext.nn.deferred.origins import Origins, origin_after
 from pyg_sage_ext.nn.deferred.outputs import Outputs
@@ -25,7 +25,6 @@ from pyg_sage_ext.nn.internals import as_it_is, parameters_of
 from pyg_sage_ext.ops.batches import BatchReader
 from pyg_sage_ext.ops.blocks import NodeType
 
-_OF_GRADIENTS = (Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad)
 _TWICE = "changes a buffer or a parameter inside a checkpoint, which would do so twice"
 
 
@@ -109,9 +108,8 @@ class Trace:
                 self.guard.before_write(self.real(given[:1], reason, True), reason, False)
             if is_real:
                 return func(*args, **kwargs)
-            if func in _OF_GRADIENTS:
-                of = tensors_in(args[1]) if func is torch.autograd.grad else given
-                self.guard.before_gradient_of([self.node_of(each) for each in of])
+            wanted = differentiated(func, args, kwargs)
+            self.guard.before_gradient_of([self.node_of(each) for each in wanted])
             result = self.in_full(reason, func, args, kwargs)
             for each in changed:  # its shape may be another now
                 if isinstance(each, Deferred):
@@ -273,6 +271,7 @@ class Trace:
         counts = self._compute(waits | {node: node.count for node in held}, is_final=True)
         if held:
             self._report("a result that the model keeps or hands to a hook", counts)
+        self.guard.mark_kept()
         for node in self.waiting:
             if node in self.layers and not node.was_computed:
                 self.report.add_layer(node, self.layers[node], None, node.count)

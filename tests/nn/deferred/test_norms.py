@@ -232,6 +232,23 @@ def test_stored_input_of_a_norm_has_its_whole_gradient():
     torch.testing.assert_close(*found)
 
 
+@pytest.mark.parametrize("first", [lambda norm, h: norm(h), lambda norm, h: h[:SEEDS].sum() * h])
+def test_a_result_kept_after_its_first_rows_has_its_values_but_refuses_its_gradient(first):
+    def step(net, conv, norm, x, edges):
+        out = first(norm, hidden := conv(x, edges)).relu()
+        net.kept = [hidden]
+        return out
+
+    net, batch, found = stack(2, NORMS["batch"], step), batch_of(graph()), []
+    for call in lambda batch: net(batch.x, batch.edge_index)[:SEEDS], ext.to_minibatch(net):
+        loss = call(batch).square().sum() + net.kept[0].square().sum()
+        found.append(torch.autograd.grad(loss, [*net.convs.parameters()], retain_graph=True))
+    torch.testing.assert_close(*found)
+    for ask in torch.autograd.grad, lambda loss, h: h.retain_grad():
+        with pytest.raises(RuntimeError, match="its gradient is now asked for"):
+            ask(loss, net.kept[0])
+
+
 def test_vectorised_jacobian():
     batch, net = batch_of(graph(), [3, 3, 3]), stack(3, NORMS["batch"])
     x, found = batch.x.requires_grad_(), []
