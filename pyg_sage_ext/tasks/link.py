@@ -89,6 +89,10 @@ class Link(Task):
         rest, visible = split.visible(VAL)
         self.val, self.test = self._held_out(VAL, visible), self._held_out(TEST)
         self._train_on(rest, split.examples.split["train"], visible.graph)
+        # Units and vocabularies come from training's edges, but the refit needs every relation's.
+        edges = self.graph.edges
+        unseen = {name: edges[name] for name, each in rest.edges.items() if not each.index.numel()}
+        self.seen = replace(rest, edges=rest.edges | unseen)
 
     def _train_on(self, graph: Graph, rows: Tensor, past: Graph) -> None:
         """On those `rows` of the links, and on the explicit negatives in `past`."""

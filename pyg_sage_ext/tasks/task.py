@@ -115,9 +115,9 @@ class Task(ABC):
     Attributes:
         graph: All edges.
         examples: The nodes or the links to predict.
-        seen: The edges that training may know of: fewer than `graph`'s if it is inductive, or
-            split by time.
-        train_graph: The edges that batches are sampled from: `seen`, less any held-out links.
+        seen: The edges that training may know of: fewer than `graph`'s if it is inductive, is
+            split by time, or holds out the links that it predicts.
+        train_graph: The edges that batches are sampled from.
         metric: What `validate` returns, and so what picks the best epoch.
     """
 

@@ -132,6 +132,16 @@ def test_2_the_future_changes_nothing(one_type, repeats, no_refit):
     future_changes_nothing(one_type, repeats=repeats, num_layers=2)
 
 
+def test_2_holds_for_the_scales_of_weights_and_edge_features(no_refit):
+    found = []
+    for size in 1, 50:
+        values = torch.where(turns() == 9, size, 1) * (1.0 + turns())
+        data = log(picks(), edge_time=turns(), edge_weight=values, edge_attr=values[:, None])
+        trained = link_fit(data, epochs=1, split_by="edge_time", baselines=False)
+        found.append(trained._network.state_dict())
+    torch.testing.assert_close(*found, atol=0, rtol=0)
+
+
 def test_2_fails_if_other_relations_outlast_the_cut(no_refit, monkeypatch):
     monkeypatch.setattr(Graph, "before", lambda self, time: self)
     with pytest.raises(AssertionError):
