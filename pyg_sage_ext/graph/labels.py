@@ -20,6 +20,12 @@ def as_classes(examples: Examples) -> Examples:
     assert y is not None
     if examples.target_names is not None:
         raise ValueError("The labels are amounts, not classes. Give `task='regression'`.")
+    if y.dim() == 2 and names is not None and 1 != y.size(1) != len(names):
+        raise ValueError(f"y has {y.size(1)} columns, but class_names has {len(names)} names.")
+    if y.is_sparse_csr:
+        if not torch.isin(y.values(), torch.tensor([-1, 0, 1])).all():
+            raise ValueError("A sparse y holds 1 for each label, or -1 in a row without labels.")
+        return replace(examples, target=y.to(torch.int8))
     if y.dim() == 2 and y.size(1) == 1 and (names is None or len(names) != 1):
         y = y[:, 0]  # The form of the OGB data sets.
     y = torch.where(y.isnan(), -1, y) if y.is_floating_point() else y.long()
@@ -28,8 +34,6 @@ def as_classes(examples: Examples) -> Examples:
         _check_range(y, limit, f"classes are whole numbers from 0 to {limit - 1}")
         return replace(examples, target=y.long())
     _check_range(y, 2, "multi-label targets are 0 or 1")
-    if names is not None and len(names) != y.size(1):
-        raise ValueError(f"y has {y.size(1)} columns, but class_names has {len(names)} names.")
     return replace(examples, target=y.to(torch.int8))
 
 
@@ -39,7 +43,7 @@ def as_amounts(examples: Examples, nodes: NodeTable) -> Examples:
     assert y is not None
     if examples.class_names is not None:
         y = _spelt_numbers(as_classes(examples))
-    y = y.double().reshape(len(y), y.shape[1:].numel())
+    y = y.to_dense().double().reshape(len(y), y.shape[1:].numel())
     if len(bad := (y.abs() > _MAX_AMOUNT).nonzero()):
         row, column = bad[0].tolist()
         who = nodes.called(int(examples.nodes[row])) if examples.nodes.dim() == 1 else "An edge"
@@ -61,9 +65,10 @@ def usual_task(examples: Examples | None) -> str:
         return "regression"
     classes = as_classes(examples)
     assert classes.target is not None
+    if classes.target.dim() == 2:
+        return "classification"
     known = classes.target[classes.known()]
-    count = len(known.unique()) if known.dim() == 1 else 0
-    if count > max(_MANY_CLASSES, len(known) / _FEW_NODES):
+    if (count := len(known.unique())) > max(_MANY_CLASSES, len(known) / _FEW_NODES):
         raise ValueError(
             f"The labels are {count:,} different whole numbers on {len(known):,} nodes, so they "
             "may be amounts or classes. Give `task='regression'` or `task='classification'`."

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 
+from pyg_sage_ext.graph import tags
 from pyg_sage_ext.graph.column import Column
 from pyg_sage_ext.graph.examples import PARTS, Examples
 from pyg_sage_ext.graph.graph import EdgeTable, Graph, NodeTable, of_type
@@ -19,6 +20,7 @@ from pyg_sage_ext.graph.pyg_columns import matrix_columns, read_columns, write_c
 from pyg_sage_ext.ops.backend import index_backend
 from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
 from pyg_sage_ext.ops.checks import check_edge_index, check_edge_weight, check_ends
+from pyg_sage_ext.ops.features import is_sparse, to_csr
 from pyg_sage_ext.sampling.limits import check_num_nodes, checked_times
 
 AnyData: TypeAlias = Data | HeteroData
@@ -325,7 +327,11 @@ def _target(y: Any, name: str, count: int) -> Tensor:
             f"{name} has shape {list(y.shape)}, but must be [{count}], or [{count}, columns] "
             "for several targets. Mark a missing class with -1, and a missing amount with NaN."
         )
-    return y.detach().cpu()
+    y = y.detach().cpu()
+    if not is_sparse(y):
+        return y
+    # The labels of edges are inputs too, and one column says a class or an amount.
+    return to_csr(y) if name == "y" and y.shape[1:].numel() > 1 else tags.dense(to_csr(y))
 
 
 def _mask(store: Any, name: str, count: int) -> Tensor:

@@ -10,6 +10,7 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
+from pyg_sage_ext.graph import tags
 from pyg_sage_ext.graph.column_encoders import Numbers
 from pyg_sage_ext.graph.examples import Examples
 from pyg_sage_ext.graph.graph import Graph
@@ -62,16 +63,16 @@ def relevant_structure(
 def _codes(train: Examples) -> np.ndarray:
     """Each example's target as a short centred row. Many classes share random directions."""
     assert train.target is not None
-    y, draws = train.target.numpy(), np.random.RandomState(0)
-    width = y.max() + 1 if y.ndim == 1 else y.shape[1]
+    y, draws = train.target, np.random.RandomState(0)
+    width = int(y.max()) + 1 if y.ndim == 1 else y.shape[1]
     basis = np.eye(width) if width <= _CODE_WIDTH else draws.randn(width, _CODE_WIDTH)
     if y.ndim == 1:
-        codes = basis[y]
-    elif train.target.is_floating_point():  # By rank, so that no outlier decides.
-        columns = np.where(np.isnan(y), np.nanmedian(y, 0), y).T
+        codes = basis[y.numpy()]
+    elif y.is_floating_point():  # By rank, so that no outlier decides.
+        columns = np.where(y.isnan(), np.nanmedian(y.numpy(), 0), y).T
         codes = np.stack([np.searchsorted(np.sort(each), each) for each in columns], 1) @ basis
     else:
-        codes = scipy.sparse.csr_array(y == 1) @ basis
+        codes = tags.ones(y) @ basis
     return codes - codes.mean(0)
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from pyg_sage_ext.graph import tags
 from pyg_sage_ext.graph.column import Column
 from pyg_sage_ext.graph.examples import PARTS, Examples
 from pyg_sage_ext.io.description import Entry
@@ -48,6 +49,8 @@ class EdgeValues:
             examples = read_labels(
                 as_labels, self.labels, replace(options, task=task), examples.node_type
             )
+            assert examples.target is not None
+            examples = replace(examples, target=tags.dense(examples.target))  # They are inputs too.
             entry.found["task"] = "regression" if examples.target_names else "classification"
             table.note(f"labels in {table.titles(self.labels)}")
         if split:

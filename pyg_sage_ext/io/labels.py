@@ -8,6 +8,7 @@ from itertools import compress
 import numpy as np
 import torch
 
+from pyg_sage_ext.graph import tags
 from pyg_sage_ext.graph.examples import Examples
 from pyg_sage_ext.io.cells.columns import read_numbers
 from pyg_sage_ext.io.cells.ids import whole_number
@@ -44,7 +45,7 @@ def read_labels(
         y = rows.by_node(values.T, "another label. Keep one.")
         return Examples(node_type, nodes, torch.from_numpy(y), names)
     if not amounts and (classes := _classes(rows, columns[0], options)):
-        return Examples(node_type, nodes, torch.from_numpy(classes[0]), classes[1])
+        return Examples(node_type, nodes, *classes)
     values = np.stack([table.parsed(column, read_numbers) for column in columns], 1)
     if (empty := np.isnan(values).all(0)).any():
         raise ValueError(f"{table.origin}: {table.title(columns[empty.argmax()])} {_NO_LABEL}")
@@ -52,7 +53,7 @@ def read_labels(
     return Examples(node_type, nodes, torch.from_numpy(y), target_names=names)
 
 
-def _classes(rows: Rows, column: int, options: Options) -> tuple[np.ndarray, list[str]] | None:
+def _classes(rows: Rows, column: int, options: Options) -> tuple[torch.Tensor, list[str]] | None:
     """None if the column holds numbers that cannot be classes."""
     table, several, places = rows.table, True, np.arange(len(rows.table))
     if table.is_list(column):
@@ -79,14 +80,13 @@ def _classes(rows: Rows, column: int, options: Options) -> tuple[np.ndarray, lis
             _check_spellings(table, classes)
         chosen = np.array([classes.get(each[0]) if each else -1 for each in labels])[places]
         advice = "another label. Keep one, or give `multilabel` if a node may have several."
-        return rows.by_node(chosen, advice), list(classes)
-    marked = np.full((len(labels), len(classes)), -1, np.int8)
-    for row, each in zip(marked, labels, strict=True):
-        if each is not None:
-            row[:], row[[*map(classes.get, each)]] = 0, 1
-    y = np.full((len(rows.nodes), len(classes)), -1, np.int8)
-    np.maximum.at(y, rows.positions, marked[places])
-    return y.astype(np.int64), list(classes)
+        return torch.from_numpy(rows.by_node(chosen, advice)), list(classes)
+    listed = [np.array([*map(classes.get, each or ())], np.int64) for each in labels]
+    of_rows = [listed[place] for place in places.tolist()]
+    owners = rows.positions.repeat([*map(len, of_rows)])
+    known = np.zeros(len(rows.nodes), bool)
+    known[rows.positions[np.array([each is not None for each in labels])[places]]] = True
+    return tags.from_pairs(owners, np.concatenate(of_rows), known, len(classes)), list(classes)
 
 
 def _checked_classes(where: str, labels: Labels, places: np.ndarray) -> Index:

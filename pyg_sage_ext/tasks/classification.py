@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
+from pyg_sage_ext.graph import tags
 from pyg_sage_ext.graph.examples import Examples
 from pyg_sage_ext.graph.graph import Graph
 from pyg_sage_ext.graph.labels import as_classes
@@ -130,7 +131,7 @@ class Classification(NodeTask):
     def __init__(self, graph: Graph, examples: Examples | None, settings: TaskSettings) -> None:
         super().__init__(graph, examples, settings)
         self.truth = self.y
-        y, multilabel = self.truth[self.split.train], self.truth.dim() == 2
+        y, multilabel = tags.take(self.truth, self.split.train), self.truth.dim() == 2
         count = y.size(1) if multilabel else int(self.truth.max()) + 1
         names: list[Any] = self.examples.class_names or list(range(count))
         if not multilabel and len(y) > 1 and (y == y[0]).all():
@@ -138,7 +139,10 @@ class Classification(NodeTask):
                 f"All {len(y):,} training nodes have the class {names[y[0]]!r}, so the model could "
                 "learn no other. Check the labels, or split them another way."
             )
-        counts = (y == 1).sum(0) if multilabel else torch.bincount(y, minlength=len(names))
+        if multilabel:
+            counts, self.answers = tags.counts(y)
+        else:
+            counts = torch.bincount(y, minlength=len(names))
         two = len(names) == 2 and not multilabel
         positive = int(counts[0] >= _RARE_SHARE * len(y)) if two else None
         self.head = Classifier(self.node_type, names, self.probe_width, multilabel, positive)
@@ -150,7 +154,7 @@ class Classification(NodeTask):
         if settings.class_weight:
             # Accuracy would pick the epoch that has heeded the weights least.
             wanted = wanted or "macro_f1"
-            share = (y == 0).sum(0) if multilabel else len(y) / (counts > 0).sum()
+            share = self.answers - counts if multilabel else len(y) / (counts > 0).sum()
             self.head.weight = share.clamp(min=1) / counts.clamp(min=1)
             self.head.class_weights = self.head.weight.tolist()
             if positive is not None:
@@ -191,7 +195,7 @@ class Classification(NodeTask):
         if not self.head.multilabel:
             return (self.counts + 0.5).log() - shift * (self.head.positive is None)
         counts, order = self.counts.sort(descending=True, stable=True)
-        predicted = (self.truth[self.split.train] >= 0).sum(0)[order].cumsum(0)
+        predicted = self.answers[order].cumsum(0)
         last = (counts.cumsum(0) / (predicted + counts.sum()).clamp(min=1)).argmax()
         return torch.where(order.argsort() <= last, 1.0, -1.0) - shift
 
@@ -214,7 +218,7 @@ class Classification(NodeTask):
         return {"threshold": metrics.best_threshold(guesses, truth, name, self.head.threshold)}
 
     def measure(self, guesses: Tensor, rows: Tensor, **choices: float) -> Scores:
-        truth, threshold = self.truth[rows], choices.get("threshold", self.head.threshold)
+        truth, threshold = self.truth_of(rows), choices.get("threshold", self.head.threshold)
         if self.head.multilabel:
             return metrics.of_labels(guesses > threshold, truth) | metrics.of_ranks(guesses, truth)
         if self.head.positive is None:
@@ -225,7 +229,7 @@ class Classification(NodeTask):
 
     def score(self, guesses: Tensor, rows: Tensor) -> float | None:
         if self.head.multilabel and self.metric.name.endswith("_f1"):  # Spares a sort per label.
-            return metrics.of_labels(guesses > 0.5, self.truth[rows])[self.metric.name]
+            return metrics.of_labels(guesses > 0.5, self.truth_of(rows))[self.metric.name]
         return super().score(guesses, rows)
 
     def scores(self, outputs: Outputs) -> Report:

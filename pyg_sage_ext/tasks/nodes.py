@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyg_sage_ext.graph import tags
 from pyg_sage_ext.graph.edge_examples import LabelledEdges
 from pyg_sage_ext.graph.examples import PARTS, Examples
 from pyg_sage_ext.graph.graph import Graph
@@ -149,6 +150,9 @@ class NodeTask(Task):
     def measure(self, guesses: Tensor, rows: Tensor, **choices: float) -> Scores:
         """Every metric of the `guesses` for `rows`, of which there is at least one."""
 
+    def truth_of(self, rows: Tensor) -> Tensor:
+        return tags.dense(tags.take(self.truth, rows))
+
     def guesses(self, out: Tensor) -> Tensor:
         """As much of the results as `measure` needs."""
         return self.head.results(out)
@@ -179,7 +183,9 @@ class NodeTask(Task):
 
     def fingerprint(self) -> list[Tensor]:
         times = [] if self.examples.time is None else [self.examples.time]
-        return [self.examples.nodes, self.y, self.split.train, self.split.val, *times]
+        y = self.y
+        labels = [y.crow_indices(), y.col_indices(), y.values()] if y.is_sparse_csr else [y]
+        return [self.examples.nodes, *labels, self.split.train, self.split.val, *times]
 
     def steps(self, batch_size: int) -> int:
         return math.ceil(len(self.split.train) / batch_size)
@@ -189,7 +195,7 @@ class NodeTask(Task):
         for joined in shuffled(self.split.train, key).tensor_split(self.steps(batch_size)):
             rows, weight = share(joined)
             nodes = {self.node_type: self._seeds[rows]}
-            yield Seeds(nodes, self.truth[rows], weight, total=len(joined))
+            yield Seeds(nodes, self.truth_of(rows), weight, total=len(joined))
 
     def loss(self, out: ByType, truth: Tensor | None) -> Tensor:
         assert truth is not None
@@ -257,7 +263,7 @@ class NodeTask(Task):
 
     def _fit(self, rows: RowsOf, row_size: int) -> Tensor:
         width = len(self.head.names)
-        return fit_probe(rows, row_size, self.split.train, self.truth, self.label_loss, width)
+        return fit_probe(rows, row_size, self.split.train, self.truth_of, self.label_loss, width)
 
     def _guess(self, model: RowsOf, rows: Tensor) -> tuple[Tensor, float]:
         """The guesses for `rows` and their mean loss, never holding rows by classes."""
@@ -265,7 +271,7 @@ class NodeTask(Task):
         for run in self.head.runs(rows, self.graph.num_nodes[self.node_type]):
             out = model(run)
             guesses.append(self.guesses(out))
-            loss += float(self.label_loss(out, self.truth[run])) * (len(run) / len(rows))
+            loss += float(self.label_loss(out, self.truth_of(run))) * (len(run) / len(rows))
         return torch.cat(guesses), loss
 
     def _judge(self, model: Predictor) -> tuple[Report, dict[str, float]]:

@@ -21,7 +21,7 @@ def fit_probe(
     rows: Callable[[Tensor], Tensor],
     row_size: int,
     nodes: Tensor,
-    truth: Tensor,
+    truth: Callable[[Tensor], Tensor],
     label_loss: Callable[[Tensor, Tensor], Tensor],
     width: int,
 ) -> Tensor:
@@ -35,7 +35,7 @@ def fit_probe(
     nodes = at_most(nodes, most, key=0)
     products = len(nodes) * width * (row_size + _LOSS_PRODUCTS)
     iterations = min(_ITERATIONS, _MAX_PRODUCTS // products + 5)
-    x, y = rows(nodes).cpu(), truth[nodes]
+    x, y = rows(nodes).cpu(), truth(nodes)
     sparse = x.layout != torch.strided
     mean = torch.zeros(x.size(1), dtype=x.dtype) if sparse else x.mean(0)
     x = x if sparse else x - mean

@@ -52,10 +52,11 @@ def fit(data: AnyData, *, on_epoch: OnEpoch | None = None, **options: Any) -> Tr
             (dense, sparse or a memory map), ``edge_weight``, ``y`` and ``train_mask``,
             ``val_mask`` and ``test_mask``. ``y`` holds ``[N]`` classes or ``[N, C]`` zeros and
             ones, where -1 is missing, or for a regression ``[N]`` or ``[N, T]`` amounts, where NaN
-            is missing. Without masks, the labelled nodes are split 60/20/20. A `HeteroData` has
-            these attributes for each type, and ``y`` for one. Link prediction needs no ``y``. It
-            holds out the latest links by ``edge_time``, if there is one, and of several relations
-            it predicts the edge type in ``data.predict``. Edges may have ``edge_attr``, and
+            is missing. Zeros and ones may be sparse, where one -1 marks a node without labels.
+            Without masks, the labelled nodes are split 60/20/20. A `HeteroData` has these
+            attributes for each type, and ``y`` for one. Link prediction needs no ``y``. It holds
+            out the latest links by ``edge_time``, if there is one, and of several relations it
+            predicts the edge type in ``data.predict``. Edges may have ``edge_attr``, and
             ``edge_label`` in place of ``y``. With ``edge_time`` or ``node_time``, the nodes' labels
             need ``label_time``, and ``label_index`` lists their nodes if one has several.
         on_epoch: Is called after each epoch with its record: ``epoch``, ``loss``, ``val``,

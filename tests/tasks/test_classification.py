@@ -142,7 +142,9 @@ def test_the_probe_ignores_the_size_and_offset_of_its_rows():
     y = (x[:, 0] > x[:, 1]).long()
     found = []
     for rows in (x, x * 1000 + 5000):
-        probe = fit_probe(rows.__getitem__, 4, torch.arange(100), y, _task(y).label_loss, 2)
+        probe = fit_probe(
+            rows.__getitem__, 4, torch.arange(100), y.__getitem__, _task(y).label_loss, 2
+        )
         found.append(probe_outputs(probe, rows).softmax(1))
     torch.testing.assert_close(*found, atol=1e-3, rtol=0)
     assert (found[0].argmax(1) == y).float().mean() > 0.95

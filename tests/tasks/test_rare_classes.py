@@ -140,5 +140,5 @@ def test_the_baselines_work_is_bounded_however_many_classes_there_are(monkeypatc
         sizes.append(out.numel())
         return torch.nn.functional.cross_entropy(out, truth)
 
-    probe.fit_probe(x.__getitem__, 8, torch.arange(5000), y, loss, 100)
+    probe.fit_probe(x.__getitem__, 8, torch.arange(5000), y.__getitem__, loss, 100)
     assert max(sizes) <= 10_100 and len(sizes) <= 10

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyg_sage_ext.graph import tags
 from pyg_sage_ext.graph.column import NUMERIC
 from pyg_sage_ext.graph.column_encoders import Vectors
 from pyg_sage_ext.graph.encoder import Encoder
@@ -75,7 +76,7 @@ def fingerprint(task: Task, view: View) -> Iterator[Tensor]:
             yield from (rows.col_indices(), rows.values()) if rows.is_sparse_csr else [rows]
     if isinstance(labels := _labels(task), NodeTask):
         examples = labels.examples
-        yield examples.by_node(labels.y, task.graph.num_nodes[labels.node_type])
+        yield examples.by_node(tags.dense(labels.y), task.graph.num_nodes[labels.node_type])
         yield from (examples.nodes[rows] for rows in (labels.split.train, labels.split.val))
     else:
         yield from task.fingerprint()
