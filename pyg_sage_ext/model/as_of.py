@@ -116,8 +116,8 @@ def columns_of(rows: list[Any]) -> dict[str, Column]:
 
 
 def times_of(at: Any, count: int) -> Tensor | None:
-    """`at` is a number or a date, or one for each of `count` examples."""
-    if at is None:
+    """`at` is a number or a date, or one for each of `count` examples. None is the latest."""
+    if at is None or (isinstance(at, str) and at == "latest"):
         return None
     values = at.detach().cpu().numpy() if isinstance(at, Tensor) else at
     single = np.ndim(values) == 0

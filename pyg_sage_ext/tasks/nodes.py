@@ -122,6 +122,11 @@ class NodeTask(Task):
         if examples.time is not None:
             end = float(examples.time[self.split.train].max())
             self.seen = self.seen.before(math.nextafter(end, math.inf))
+            if _has_edges(graph) and not _has_edges(self.seen):
+                raise ValueError(
+                    f"The last training label has the time {end:.10g}, which is earlier than every "
+                    "edge, so training would see none. Check `label_time`."
+                )
         self.probe_width = settings.hidden_channels if settings.unsupervised else 0
 
     def _visible(self) -> dict[str, Graph]:
@@ -289,3 +294,7 @@ class NodeTask(Task):
         }
         chosen = {part: found.get(self.metric.name) for part, found in scores.items()}
         return {"metric": self.metric.name, **chosen, "scores": scores}, choices
+
+
+def _has_edges(graph: Graph) -> bool:
+    return any(edges.index.numel() for edges in graph.edges.values())

@@ -283,13 +283,18 @@ def test_what_does_not_fit_times_is_named():
     undated, early, static = shop(), dated(), quick_fit(small_graph())
     undated["user"].y = torch.arange(60) % 2
     early["user"].node_time = torch.full((60,), 25)
-    trained, timeless = fitted(dated(), epochs=1), shop(False)
+    trained, timeless, late = fitted(dated(), epochs=1), shop(False), dated()
+    for edges in late.edge_stores:
+        edges.edge_time = edges.edge_time + 100
+    by_default, by_name = (trained.predict(dated(), at=at) for at in (None, "latest"))
+    assert torch.equal(by_default.probabilities, by_name.probabilities)
     for call, words in [
         (lambda: fitted(undated), "a column of the labels, one date for all, or latest"),
         (
             lambda: fitted(early),
             "Node 0 of 'user' is to be predicted as of 20, but exists only from",
         ),
+        (lambda: fitted(late), "earlier than every edge"),
         (lambda: fitted(dated(), inductive=True), "`inductive` does not go with"),
         (lambda: fitted(dated(), recipe="paper"), "`recipe` does not go with"),
         (lambda: static.predict(small_graph(), at=3), "takes no `at`"),
