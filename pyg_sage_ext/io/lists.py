@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from pyg_sage_ext.graph.column import CATEGORY, Column
 from pyg_sage_ext.graph.examples import Examples
@@ -78,15 +77,11 @@ class Asked(NamedTuple):
     times_as_written: np.ndarray | None
 
 
-def read_nodes(source: Any, nodes: NodeTable, options: Options | None = None) -> Tensor:
-    """The positions of the nodes that `source` lists, in its order."""
-    return read_dated_nodes(source, None, nodes, options or Options(), []).examples.nodes
-
-
 def read_dated_nodes(
     source: Any, node_type: NodeType, nodes: NodeTable, options: Options, time_names: list[str]
 ) -> Asked:
-    """With their times, if the file has a column with one of `time_names`."""
+    """The nodes that `source` lists, in its order. They have times if it has a column with one of
+    `time_names`."""
     index = Index(nodes.count, nodes.ids)
     with database(source) as db:
         words = type_names(node_type)
@@ -94,14 +89,6 @@ def read_dated_nodes(
         advice = " If this is a header, name the column id."
         found = torch.from_numpy(_known(table, column, index, advice))
         return _dated(table, Examples(node_type, found), time_names, [column])
-
-
-def read_pairs(
-    source: Any, graph: Graph, relation: EdgeType = None, options: Options | None = None
-) -> Tensor:
-    """The rows of a table of edges as positions [2, pairs], in order and with their repeats.
-    In a graph of several types, they are pairs of that `relation`."""
-    return read_edges(source, graph, relation, options or Options(), [], []).examples.nodes.T
 
 
 def read_edges(
@@ -112,7 +99,8 @@ def read_edges(
     time_names: list[str],
     features: list[str],
 ) -> Asked:
-    """Pairs, with their times as in `read_dated_nodes`, and with the cells of their `features`."""
+    """The rows of a table as pairs of `relation`, in order and with their repeats. They have times
+    as in `read_dated_nodes`, and the cells of their `features`."""
     types = ends(relation)
     indices = [Index(graph.nodes[name].count, graph.nodes[name].ids) for name in types]
     options = replace(options, source_type=types[0], target_type=types[1], edge_features=features)

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from pyg_sage_ext.graph.pyg import from_pyg
-from pyg_sage_ext.io.lists import read_nodes, read_pairs
+from pyg_sage_ext.io.lists import read_dated_nodes, read_edges
+from pyg_sage_ext.io.options import Options
 from pyg_sage_ext.io.write import (
     result_files,
     write_embeddings,
@@ -22,6 +23,14 @@ from tests.io.files import features_of, read, saved
 IDS = ["007", "145647315578475123", 'Lee, "Ann"', "# 1", "北京"]
 EDGES = 'source,target\n007,145647315578475123\n"Lee, ""Ann""","# 1"\n北京,007\n'
 PROBABILITIES = torch.tensor([[0.25, 0.75], [0.875, 0.625], [0.125, 0.25]])
+
+
+def read_nodes(source, nodes):
+    return read_dated_nodes(source, None, nodes, Options(), []).examples.nodes
+
+
+def read_pairs(source, graph):
+    return read_edges(source, graph, None, Options(), [], []).examples.nodes.T
 
 
 def rows_of(path):
