@@ -10,6 +10,7 @@ import sys
 _NAMES = {
     "torch": (
         "2.13",
+        "torch._C:DisableTorchFunctionSubclass",
         "torch._C:_are_functorch_transforms_active",
         "torch._C:_autograd._get_current_graph_task_keep_graph",
         "torch._C:_functorch.is_legacy_batchedtensor",
@@ -18,6 +19,7 @@ _NAMES = {
         "torch._C:_len_torch_function_stack",
         "torch._C:_pop_torch_function_stack",
         "torch._C:_push_on_torch_function_stack",
+        "torch:_foreach_lerp_",
         "torch:Tensor._make_wrapper_subclass",
         "torch.compiler:_is_exporting_flag",
         "torch.nn.modules.module:_global_backward_hooks",

@@ -185,6 +185,7 @@ def test_backend_has_each_launcher_that_it_does_not_decline(backend):
         "winners": {"spread_winners"},
         "lstm": {"lstm_forward", "lstm_backward"},
         "pieces": {"piece_rows"},
+        "pools": {"pool_rows", "spread_pooled", "pooled_dots"},
         "self_edges": {"with_self"},
         "host_rows": {"gather_rows"},
     }
