@@ -122,7 +122,7 @@ class NodeTask(Task):
         if examples.time is not None:
             end = float(examples.time[self.split.train].max())
             self.seen = self.seen.before(math.nextafter(end, math.inf))
-            if _has_edges(graph) and not _has_edges(self.seen):
+            if not self.pairs and _has_edges(graph) and not _has_edges(self.seen):
                 raise ValueError(
                     f"The last training label has the time {end:.10g}, which is earlier than every "
                     "edge, so training would see none. Check `label_time`."
