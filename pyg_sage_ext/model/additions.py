@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pyg_sage_ext.graph.appending import Row, as_row
-from pyg_sage_ext.graph.graph import Graph, of_type
+from pyg_sage_ext.graph.graph import EdgeTable, Graph, of_type
 from pyg_sage_ext.graph.links import NO, YES, negative_name
 from pyg_sage_ext.io.cells.columns import read_numbers, read_times
 from pyg_sage_ext.io.cells.spelling import CellError, Spelling, text_of
@@ -22,7 +22,6 @@ from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
 from pyg_sage_ext.tasks.linker import Linker
 
 _LARGEST = float(np.finfo(np.float32).max)
-_FIELDS = "weight", "time", "label"
 
 
 class Additions(NamedTuple):
@@ -120,22 +119,32 @@ def _edges(edges: Any, rules: Rules, nodes: dict[NodeType, GrowingNodes]) -> Ite
 
 
 def _row(edge: Any, name: EdgeType, rules: Rules) -> Row:
-    """The weight, the time and the label that follow an edge's ends, as far as it has them."""
     table, weighted = rules.outline.edges[name], rules.units[name] is not None
     labelled = rules.may_say_no(name) and (table.has_targets or not weighted)
-    has = weighted, name in rules.timed, labelled
-    fields = [field for field, is_read in zip(_FIELDS, has, strict=True) if is_read]
+    has = {"weight": weighted, "time": name in rules.timed, "label": labelled}
+    row = edge_row(edge, name, table, has, is_link=True)
+    if not all(has.get(field) for field in row) or (weighted and "weight" not in row):
+        raise _wrong_form(edge, name, has)
+    return row
+
+
+def edge_row(
+    edge: Any, name: EdgeType, table: EdgeTable, has: dict[str, bool], is_link: bool
+) -> Row:
+    """What follows an edge's ends: the weight, the time and the label as far as the relation `has`
+    them, and then a dict by column. The label of a link says yes or no."""
+    fields = [field for field in has if has[field]]
     rest = list(edge[2:]) if isinstance(edge, tuple | list) else []
     named = as_row(rest.pop()) if rest and isinstance(rest[-1], Mapping) else {}
     for field in fields:
         if (column := fold(table.summary.get(f"{field}_column", ""))) in named:
             named[field] = named.pop(column)
     free = [field for field in fields if field not in named]
+    if not isinstance(edge, tuple | list) or len(edge) < 2 or len(rest) > len(free):
+        raise _wrong_form(edge, name, has)
     row = named | dict(zip(free, rest, strict=False))
-    is_edge = isinstance(edge, tuple | list) and len(edge) >= 2 and len(rest) <= len(free)
-    if not is_edge or row.keys() - {*fields} or (weighted and "weight" not in row):
-        form = ", ".join(["source", "target", *fields])
-        raise ValueError(f"An edge{of_type(name)} must be ({form}), not {edge!r}.")
+    if not is_link:
+        return row
     # A link may leave out its time, or end in it, so a yes or a no can stand in the time's place.
     if free[-2:] == ["time", "label"] and _is(row.get("time"), YES + NO):
         first, second = row["time"], row.get("label")
@@ -151,6 +160,11 @@ def _row(edge: Any, name: EdgeType, rules: Rules) -> Row:
     if "label" in row and not _is(row["label"], YES + NO):
         raise ValueError(f"The label of the link {edge!r} must say yes or no, as 1 and 0 do.")
     return row
+
+
+def _wrong_form(edge: Any, name: EdgeType, has: dict[str, bool]) -> ValueError:
+    form = ", ".join(["source", "target", *filter(has.get, has)])
+    return ValueError(f"An edge{of_type(name)} must be ({form}), not {edge!r}.")
 
 
 def _is(value: Any, words: tuple[str, ...]) -> bool:

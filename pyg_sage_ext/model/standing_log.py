@@ -10,10 +10,10 @@ from torch import Tensor
 
 from pyg_sage_ext.graph.appending import Row, as_row, taken, with_edges, with_nodes
 from pyg_sage_ext.graph.graph import EdgeTable, Graph, of_type
-from pyg_sage_ext.graph.links import NO, YES, mirrors
+from pyg_sage_ext.graph.links import NO, mirrors
 from pyg_sage_ext.graph.nodes import IndexedIds, Nodes
 from pyg_sage_ext.io.cells.spelling import is_missing, text_of
-from pyg_sage_ext.model.additions import relation_of, values_by_type
+from pyg_sage_ext.model.additions import edge_row, relation_of, values_by_type
 from pyg_sage_ext.model.growing_nodes import Name, name_of, remembered_spelling
 from pyg_sage_ext.model.recommend import Recommendation
 from pyg_sage_ext.ops.blocks import EdgeType, NodeType, ends
@@ -110,9 +110,7 @@ class StandingLog:
         for key, listed in edges.items() if isinstance(edges, Mapping) else [(None, edges)]:
             for edge in listed:
                 name = relation_of(key, list(graph.edges), default)
-                row = _row(edge, graph.edges[name], name)
-                if links and name == links.relation:
-                    row = _with_answer(row, graph.edges[name])
+                row = _row(edge, name, graph.edges[name], bool(links and name == links.relation))
                 add(name, edge[0], edge[1], row)
         for node_type, rows in values.items():
             for node, row in rows.items():
@@ -194,42 +192,18 @@ class StandingLog:
 
 
 def _check_added_times(old: Graph, new: Graph) -> None:
-    """Refuses rows that would be read wrongly, or never."""
     tables: list[tuple[Any, Any]] = [(old.nodes[k], each) for k, each in new.nodes.items()]
     for before, after in [*tables, *((old.edges[k], each) for k, each in new.edges.items())]:
         if before.time is None or after.time is None:
             continue
         added = after.time[len(before.time) :]
-        added = added[~added.isnan()]
-        old.check_unit(added, "A new row")
-        if old.until is not None and (added > old.until).any():
-            raise ValueError(
-                "The graph was read with `until`, so a later row would never be seen. Bind a graph "
-                "that was read without it."
-            )
+        old.check_added(added[~added.isnan()])
 
 
-def _row(edge: Any, table: EdgeTable, name: EdgeType) -> Row:
-    """What follows the ends: the weight, the time, the label, and a dict, in that order."""
-    fields = ["weight"] * (table.weight is not None) + ["time"] * (table.time is not None)
-    fields += ["label"] * table.has_targets
-    rest = list(edge[2:]) if isinstance(edge, tuple | list) and len(edge) >= 2 else None
-    row = as_row(rest.pop()) if rest and isinstance(rest[-1], Mapping) else {}
-    if rest is None or len(rest) > len(fields):
-        form = ", ".join(["source", "target", *fields, "{column: value}"])
-        raise ValueError(f"An edge{of_type(name)} must be ({form}), not {edge!r}.")
-    return row | dict(zip(fields, rest, strict=False))
-
-
-def _with_answer(row: Row, links: EdgeTable) -> Row:
-    """Among links that have labels, one that is added without says yes. Any word for yes or no is
-    spelt as the others are."""
-    if links.labels is None or not links.has_targets:
-        return row
-    label = taken(row, links.summary.get("label_column"), "label")
-    word = "1" if label is None else text_of(label).lower()
-    for words in (YES, NO):
-        if word in words:
-            names = links.labels.class_names or ()
-            label = next((name for name in names if name.lower() in words), words[0])
-    return row | {"label": label}
+def _row(edge: Any, name: EdgeType, table: EdgeTable, is_link: bool) -> Row:
+    """Among links that have labels, which `with_both_answers` has spelt, one without says yes."""
+    has = {"weight": table.weight is not None, "time": table.time is not None}
+    row = edge_row(edge, name, table, has | {"label": table.has_targets}, is_link)
+    if is_link and table.has_targets:
+        row["label"] = "no" if text_of(row.get("label")).lower() in NO else "yes"
+    return row

@@ -190,3 +190,23 @@ def test_links_with_features_take_a_no_where_the_labels_are_1_and_minus_1(dtype)
     live = trained.bind(graph(299))
     live.add([(f"u{user}", f"i{item}", -1, {column: 0})])
     torch.testing.assert_close(live.recommend().scores, trained.recommend(graph(300)).scores)
+
+
+def test_a_link_with_features_and_times_says_no_as_one_without_does():
+    rows = torch.arange(300)
+    values = {"edge_time": rows, "edge_attr": rows[:, None] % 7, "edge_label": (rows % 4).sign()}
+    data = log(picks(60, 60, 5), 60, 60, **values)
+    trained = link_fit(data, epochs=1, baselines=False)
+    (column,) = trained._network.schema.edge_encoders[BUYS].kinds
+
+    def scores(*values, **named):
+        live = trained.bind(data)
+        live.add([("new", "i1", 300, {column: 0}), ("new", "i2", *values, {column: 0} | named)])
+        return live.recommend(["new"]).scores
+
+    no = scores(time=301, label="no")
+    assert not torch.equal(scores(301), no)
+    for values in [0, 301], [301, -1], [301, False]:
+        assert torch.equal(scores(*values), no)
+    with pytest.raises(ValueError, match="needs a time"):
+        scores(-1)
