@@ -16,7 +16,8 @@ from pyg_sage_ext.ops.distinct import distinct
 from pyg_sage_ext.ops.features import row_entries
 from pyg_sage_ext.sampling.hidden import reverse_name, reverses
 
-YES, NO = ("1", "1.0", "true", "yes"), ("0", "0.0", "-1", "-1.0", "false", "no")
+YES = ("1", "1.0", "true", "yes", "like", "positive")
+NO = ("0", "0.0", "-1", "-1.0", "false", "no", "dislike", "negative")
 
 
 class Lists(NamedTuple):

@@ -31,6 +31,8 @@ class EdgeValues:
                 "`edge_features`. The labels of other edges are inputs anyway."
             )
         self.features = list(dict.fromkeys(named))
+        if options.split_column and options.split_by:
+            raise ValueError("`split_column` and `split_by` each split the edges. Drop one.")
         split = [require(table, name, "split_column") for name in [options.split_column] if name]
         table.take([*self.labels, *self.features, *split])
 

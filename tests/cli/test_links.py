@@ -68,6 +68,21 @@ def test_a_split_column_is_the_split(run):
     parts = ["train"] * 7 + ["val", "test", "test"]
     write_log("split", ([*pair, parts[n % 10]] for n, pair in enumerate(picks().T.tolist())))
     assert "1,050 training, 150 validation, 300 test, as the split says" in run(TRAIN).out
+    assert "Drop one" in run(f"{TRAIN} --split-column split --split-by item", status=1).err
+
+
+def test_a_later_log_needs_no_split(run):
+    parts = ["train", "train", "val", "test"]
+    write_log("part", ([*pair, parts[n % 4]] for n, pair in enumerate(picks().T.tolist())))
+    run(f"{TRAIN} --split-column part --steps-per-epoch 1 --out m.sage")
+    Path("e.csv").write_text("user,item\nnew,3\n")
+    assert len(run("recommend m.sage --edges e.csv").out.splitlines()) == 11
+
+
+def test_dislikes_in_words_are_not_learned_as_likes(run):
+    write_log("vote", ([*p, ["Like", "Dislike"][n % 2]] for n, p in enumerate(picks().T.tolist())))
+    assert "--edge-label vote" in run(TRAIN, status=1).err
+    assert "600 training" in run(f"{TRAIN} --edge-label vote --steps-per-epoch 1").out
 
 
 def test_a_column_that_may_say_no_is_read_or_refused(run):

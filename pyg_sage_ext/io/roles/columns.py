@@ -60,7 +60,7 @@ def require(table: Table, name: str, option: str) -> int:
     if table.names is None:
         have = f"It has no header, so give a number from 1 to {len(table.columns)}."
     if isinstance(name, Remembered):
-        have = f"The model was trained with that one, so give `{option}` for this file. {have}"
+        have = f"The model was trained with that one, so add it or give `{option}`. {have}"
     raise ValueError(f"{table.origin} has no column {name!r} for `{option}`. {have}")
 
 
