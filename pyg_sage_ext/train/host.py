@@ -1,6 +1,5 @@
 """The ranks on one host, of which only the first does the work that all of them need."""
 
-import os
 import pickle
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -22,8 +21,7 @@ def first_on_host() -> list[int]:
     with ExitStack() as stack:
         own = None
         with suppress(OSError):  # such as a system without /proc
-            if hasattr(os, "memfd_create"):
-                own = Address.of(stack.enter_context(memory_file()).fileno())
+            own = Address.of(stack.enter_context(memory_file()).fileno())
         addresses = _from_all(own)
         reached = _from_all([each is not None and each.is_in_reach() for each in addresses])
     firsts: list[int] = []

@@ -5,11 +5,13 @@ file has no name, so the system frees it when its last process ends, however tha
 others open it through ``/proc``, which is why this needs Linux.
 """
 
+import ctypes
 import dataclasses
 import mmap
 import os
 import pickle
 import secrets
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,6 +27,7 @@ from pyg_sage_ext.ops.features import csr
 
 _SMALL = 1 << 16  # bytes, up to which each process gets a copy of an array
 _ALIGNMENT = 64
+_CLOSE_ON_EXEC = 1
 
 
 class Address(NamedTuple):
@@ -52,7 +55,13 @@ class Address(NamedTuple):
 
 @contextmanager
 def memory_file() -> Iterator[IO[bytes]]:
-    with open(os.memfd_create(f"pyg-sage-{secrets.token_hex(16)}"), "w+b") as file:
+    # From the C library, since conda's builds of Python lack os.memfd_create.
+    library = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
+    if (create := getattr(library, "memfd_create", None)) is None:
+        raise OSError("This system has no files in memory.")
+    if (descriptor := create(f"pyg-sage-{secrets.token_hex(16)}".encode(), _CLOSE_ON_EXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    with open(descriptor, "w+b") as file:
         yield file
 
 
