@@ -4,7 +4,6 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from pyg_sage_ext.kernels import scatter
@@ -144,7 +143,8 @@ class Adjacency:
             places = torch.arange(self.num_edges, dtype=dtype, device=device)
             padding = places.new_full([count], self.num_edges)
             places = launchers.prepend(self.rowptr, places, padding)
-            edge_attr = F.pad(self.edge_attr, (0, 0, 0, 1)).index_select(0, places)
+            blank = self.edge_attr.new_zeros(1, self.edge_attr.size(1))
+            edge_attr = torch.cat([self.edge_attr, blank]).index_select(0, places)
         if at_once:
             heads = None if own_rows is None else own_rows.contiguous()
             sources, through = self._sources()
