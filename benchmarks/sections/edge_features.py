@@ -42,29 +42,36 @@ def measure(run: Run) -> Iterator[list[Row]]:
         if run.wants(case := f"products batch, {aggr} pool, width {width}, edge_dim {edge_dim}"):
             batch = workload.batch(graph(workload)) if batch is None else batch
             sizes = batch.num_nodes, sum(batch.num_sampled_nodes[:-1])
-            calls = pool_calls(aggr, batch.edge_index, sizes, width, edge_dim)
-            check_pool(calls, OURS)
-            yield run.time(case, calls, 0.5)
-
-
-def check_pool(calls: dict[str, Call], name: str) -> None:
-    for found, expected in zip(calls[name](), calls[PYG](), strict=True):
-        check_equal(name, found, expected)
+            calls = partial(pool_calls, aggr, batch.edge_index, sizes, width, edge_dim)
+            # In float32, rounding flips a few ReLUs or winners, and each moves the gradients.
+            exact = calls(torch.float64)
+            for found, expected in zip(exact[OURS](), exact[PYG](), strict=True):
+                check_equal(OURS, found, expected)
+            del exact
+            yield run.time(case, calls(), 0.5)
 
 
 def pool_calls(
-    aggr: str, edge_index: Tensor, sizes: tuple[int, int], width: int, edge_dim: int
+    aggr: str,
+    edge_index: Tensor,
+    sizes: tuple[int, int],
+    width: int,
+    edge_dim: int,
+    dtype: torch.dtype = torch.float32,
 ) -> dict[str, Call]:
     """Each gives the targets' outputs and the weights' gradients, from the same weights."""
     ours, theirs = POOLS[aggr](width, width, edge_dim=edge_dim), PlainPool(width, edge_dim, aggr)
     theirs.load_state_dict(ours.state_dict())
     device = edge_index.device
-    x, grad = (torch.randn(size, width, device=device) for size in sizes)
-    edge_attr = torch.randn(edge_index.size(1), edge_dim, device=device)
+    x, grad = (torch.randn(size, width, device=device, dtype=dtype) for size in sizes)
+    edge_attr = torch.randn(edge_index.size(1), edge_dim, device=device, dtype=dtype)
 
     def passes(conv: Module) -> list[Tensor]:
         out = conv((x, x[: len(grad)]), edge_index, edge_attr=edge_attr)
         weights = [weight for _, weight in sorted(conv.named_parameters())]
         return [out, *torch.autograd.grad(out, weights, grad)]
 
-    return {OURS: partial(passes, ours.to(device)), PYG: partial(passes, theirs.to(device))}
+    return {
+        OURS: partial(passes, ours.to(device, dtype)),
+        PYG: partial(passes, theirs.to(device, dtype)),
+    }
