@@ -1,5 +1,6 @@
 """Aggregation, sampling and the training step beside the peers, Python's time included."""
 
+import copy
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -69,16 +70,20 @@ def edge_features(trial: Trial) -> Iterator[list[Row]]:
 
 
 def _with_edge_features(trial: Trial, conv: partial, x: torch.Tensor, batch: Data) -> list[Row]:
-    def run(backend: str) -> list[torch.Tensor]:
+    def run(backend: str, conv: partial = conv, x: torch.Tensor = x) -> list[torch.Tensor]:
         with use_backend(backend):
             out = conv(x, batch.edge_index)
         return [out, *torch.autograd.grad(out, list(conv.func.parameters()), x)]
 
-    calls = {OURS: partial(run, "auto"), "scatter backend": partial(run, "scatter")}
-    expected = run("scatter")
+    backends = {OURS: "auto", "scatter backend": "scatter"}
+    calls = {name: partial(run, backend) for name, backend in backends.items()}
+    # In float32, rounding flips a few of a pool's ReLUs, and each moves the gradients.
+    wide = partial(copy.deepcopy(conv.func).double(), **conv.keywords), x.double()
+    out, expected = run("scatter")[0], run("scatter", *wide)
 
     def verify(name: str) -> None:
-        for found, wanted in zip(calls[name](), expected, strict=True):
+        check_equal(name, calls[name]()[0], out)
+        for found, wanted in zip(run(backends[name], *wide), expected, strict=True):
             check_equal(name, found, wanted)
 
     return trial.compared("layer", f"{type(conv.func).__name__}, edge features", calls, verify)
