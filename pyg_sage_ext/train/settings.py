@@ -103,8 +103,8 @@ class Settings:
     min_gain: float = _setting(
         None,
         float,
-        "the share by which those epochs must improve the validation score or loss (default: "
-        "0.005; 0 if patience is given)",
+        "the share of the validation score, or of the loss at chance, that those epochs must "
+        "gain (default: 0.005; 0 if patience is given)",
         limits=(0, 1),
     )
     average: bool = _setting(

@@ -60,7 +60,12 @@ class State:
         score, tie = max(map(self._merit, self.history[:-patience]))
         scored = max(map(self._merit, self.history[-patience:])) > (score + share * abs(score), tie)
         # A falling loss is a gain too: a score can sit at the majority class for many short epochs.
-        return not scored and min(losses[-patience:]) >= (1 - share) * min(losses[:-patience])
+        # It is measured against the loss at chance, or a model with little left to learn would go
+        # on for ever smaller gains.
+        before = min(losses[:-patience])
+        return not scored and before - min(losses[-patience:]) <= share * (
+            self.chance_loss or before
+        )
 
     def record(self, loss: float, validation: tuple[float, float] | None, seconds: float) -> None:
         val, val_loss = validation or (None, None)

@@ -43,6 +43,8 @@ def test_defaults_count_steps_unless_the_user_counts_epochs(options, steps, want
         ([0.8 + i * 0.003 for i in range(30)], [0.5] * 30, 0.005, 1.0, 30),  # small gains add up
         ([0.5] * 30, [0.9**i for i in range(10)] + [0.9**9] * 20, 0.005, 1.0, 12),
         ([0.5] * 30, [1.0] * 30, 0.005, 1.0, 9),  # nothing is learned yet
+        # A loss that is small beside chance has little left to gain, however steeply it falls.
+        ([0.9] * 30, [0.01 * 0.9**epoch for epoch in range(30)], 0.005, 1.0, 3),
     ],
 )
 def test_a_run_ends_on_a_plateau(scores, losses, min_gain, chance, last):
