@@ -63,9 +63,8 @@ class State:
         # It is measured against the loss at chance, or a model with little left to learn would go
         # on for ever smaller gains.
         before = min(losses[:-patience])
-        return not scored and before - min(losses[-patience:]) <= share * (
-            self.chance_loss or before
-        )
+        gain = before - min(losses[-patience:])
+        return not scored and gain <= share * (self.chance_loss or before)
 
     def record(self, loss: float, validation: tuple[float, float] | None, seconds: float) -> None:
         val, val_loss = validation or (None, None)

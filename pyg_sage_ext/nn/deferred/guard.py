@@ -49,9 +49,8 @@ class Parted(Tensor):
             return func(*args, **(kwargs or {}))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.as_subclass(Tensor).__reduce_ex__(
-            protocol
-        )  # A saved model names no such class.
+        """As a plain tensor, so that a saved model does not name this class."""
+        return self.as_subclass(Tensor).__reduce_ex__(protocol)
 
 
 class Guard:
